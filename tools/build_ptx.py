@@ -1,0 +1,86 @@
+#!/usr/bin/env python3
+"""Compiles the CUDA kernel to the PTX that the crate embeds, so that builds need no toolkit.
+
+It needs NVRTC, at the version in tools/requirements-ptx.txt, and no GPU.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import sys
+from importlib import metadata
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+SOURCE = ROOT / "src/device/cuda/expand_rows.cu"
+TARGET = SOURCE.with_suffix(".ptx")
+
+# A driver refuses PTX from a newer compiler than itself, so this is the oldest of CUDA 12.
+PACKAGE, VERSION = "nvidia-cuda-nvrtc-cu12", "12.0.140"
+
+
+def load_nvrtc() -> ctypes.CDLL:
+    """Loads by path, because a search by name may find a toolkit's library or torch's."""
+    remedy = f"run: {sys.executable} -m pip install {PACKAGE}=={VERSION}"
+    try:
+        package = metadata.distribution(PACKAGE)
+    except metadata.PackageNotFoundError:
+        sys.exit(f"{PACKAGE} is not installed; {remedy}")
+    if package.version != VERSION:
+        sys.exit(f"{PACKAGE} is at {package.version}, expected {VERSION}; {remedy}")
+    nvrtc = ctypes.CDLL(str(package.locate_file("nvidia/cuda_nvrtc/lib/libnvrtc.so.12")))
+    nvrtc.nvrtcGetErrorString.restype = ctypes.c_char_p
+    return nvrtc
+
+
+def check(nvrtc: ctypes.CDLL, status: int) -> None:
+    if status != 0:
+        sys.exit(f"NVRTC failed: {nvrtc.nvrtcGetErrorString(status).decode()}")
+
+
+def fetch(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, product: str) -> bytes:
+    size = ctypes.c_size_t()
+    check(nvrtc, nvrtc[f"nvrtcGet{product}Size"](program, ctypes.byref(size)))
+    buffer = ctypes.create_string_buffer(size.value)
+    check(nvrtc, nvrtc[f"nvrtcGet{product}"](program, buffer))
+    return buffer.raw
+
+
+def compile_kernel(nvrtc: ctypes.CDLL, architecture: str, product: str) -> bytes:
+    program = ctypes.c_void_p()
+    source, name = SOURCE.read_bytes(), SOURCE.name.encode()
+    check(nvrtc, nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, name, 0, None, None))
+    try:
+        options = (ctypes.c_char_p * 1)(f"--gpu-architecture={architecture}".encode())
+        status = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        sys.stderr.write(fetch(nvrtc, program, "ProgramLog").rstrip(b"\0").decode())
+        check(nvrtc, status)
+        return fetch(nvrtc, program, product)
+    finally:
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="compare instead of writing")
+    arguments = parser.parse_args()
+
+    nvrtc = load_nvrtc()
+    ptx = compile_kernel(nvrtc, "compute_75", "PTX").rstrip(b"\0\n") + b"\n"
+    # PTX alone never meets the assembler, whose faults would otherwise wait for a GPU.
+    if not compile_kernel(nvrtc, "sm_90", "CUBIN").startswith(b"\x7fELF"):
+        sys.exit(f"{SOURCE.name} did not assemble for sm_90")
+
+    shown = TARGET.relative_to(ROOT)
+    if not arguments.check:
+        TARGET.write_bytes(ptx)
+        print(f"wrote {shown}")
+    elif TARGET.exists() and TARGET.read_bytes() == ptx:
+        print(f"{shown} is up to date")
+    else:
+        sys.exit(f"{shown} does not match {SOURCE.name}; run tools/build_ptx.py")
+
+
+if __name__ == "__main__":
+    main()
