@@ -1,0 +1,181 @@
+//! `understage gather`: the rows of one sequence, a chunk at a time.
+
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::json;
+use understage::{Buffer, Checkpoint, Dtype, Engine, Gather, Sequence, Table};
+
+use crate::output::{Output, npy_header};
+use crate::timing::{Stopwatch, Timing};
+use crate::{input, serving, terminal};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A Hugging Face folder, a GGUF file, or the first file of a split GGUF
+    checkpoint: PathBuf,
+    /// Decimal ids separated by whitespace or commas, or a JSON list; plain or gzipped
+    #[arg(long, value_name = "FILE")]
+    tokens: PathBuf,
+    /// For each token, 1 for text or 0 for masked
+    #[arg(long, value_name = "FILE")]
+    mask: Option<PathBuf>,
+    /// Tokens in each request; 1 is decode
+    #[arg(long, value_name = "N", default_value = "2048")]
+    chunk: NonZeroUsize,
+    /// The form of the values; raw is the stored bytes
+    #[arg(long, default_value = "bf16")]
+    dtype: DtypeName,
+    /// Write [token][table][head][value], bare and little-endian, or for NumPy if it ends in .npy
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    serving: serving::Options,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum DtypeName {
+    Bf16,
+    F32,
+    Raw,
+}
+
+impl DtypeName {
+    /// With NumPy's name and size for a value. NumPy has no BF16, so it gets the bits.
+    fn describe(self) -> (Dtype, &'static str, usize) {
+        match self {
+            Self::Bf16 => (Dtype::Bf16, "<u2", 2),
+            Self::F32 => (Dtype::F32, "<f4", 4),
+            Self::Raw => (Dtype::Raw, "|u1", 1),
+        }
+    }
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let mut config = arguments.serving.config()?;
+    config.experts = None;
+    let checkpoint = Checkpoint::open(&arguments.checkpoint)?;
+    let Some(table) = checkpoint.tables().first() else {
+        bail!(
+            "{} has no n-gram table to gather from{}",
+            arguments.checkpoint.display(),
+            serving::notes(&checkpoint)
+        );
+    };
+    let tokens = input::read(&arguments.tokens, |text| tokens_for(table, text))?;
+    let mask = arguments
+        .mask
+        .as_deref()
+        .map(|path| input::read(path, |text| mask_for(&tokens, text)))
+        .transpose()?;
+
+    let engine = serving::open(&checkpoint, &config)?;
+    let mut output = arguments
+        .out
+        .as_deref()
+        .map(|path| create_output(path, arguments, &checkpoint, tokens.len()))
+        .transpose()?;
+    let text = Text { tokens: &tokens, mask: mask.as_deref() };
+    let timing =
+        drive(&engine, text, arguments.chunk.get(), arguments.dtype.describe().0, |_, rows, len| {
+            output.as_mut().map_or(Ok(()), |output| output.write_buffer(rows, len))
+        })?;
+    output.map_or(Ok(()), Output::commit)?;
+
+    let (count, seconds, p50, p99) =
+        (tokens.len(), timing.seconds, timing.percentile_us(50), timing.percentile_us(99));
+    let figures = json!({ "tokens": count, "seconds": seconds, "p50_us": p50, "p99_us": p99 });
+    let summary = format!("{count} tokens in {seconds:.3} s; each request p50 {p50:.0} us, p99 {p99:.0} us");
+    arguments.serving.report(&engine, figures, &summary)
+}
+
+/// The engine would refuse a bad token too, but only on reaching it.
+fn tokens_for(table: &Table, text: &str) -> Result<Vec<u32>> {
+    let (tokens, limit) = (input::tokens(text)?, table.vocab_size());
+    if let Some(position) = tokens.iter().position(|&token| token >= limit) {
+        bail!(
+            "token {} at position {position} is outside the vocabulary, expected an id below {limit}",
+            tokens[position]
+        );
+    }
+    Ok(tokens)
+}
+
+fn mask_for(tokens: &[u32], text: &str) -> Result<Vec<bool>> {
+    let mask = input::mask(text)?;
+    ensure!(
+        mask.len() == tokens.len(),
+        "the mask has {} entries, expected {}, one for each token",
+        mask.len(),
+        tokens.len()
+    );
+    Ok(mask)
+}
+
+fn create_output(
+    path: &Path,
+    arguments: &Arguments,
+    checkpoint: &Checkpoint,
+    tokens: usize,
+) -> Result<Output> {
+    let inputs = [&arguments.checkpoint, &arguments.tokens].into_iter().chain(&arguments.mask);
+    let mut output = Output::create(path, &inputs.map(PathBuf::as_path).collect::<Vec<_>>())?;
+    if path.extension().is_some_and(|extension| extension == "npy") {
+        let (tables, (dtype, descr, value_bytes)) = (checkpoint.tables(), arguments.dtype.describe());
+        let row_bytes = tables[0].row_bytes(dtype);
+        ensure!(
+            tables.iter().all(|table| table.row_bytes(dtype) == row_bytes),
+            "the tables' stored rows differ in size, so they do not form one NumPy array; use --dtype bf16 or f32"
+        );
+        output
+            .write(&npy_header(descr, [tokens, tables.len(), tables[0].heads(), row_bytes / value_bytes]))?;
+    }
+    Ok(output)
+}
+
+/// One whole sequence.
+#[derive(Clone, Copy)]
+pub struct Text<'a> {
+    pub tokens: &'a [u32],
+    pub mask: Option<&'a [bool]>,
+}
+
+impl<'a> Text<'a> {
+    pub fn part(self, range: Range<usize>) -> Sequence<'a> {
+        let sequence = Sequence::new(&self.tokens[..range.start], &self.tokens[range.clone()]);
+        self.mask.map_or(sequence, |mask| sequence.mask(&mask[..range.end]))
+    }
+}
+
+/// Submits `chunk` tokens at a time and waits for each. `consume` gets their range, the buffer, and
+/// the length of their rows in it.
+pub fn drive(
+    engine: &Engine,
+    text: Text<'_>,
+    chunk: usize,
+    dtype: Dtype,
+    mut consume: impl FnMut(Range<usize>, &Buffer, usize) -> Result<()>,
+) -> Result<Timing> {
+    let count = text.tokens.len();
+    let token_bytes: usize =
+        engine.checkpoint().tables().iter().map(|table| table.heads() * table.row_bytes(dtype)).sum();
+    let mut buffer = engine.buffer(chunk.min(count) * token_bytes)?;
+    let bar = terminal::progress(count as u64, "tokens");
+    let mut stopwatch = Stopwatch::start();
+    for start in (0..count).step_by(chunk) {
+        terminal::check_interrupt()?;
+        let range = start..count.min(start.saturating_add(chunk));
+        let completion = stopwatch.time(|| {
+            let ticket = engine.submit_gather(&Gather::new(&[text.part(range.clone())], dtype), buffer)?;
+            engine.wait_for(ticket, Duration::MAX).context("the engine lost a request")
+        })?;
+        completion.result?;
+        buffer = completion.buffer.context("the engine lost a buffer")?;
+        consume(range.clone(), &buffer, range.len() * token_bytes)?;
+        bar.inc(range.len() as u64);
+    }
+    Ok(stopwatch.stop())
+}

@@ -1,0 +1,75 @@
+//! A hashed n-gram table: a hash rule, a row codec and extents.
+
+use super::Extent;
+use crate::codec::{Codec, Dtype};
+use crate::error::Result;
+use crate::hash::{NgramHash, Sequence};
+
+/// One layer's n-gram table.
+#[derive(Debug)]
+pub struct Table {
+    pub(crate) layer: u32,
+    pub(crate) hash: NgramHash,
+    pub(crate) codec: Codec,
+    pub(crate) width: usize,
+    pub(crate) rows: u64,
+    /// Each shard's first row and place, ascending from row 0.
+    pub(crate) shards: Vec<(u64, Extent)>,
+}
+
+impl Table {
+    /// The model's number for the layer, from 0.
+    pub fn layer(&self) -> u32 {
+        self.layer
+    }
+
+    /// The number of stored rows.
+    pub fn rows(&self) -> u64 {
+        self.rows
+    }
+
+    /// Rows for each token.
+    pub fn heads(&self) -> usize {
+        self.hash.heads()
+    }
+
+    /// Values in a row.
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    /// Bytes in a row that is delivered as `dtype`.
+    pub fn row_bytes(&self, dtype: Dtype) -> usize {
+        match dtype {
+            Dtype::Raw => self.codec.row_bytes(self.width),
+            _ => self.width * dtype.value_bytes(),
+        }
+    }
+
+    /// How rows are stored: `bf16`, `e4m3` or `e4m3_e8m0_32_row264`.
+    pub fn encoding(&self) -> &str {
+        self.codec.name()
+    }
+
+    /// Token ids must be below this.
+    pub fn vocab_size(&self) -> u32 {
+        self.hash.vocab_size
+    }
+
+    /// How many preceding tokens a position's rows depend on.
+    pub fn history(&self) -> usize {
+        self.hash.orders()
+    }
+
+    /// The row ids of a sequence's new tokens, as `[token][head]`. This reads nothing.
+    pub fn row_ids(&self, sequence: &Sequence<'_>) -> Result<Vec<u64>> {
+        self.hash.row_ids(sequence)
+    }
+
+    /// The tensor that holds `row`, and the row's offset in that tensor's file.
+    pub(crate) fn locate(&self, row: u64) -> (&Extent, u64) {
+        let shard = self.shards.partition_point(|(first_row, _)| *first_row <= row) - 1;
+        let (first_row, extent) = &self.shards[shard];
+        (extent, extent.offset + (row - first_row) * self.row_bytes(Dtype::Raw) as u64)
+    }
+}

@@ -1,0 +1,226 @@
+//! Stored rows to values. Everything here is a pure function.
+
+mod fp8;
+#[cfg(test)]
+mod tests;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+pub(crate) use fp8::InvalidCode;
+use fp8::{BLOCK, ScaledFp8};
+
+use crate::error::{Result, error};
+
+/// The form in which rows are delivered. Values are little-endian.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Dtype {
+    /// The stored bytes, neither decoded nor checked.
+    Raw,
+    /// BF16, as the model's reference code computes it.
+    Bf16,
+    /// That BF16 value, widened.
+    F32,
+}
+
+impl Dtype {
+    pub(crate) fn value_bytes(self) -> usize {
+        match self {
+            Self::Raw => 1,
+            Self::Bf16 => 2,
+            Self::F32 => 4,
+        }
+    }
+}
+
+/// Which instructions decode FP8 on the host. All give the same bits.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum DecoderKind {
+    /// The widest that this processor has.
+    #[default]
+    Auto,
+    /// Portable table look-ups.
+    Scalar,
+    /// AVX2.
+    Avx2,
+    /// AVX-512 with its BW extension.
+    Avx512,
+}
+
+impl fmt::Display for DecoderKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Auto => "auto",
+            Self::Scalar => "scalar",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+        })
+    }
+}
+
+/// An instruction set that this processor is known to have.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Isa(DecoderKind);
+
+impl Isa {
+    pub fn select(wanted: DecoderKind) -> Result<Self> {
+        let available = [
+            #[cfg(target_arch = "x86_64")]
+            (DecoderKind::Avx512, is_x86_feature_detected!("avx512bw")),
+            #[cfg(target_arch = "x86_64")]
+            (DecoderKind::Avx2, is_x86_feature_detected!("avx2")),
+            (DecoderKind::Scalar, true),
+        ];
+        available
+            .into_iter()
+            .find(|&(kind, present)| present && (wanted == kind || wanted == DecoderKind::Auto))
+            .map(|(kind, _)| Self(kind))
+            .ok_or_else(|| {
+                error!(Config, "rows.decoder is \"{wanted}\", which this processor lacks; use \"auto\"")
+            })
+    }
+
+    pub fn kind(self) -> DecoderKind {
+        self.0
+    }
+
+    /// Decodes whole blocks with SIMD. On `false`, the scalar decoder must redo them.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    fn expand(
+        self,
+        codes: &[u8],
+        ramp: &fp8::Ramp,
+        scales: Option<&[u8]>,
+        dtype: Dtype,
+        out: &mut [u8],
+    ) -> bool {
+        match self.0 {
+            // SAFETY: `select` detected AVX2.
+            #[cfg(target_arch = "x86_64")]
+            DecoderKind::Avx2 => unsafe { x86::expand_avx2(codes, ramp, scales, dtype, out) },
+            // SAFETY: `select` detected AVX-512 BW, which implies AVX-512 F.
+            #[cfg(target_arch = "x86_64")]
+            DecoderKind::Avx512 => unsafe { x86::expand_avx512(codes, ramp, scales, dtype, out) },
+            _ => false,
+        }
+    }
+}
+
+/// How a table's rows are stored.
+#[derive(Debug, Clone)]
+pub(crate) enum Codec {
+    Bf16,
+    /// E4M3 codes under one scale for the table. NaN codes decode to NaN, as in the reference.
+    Fp8(Arc<ScaledFp8>),
+    /// E4M3 codes, then an E8M0 scale for every 32. Anything not finite is refused.
+    Fp8Blocks,
+}
+
+impl Codec {
+    /// `scale` must be finite and positive.
+    pub fn fp8(scale: f32) -> Self {
+        Self::Fp8(Arc::new(ScaledFp8::new(scale)))
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Bf16 => "bf16",
+            Self::Fp8(_) => "e4m3",
+            Self::Fp8Blocks => "e4m3_e8m0_32_row264",
+        }
+    }
+
+    pub fn row_bytes(&self, width: usize) -> usize {
+        match self {
+            Self::Bf16 => 2 * width,
+            Self::Fp8(_) => width,
+            Self::Fp8Blocks => width + width / BLOCK,
+        }
+    }
+
+    /// The BF16 bits of every code, or of every scale and code, for a device to look up.
+    pub fn value_table(&self) -> &[u16] {
+        match self {
+            Self::Bf16 => &[],
+            Self::Fp8(scaled) => &scaled.values,
+            Self::Fp8Blocks => fp8::block_values(),
+        }
+    }
+
+    /// Refuses exactly the rows that [`Self::decode`] refuses.
+    pub fn check(&self, row: &[u8], dtype: Dtype) -> Result<(), InvalidCode> {
+        match self {
+            Self::Fp8Blocks if dtype != Dtype::Raw => fp8::check_blocks(row),
+            _ => Ok(()),
+        }
+    }
+
+    /// Decodes one row into `out`, which has exactly the room for it.
+    pub fn decode(&self, isa: Isa, row: &[u8], dtype: Dtype, out: &mut [u8]) -> Result<(), InvalidCode> {
+        match (self, dtype) {
+            (_, Dtype::Raw) | (Self::Bf16, Dtype::Bf16) => out.copy_from_slice(row),
+            (Self::Bf16, _) => store(bf16_values(row), dtype, out),
+            (Self::Fp8(scaled), _) => {
+                let whole = row.len() - row.len() % BLOCK;
+                let expand = |ramp| isa.expand(&row[..whole], ramp, None, dtype, out);
+                let done = if scaled.ramp.as_ref().is_some_and(expand) { whole } else { 0 };
+                let rest = row[done..].iter().map(|&code| scaled.values[usize::from(code)]);
+                store(rest, dtype, &mut out[done * dtype.value_bytes()..]);
+            }
+            (Self::Fp8Blocks, _) => {
+                let (codes, scales) = fp8::split_blocks(row);
+                let plain = scales.iter().all(|scale| fp8::PLAIN_SCALES.contains(scale));
+                if !(plain && isa.expand(codes, &fp8::UNIT_RAMP, Some(scales), dtype, out)) {
+                    fp8::check_blocks(row)?;
+                    let outputs = out.chunks_exact_mut(BLOCK * dtype.value_bytes());
+                    for ((codes, &scale), out) in codes.chunks_exact(BLOCK).zip(scales).zip(outputs) {
+                        let values = &fp8::block_values()[usize::from(scale) * 256..][..256];
+                        store(codes.iter().map(|&code| values[usize::from(code)]), dtype, out);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The oracle for [`Self::decode`]: each value from its formula, with no tables and no SIMD.
+    #[cfg(any(test, feature = "cli"))]
+    pub fn decode_plainly(&self, row: &[u8], dtype: Dtype, out: &mut [u8]) -> Result<(), InvalidCode> {
+        match (self, dtype) {
+            (_, Dtype::Raw) => out.copy_from_slice(row),
+            (Self::Bf16, _) => store(bf16_values(row), dtype, out),
+            (Self::Fp8(scaled), _) => {
+                store(row.iter().map(|&code| fp8::scaled_value(code, scaled.scale)), dtype, out);
+            }
+            (Self::Fp8Blocks, _) => {
+                let values: Result<Vec<u16>, _> = fp8::finite_block_values(row).collect();
+                store(values?.into_iter(), dtype, out);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn bf16_values(row: &[u8]) -> impl Iterator<Item = u16> {
+    row.as_chunks().0.iter().map(|&bytes| u16::from_le_bytes(bytes))
+}
+
+/// Writes BF16 bit patterns as `dtype`, which is not `Raw`.
+fn store(values: impl Iterator<Item = u16>, dtype: Dtype, out: &mut [u8]) {
+    if dtype == Dtype::F32 {
+        for (out, bits) in out.as_chunks_mut().0.iter_mut().zip(values) {
+            *out = (u32::from(bits) << 16).to_le_bytes();
+        }
+    } else {
+        for (out, bits) in out.as_chunks_mut().0.iter_mut().zip(values) {
+            *out = bits.to_le_bytes();
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! FP8 to BF16 with integer SIMD alone, so that the caller's floating-point mode cannot matter.
+//!
+//! A magnitude `m` is worth `ramp[m]` below 16, and above that `ramp[8 + m % 8]` doubled
+//! `m / 8 - 1` times. Doubling a BF16 adds to its exponent, and so does an E8M0 scale.
+//! Both functions return `false` if they met a NaN code, and then `out` is not to be used.
+
+use std::arch::x86_64::*;
+
+use super::Dtype;
+use super::fp8::{BLOCK, Ramp};
+
+/// What block `block`'s scale adds to a non-zero BF16.
+fn exponent_shift(scales: Option<&[u8]>, block: usize) -> i16 {
+    scales.map_or(0, |scales| (i16::from(scales[block]) - 127) << 7)
+}
+
+#[target_feature(enable = "avx2")]
+pub(super) fn expand_avx2(
+    codes: &[u8],
+    ramp: &Ramp,
+    scales: Option<&[u8]>,
+    dtype: Dtype,
+    out: &mut [u8],
+) -> bool {
+    let table = |bytes: [u8; 16]| {
+        // SAFETY: reads the 16 bytes of `bytes`.
+        _mm256_broadcastsi128_si256(unsafe { _mm_loadu_si128(bytes.as_ptr().cast()) })
+    };
+    let low_bytes = table(ramp.map(|bits| bits as u8));
+    let high_bytes = table(ramp.map(|bits| (bits >> 8) as u8));
+    let splat = |value: u16| _mm256_set1_epi16(value as i16);
+    let mut largest = _mm256_setzero_si256();
+
+    let outputs = out.chunks_exact_mut(16 * dtype.value_bytes());
+    for (step, (codes, out)) in codes.chunks_exact(16).zip(outputs).enumerate() {
+        // SAFETY: reads the 16 bytes of `codes`.
+        let code = _mm256_cvtepu8_epi16(unsafe { _mm_loadu_si128(codes.as_ptr().cast()) });
+        let magnitude = _mm256_and_si256(code, splat(0x7F));
+        largest = _mm256_max_epu16(largest, magnitude);
+
+        let above = _mm256_subs_epu16(_mm256_and_si256(code, splat(0x78)), splat(8));
+        let index = _mm256_sub_epi16(magnitude, above);
+        // Each index's upper byte is 0 and selects `ramp[0]`, which is zero.
+        let low = _mm256_shuffle_epi8(low_bytes, index);
+        let high = _mm256_slli_epi16::<8>(_mm256_shuffle_epi8(high_bytes, index));
+        let unscaled = _mm256_add_epi16(_mm256_or_si256(low, high), _mm256_slli_epi16::<4>(above));
+        // `sign` drops the shift where the magnitude is zero.
+        let shift = _mm256_sign_epi16(_mm256_set1_epi16(exponent_shift(scales, step / 2)), magnitude);
+        let sign = _mm256_slli_epi16::<8>(_mm256_xor_si256(code, magnitude));
+        let bits = _mm256_or_si256(_mm256_add_epi16(unscaled, shift), sign);
+
+        let out = out.as_mut_ptr().cast::<__m256i>();
+        if dtype == Dtype::F32 {
+            let widen = |half| _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(half));
+            // SAFETY: an F32 chunk of `out` is two vectors long.
+            unsafe {
+                _mm256_storeu_si256(out, widen(_mm256_castsi256_si128(bits)));
+                _mm256_storeu_si256(out.add(1), widen(_mm256_extracti128_si256::<1>(bits)));
+            }
+        } else {
+            assert_eq!(dtype, Dtype::Bf16);
+            // SAFETY: a BF16 chunk of `out` is one vector long.
+            unsafe { _mm256_storeu_si256(out, bits) };
+        }
+    }
+    _mm256_movemask_epi8(_mm256_cmpeq_epi16(largest, splat(0x7F))) == 0
+}
+
+#[target_feature(enable = "avx512f,avx512bw")]
+pub(super) fn expand_avx512(
+    codes: &[u8],
+    ramp: &Ramp,
+    scales: Option<&[u8]>,
+    dtype: Dtype,
+    out: &mut [u8],
+) -> bool {
+    // SAFETY: reads the 32 bytes of `ramp`.
+    let ramp = _mm512_zextsi256_si512(unsafe { _mm256_loadu_si256(ramp.as_ptr().cast()) });
+    let splat = |value: u16| _mm512_set1_epi16(value as i16);
+    let mut largest = _mm512_setzero_si512();
+
+    let outputs = out.chunks_exact_mut(BLOCK * dtype.value_bytes());
+    for (block, (codes, out)) in codes.chunks_exact(BLOCK).zip(outputs).enumerate() {
+        // SAFETY: reads the 32 bytes of `codes`.
+        let code = _mm512_cvtepu8_epi16(unsafe { _mm256_loadu_si256(codes.as_ptr().cast()) });
+        let magnitude = _mm512_and_si512(code, splat(0x7F));
+        largest = _mm512_max_epu16(largest, magnitude);
+
+        let above = _mm512_subs_epu16(_mm512_and_si512(code, splat(0x78)), splat(8));
+        let base = _mm512_permutexvar_epi16(_mm512_sub_epi16(magnitude, above), ramp);
+        let unscaled = _mm512_add_epi16(base, _mm512_slli_epi16::<4>(above));
+        let non_zero = _mm512_test_epi16_mask(magnitude, magnitude);
+        let scaled =
+            _mm512_maskz_add_epi16(non_zero, unscaled, _mm512_set1_epi16(exponent_shift(scales, block)));
+        let bits = _mm512_or_si512(scaled, _mm512_slli_epi16::<8>(_mm512_xor_si512(code, magnitude)));
+
+        let out = out.as_mut_ptr().cast::<__m512i>();
+        if dtype == Dtype::F32 {
+            let widen = |half| _mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(half));
+            // SAFETY: an F32 chunk of `out` is two vectors long.
+            unsafe {
+                _mm512_storeu_si512(out, widen(_mm512_castsi512_si256(bits)));
+                _mm512_storeu_si512(out.add(1), widen(_mm512_extracti64x4_epi64::<1>(bits)));
+            }
+        } else {
+            assert_eq!(dtype, Dtype::Bf16);
+            // SAFETY: a BF16 chunk of `out` is one vector long.
+            unsafe { _mm512_storeu_si512(out, bits) };
+        }
+    }
+    _mm512_cmpeq_epi16_mask(largest, splat(0x7F)) == 0
+}

@@ -1,0 +1,291 @@
+//! A deployment's settings, from TOML or from code.
+
+mod pipeline;
+mod toml_file;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use bytesize::ByteSize;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+
+pub use pipeline::Pipeline;
+pub(crate) use pipeline::{Pin, Queues, Role};
+use toml_file::{Fault, TomlFile};
+
+use crate::codec::DecoderKind;
+use crate::error::{Error, Result, error};
+
+/// Everything that an engine is opened with. Fields have the names of the TOML keys.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Config {
+    /// The topology.
+    pub pipeline: Pipeline,
+    /// Where expert slots and [`Engine::buffer`](crate::Engine::buffer)s live.
+    pub device: Device,
+    /// Budgets and placement.
+    pub memory: MemoryConfig,
+    /// How files are read.
+    pub io: IoConfig,
+    /// How table rows are served.
+    pub rows: RowConfig,
+    /// How experts are served. Without it they are not.
+    pub experts: Option<ExpertConfig>,
+}
+
+/// `host`, `cuda`, or `cuda:N`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// Host memory.
+    #[default]
+    Host,
+    /// The CUDA device with this ordinal, through its primary context.
+    Cuda(usize),
+}
+
+/// The `[memory]` table.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct MemoryConfig {
+    /// A plan for more host bytes than this is refused.
+    #[serde(deserialize_with = "optional_size")]
+    pub host_budget: Option<u64>,
+    /// A plan for more device bytes than this is refused.
+    #[serde(deserialize_with = "optional_size")]
+    pub device_budget: Option<u64>,
+    /// The node for threads and host memory, instead of the one nearest the GPU or drive.
+    pub numa_node: Option<usize>,
+}
+
+/// The `[io]` table.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct IoConfig {
+    /// The system interface that reads.
+    pub reader: ReaderKind,
+    /// Whether reads bypass the page cache.
+    pub direct: DirectIo,
+    /// Threads for each reader that uses `pread`.
+    pub pread_threads: usize,
+    /// Neighbouring rows are merged into reads of up to this many bytes. Each read in flight costs
+    /// this much host memory.
+    #[serde(deserialize_with = "size")]
+    pub max_row_read: u64,
+    /// Unwanted bytes that a merged read may cross between two rows' sectors.
+    #[serde(deserialize_with = "size")]
+    pub max_row_gap: u64,
+    /// An expert's planes are read in pieces of this many bytes, all at once.
+    #[serde(deserialize_with = "size")]
+    pub expert_read: u64,
+}
+
+/// The system interface that reads.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ReaderKind {
+    /// io_uring or, with a warning where it is missing or denied, `pread`.
+    #[default]
+    Auto,
+    /// io_uring, or an error.
+    IoUring,
+    /// A pool of threads that call `pread`.
+    Pread,
+}
+
+/// Whether reads bypass the page cache.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum DirectIo {
+    /// Direct where a probe read works. Elsewhere buffered with a warning, or an error if
+    /// [the model requires it](crate::Checkpoint::requires_direct_io).
+    #[default]
+    Auto,
+    /// Direct, or an error.
+    Required,
+    /// Buffered, for every model. The page cache then grows outside the budget.
+    Off,
+}
+
+/// The `[rows]` table.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RowConfig {
+    /// Turn this off to serve only experts, with no memory for rows.
+    pub enabled: bool,
+    /// Tokens in a prefill batch, within which repeats are read once. A batch costs about one
+    /// table's stored rows for this many tokens.
+    pub batch_tokens: usize,
+    /// Tokens in a decode batch. Requests up to this size have decode priority by default.
+    pub decode_tokens: usize,
+    /// Which instructions decode on the host.
+    pub decoder: DecoderKind,
+}
+
+/// The `[experts]` table.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ExpertConfig {
+    /// Slots in each layer. A layer with fewer experts gets one for each.
+    pub slots: usize,
+    /// A ceiling on slots and staging together, in MiB.
+    pub cache_mib: u64,
+    /// Who is evicted.
+    #[serde(default)]
+    pub policy: Policy,
+}
+
+/// How a layer chooses the expert to evict.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Policy {
+    /// The least recently used, and among those of one acquire the lowest id.
+    #[default]
+    Lru,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct ConfigFile {
+    pipeline: Option<PathBuf>,
+    #[serde(deserialize_with = "device")]
+    device: Device,
+    memory: MemoryConfig,
+    io: IoConfig,
+    rows: RowConfig,
+    experts: Option<ExpertConfig>,
+}
+
+impl Config {
+    /// Loads a TOML file. A `pipeline` path in it is relative to the file's folder.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let file = TomlFile { name: &path.to_string_lossy(), text: &toml_file::read(path)? };
+        Self::parse(&file, path.parent().unwrap_or(Path::new("")))
+    }
+
+    /// Parses the text of a configuration file.
+    pub fn from_toml(text: &str) -> Result<Self> {
+        Self::parse(&TomlFile { name: "configuration", text }, Path::new(""))
+    }
+
+    fn parse(file: &TomlFile<'_>, folder: &Path) -> Result<Self> {
+        let ConfigFile { pipeline, device, memory, io, rows, experts } = file.parse()?;
+        let pipeline = pipeline.map(|path| Pipeline::load_beside(folder, &path)).transpose();
+        let pipeline =
+            pipeline.map_err(|cause| file.locate(Fault::new("pipeline", cause)))?.unwrap_or_default();
+        let config = Self { pipeline, device, memory, io, rows, experts };
+        config.check().map_err(|fault| file.locate(fault))?;
+        Ok(config)
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        self.check().map_err(|fault| error!(Config, "{}", fault.message))
+    }
+
+    fn check(&self) -> Result<(), Fault> {
+        let Self { io, rows, .. } = self;
+        Fault::unless_within("io.pread_threads", io.pread_threads, 1..=1024)?;
+        Fault::unless_within("io.max_row_read", io.max_row_read, 512..=16 << 20)?;
+        Fault::unless_within("io.max_row_gap", io.max_row_gap, 0..=io.max_row_read)?;
+        Fault::unless_within("io.expert_read", io.expert_read, 4096..=1 << 30)?;
+        Fault::unless_within("rows.batch_tokens", rows.batch_tokens, 1..=2048)?;
+        Fault::unless_within("rows.decode_tokens", rows.decode_tokens, 1..=2048)?;
+        if let Some(experts) = &self.experts {
+            Fault::unless_within("experts.slots", experts.slots, 1..=1 << 20)?;
+            Fault::unless_within("experts.cache_mib", experts.cache_mib, 1..=1 << 40)?;
+        }
+        Ok(())
+    }
+}
+
+impl ExpertConfig {
+    /// Both numbers must be non-zero. They have no defaults, because they decide how much of the
+    /// host's memory is taken.
+    pub fn new(slots: usize, cache_mib: u64) -> Self {
+        Self { slots, cache_mib, policy: Policy::default() }
+    }
+}
+
+impl Default for IoConfig {
+    fn default() -> Self {
+        Self {
+            reader: ReaderKind::Auto,
+            direct: DirectIo::Auto,
+            pread_threads: 32,
+            max_row_read: 16 << 10,
+            max_row_gap: 0,
+            expert_read: 1 << 20,
+        }
+    }
+}
+
+impl Default for RowConfig {
+    fn default() -> Self {
+        Self { enabled: true, batch_tokens: 2048, decode_tokens: 64, decoder: DecoderKind::Auto }
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "host" => Some(Self::Host),
+            "cuda" => Some(Self::Cuda(0)),
+            _ => text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda),
+        }
+        .ok_or_else(|| error!(Config, "unknown device `{text}`, expected `host`, `cuda` or `cuda:N`"))
+    }
+}
+
+impl FromStr for Policy {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::deserialize(serde::de::value::StrDeserializer::<serde::de::value::Error>::new(text))
+            .map_err(|cause| error!(Config, "experts.policy: {cause}"))
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => f.write_str("host"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
+impl fmt::Display for ReaderKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Auto => "auto",
+            Self::IoUring => "io_uring",
+            Self::Pread => "pread",
+        })
+    }
+}
+
+fn device<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Device, D::Error> {
+    String::deserialize(deserializer)?.parse().map_err(D::Error::custom)
+}
+
+/// A number of bytes, or text such as `16 KiB`.
+fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    ByteSize::deserialize(deserializer).map(|size| size.0)
+}
+
+fn optional_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    size(deserializer).map(Some)
+}

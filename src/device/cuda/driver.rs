@@ -1,0 +1,96 @@
+//! The CUDA driver calls that we use, resolved at run time.
+//!
+//! cudarc finds the library and supplies the types. Its own wrappers panic on a missing symbol and
+//! return an enum that lacks newer drivers' codes, so each call is resolved here, returning `u32`.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+
+use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUmodule, CUstream};
+
+use crate::error::{Result, ensure, error};
+
+pub(super) const NOT_READY: u32 = 600;
+
+macro_rules! driver_calls {
+    ($($name:ident($($argument:ty),*);)+) => {
+        #[allow(non_snake_case)]
+        pub(super) struct Driver {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> u32,)+
+        }
+
+        impl Driver {
+            pub fn load() -> Result<Self> {
+                ensure!(
+                    // SAFETY: loading the driver runs only its own initialisers.
+                    unsafe { sys::is_culib_present() },
+                    Device,
+                    "device \"cuda\" needs the NVIDIA driver, but libcuda.so.1 cannot be loaded; \
+                     install the driver or use device \"host\""
+                );
+                // SAFETY: the library is present, and stays loaded for the life of the process.
+                let library = unsafe { sys::culib() };
+                Ok(Self {$(
+                    // SAFETY: the signature is the one in cuda.h.
+                    $name: *unsafe { library.get(stringify!($name).as_bytes()) }.map_err(|_| {
+                        error!(Device, "the CUDA driver lacks {}; expected version 12.0 or later", stringify!($name))
+                    })?,
+                )+})
+            }
+        }
+    };
+}
+
+driver_calls! {
+    cuGetErrorName(u32, *mut *const c_char);
+    cuInit(c_uint);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGet(*mut CUdevice, c_int);
+    cuDeviceGetPCIBusId(*mut c_char, c_int, CUdevice);
+    cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuDevicePrimaryCtxRelease_v2(CUdevice);
+    cuCtxPushCurrent_v2(CUcontext);
+    cuCtxPopCurrent_v2(*mut CUcontext);
+    cuMemGetInfo_v2(*mut usize, *mut usize);
+    cuMemAlloc_v2(*mut CUdeviceptr, usize);
+    cuMemFree_v2(CUdeviceptr);
+    cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
+    cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+    cuMemHostUnregister(*mut c_void);
+    cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
+    cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
+    cuStreamCreate(*mut CUstream, c_uint);
+    cuStreamSynchronize(CUstream);
+    cuStreamDestroy_v2(CUstream);
+    cuEventCreate(*mut CUevent, c_uint);
+    cuEventRecord(CUevent, CUstream);
+    cuEventQuery(CUevent);
+    cuEventDestroy_v2(CUevent);
+    cuModuleLoadData(*mut CUmodule, *const c_void);
+    cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+    cuModuleUnload(CUmodule);
+    cuLaunchKernel(
+        CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void, *mut *mut c_void
+    );
+}
+
+impl Driver {
+    pub fn check(&self, call: &str, status: u32) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        let mut name = std::ptr::null();
+        // SAFETY: on success the driver points `name` at a static C string.
+        let name = unsafe { ((self.cuGetErrorName)(status, &mut name) == 0).then(|| CStr::from_ptr(name)) };
+        let name = name.unwrap_or(c"an unknown error").to_string_lossy();
+        Err(error!(Device, "CUDA call {call} failed with {name} ({status})"))
+    }
+}
+
+/// Makes a driver call, inside the caller's `unsafe` block, and names it if it fails.
+macro_rules! call {
+    ($driver:expr, $name:ident($($argument:expr),* $(,)?)) => {
+        $driver.check(stringify!($name), ($driver.$name)($($argument),*))
+    };
+}
+
+pub(super) use call;

@@ -1,0 +1,92 @@
+//! What an engine hands back.
+
+use std::fmt;
+
+use super::Lease;
+use crate::codec::DecoderKind;
+use crate::config::{Device, ReaderKind};
+use crate::error::{Error, Result};
+use crate::memory::Buffer;
+
+/// Names an accepted request within its engine. Dropping it cancels nothing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Ticket(pub(super) u64);
+
+/// The end of a request. Every write for it has finished, on the host and on a GPU.
+#[derive(Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct Completion {
+    /// What the submit returned.
+    pub ticket: Ticket,
+    /// After an error, the destination's contents mean nothing.
+    pub result: Result<()>,
+    /// The destination of a request for rows, whatever the result.
+    pub buffer: Option<Buffer>,
+    /// The lease of an acquire that succeeded.
+    pub lease: Option<Lease>,
+}
+
+/// A request for rows that was not accepted, with its destination untouched.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Rejected {
+    /// Why. If its kind is [`Busy`](crate::ErrorKind::Busy), the same request may succeed later.
+    pub error: Error,
+    /// The destination.
+    pub buffer: Buffer,
+}
+
+impl fmt::Display for Rejected {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl std::error::Error for Rejected {}
+
+impl From<Rejected> for Error {
+    fn from(rejected: Rejected) -> Self {
+        rejected.error
+    }
+}
+
+/// What an engine settled on when it opened.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct EngineInfo {
+    /// The pipeline's name.
+    pub pipeline: String,
+    /// Where slots and the engine's buffers live.
+    pub device: Device,
+    /// The reader in use, never `Auto`.
+    pub reader: ReaderKind,
+    /// Whether every file is read without the page cache.
+    pub direct_io: bool,
+    /// The coarsest alignment that a file's reads need, in bytes.
+    pub alignment: usize,
+    /// The host decoder in use, never `Auto`.
+    pub decoder: DecoderKind,
+    /// The node of the threads and of host memory.
+    pub numa_node: usize,
+    /// Host memory in the plan: staging, slots and reads in flight.
+    pub host_bytes: u64,
+    /// Device memory in the plan.
+    pub device_bytes: u64,
+    /// Fallbacks taken, and placement that failed.
+    pub warnings: Vec<String>,
+}
+
+/// Totals since an engine opened.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Reads issued, after merging.
+    pub reads: u64,
+    /// Bytes that those reads asked for, with their alignment padding.
+    pub bytes_read: u64,
+    /// Experts acquired. Repeats within one acquire count once.
+    pub expert_requests: u64,
+    /// Those that were neither resident nor on their way.
+    pub expert_misses: u64,
+}

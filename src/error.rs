@@ -1,0 +1,81 @@
+//! The one error type.
+
+use std::fmt;
+use std::sync::Arc;
+
+/// The result of any fallible call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for programs. People should read the [`Error`]'s message.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The checkpoint is damaged, inconsistent or in a form that is not served.
+    Checkpoint,
+    /// A setting or pipeline is wrong.
+    Config,
+    /// The request is wrong. Nothing was written.
+    Request,
+    /// The engine has no room now. Take a completion or drop a lease, then try again.
+    Busy,
+    /// The request's token was cancelled.
+    Cancelled,
+    /// The memory plan is over its budget, or the slots cannot hold the experts asked for.
+    Capacity,
+    /// A file could not be opened or read.
+    Io,
+    /// Direct I/O is required, and the file system does not provide it.
+    DirectIo,
+    /// A row holds a code that has no finite value.
+    InvalidRow,
+    /// CUDA is missing, or a call to it failed.
+    Device,
+    /// The engine has shut down or failed.
+    Stopped,
+}
+
+/// An error whose message names the file, tensor or setting at fault.
+#[derive(Debug, Clone)]
+pub struct Error {
+    kind: ErrorKind,
+    message: Arc<str>,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        // Messages quote names from files, which must not steer a terminal.
+        let message = message.to_string().replace(char::is_control, " ").into();
+        Self { kind, message }
+    }
+
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Builds an [`Error`] of the named kind from a format string.
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format_args!($($message)+))
+    };
+}
+
+/// Returns an [`Error`] of the named kind unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $kind:ident, $($message:tt)+) => {
+        if !$condition {
+            return Err($crate::error::error!($kind, $($message)+));
+        }
+    };
+}
+
+pub(crate) use {ensure, error};

@@ -1,0 +1,86 @@
+//! Tokens together with what precedes them.
+
+use crate::error::{Result, ensure, error};
+
+/// The longest n-gram that a table may hash.
+pub(crate) const MAX_NGRAM: usize = 16;
+
+/// New tokens of one sequence.
+///
+/// The engine keeps no sequence state: pass the preceding tokens every time, and rollback, forks
+/// and prefix reuse need nothing more.
+#[derive(Debug, Clone, Copy)]
+#[must_use]
+pub struct Sequence<'a> {
+    history: &'a [u32],
+    tokens: &'a [u32],
+    mask: Option<&'a [bool]>,
+}
+
+impl<'a> Sequence<'a> {
+    /// `history` is what precedes `tokens`, oldest first, and empty at the start of a sequence.
+    /// Only its last [`Table::history`](crate::Table::history) tokens matter, and a longer one
+    /// costs nothing.
+    pub fn new(history: &'a [u32], tokens: &'a [u32]) -> Self {
+        Self { history, tokens, mask: None }
+    }
+
+    /// One entry for each token of the history and then of the new tokens: `true` for text.
+    ///
+    /// Engram gives a masked position rows of zeros and hides it from later positions. Qwen
+    /// hashes it as its end-of-sequence token.
+    pub fn mask(mut self, mask: &'a [bool]) -> Self {
+        self.mask = Some(mask);
+        self
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.tokens.len()
+    }
+}
+
+/// A checked copy of a [`Sequence`], with no more history than a hash can see.
+#[derive(Debug)]
+pub(crate) struct Context {
+    /// `None` where masked.
+    tokens: Vec<Option<u32>>,
+    history: usize,
+}
+
+impl Context {
+    pub fn new(sequence: &Sequence<'_>, vocab_size: u32) -> Result<Self> {
+        let Sequence { history, tokens, mask } = *sequence;
+        if let Some(mask) = mask {
+            ensure!(
+                mask.len() == history.len() + tokens.len(),
+                Request,
+                "the mask has {} entries, expected {} for the history and {} for the new tokens",
+                mask.len(),
+                history.len(),
+                tokens.len()
+            );
+        }
+        let skipped = history.len().saturating_sub(MAX_NGRAM - 1);
+        let mut checked = Vec::with_capacity(history.len() - skipped + tokens.len());
+        for (position, &token) in (skipped..).zip(history[skipped..].iter().chain(tokens)) {
+            if token >= vocab_size {
+                return Err(error!(
+                    Request,
+                    "token {token} at position {position} is outside the vocabulary, expected an id below {vocab_size}"
+                ));
+            }
+            checked.push(mask.is_none_or(|mask| mask[position]).then_some(token));
+        }
+        Ok(Self { tokens: checked, history: history.len() - skipped })
+    }
+
+    /// The number of new tokens.
+    pub fn len(&self) -> usize {
+        self.tokens.len() - self.history
+    }
+
+    /// The token `distance` before new token `position`, unless it is masked or before the start.
+    pub fn back(&self, position: usize, distance: usize) -> Option<u32> {
+        self.tokens[(self.history + position).checked_sub(distance)?]
+    }
+}

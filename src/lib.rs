@@ -1,0 +1,92 @@
+//! Serves a model's n-gram table rows and routed experts from SSD, straight from the checkpoint,
+//! into host or CUDA memory: bit-exact, and within a fixed budget.
+//!
+//! Open a [`Checkpoint`], open an [`Engine`] on it with a [`Config`], and send it [`Gather`],
+//! [`Rows`] and [`Acquire`] requests.
+//!
+//! # A prefill and decode loop
+//!
+//! ```
+//! use std::time::Duration;
+//! use understage::{Acquire, Checkpoint, Config, Dtype, Engine, ExpertConfig, Gather, Sequence};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("model.gguf");
+//! # understage::unstable::synth::DeepSeek::small().blueprint().write(&path, false, &mut |_| true)?;
+//! # let route = |token: u32, layer: u32| [token % 32, (token + layer + 1) % 32];
+//! let checkpoint = Checkpoint::open(&path)?;
+//! let mut config = Config::default();
+//! config.experts = Some(ExpertConfig::new(12, 64)); // slots in each layer, and MiB in all
+//! # config.io.direct = understage::DirectIo::Off;
+//! let engine = Engine::open(&checkpoint, &config)?;
+//!
+//! // Prefill: submit the prompt, do other work, then take the rows.
+//! let mut tokens: Vec<u32> = vec![0, 671, 4787, 13769];
+//! let prompt = [Sequence::new(&[], &tokens)];
+//! let gather = Gather::new(&prompt, Dtype::Bf16);
+//! let ticket = engine.submit_gather(&gather, engine.buffer(engine.gather_len(&gather)?)?)?;
+//! let completion = engine.wait_for(ticket, Duration::from_secs(60)).ok_or("timed out")?;
+//! completion.result?;
+//! let rows = completion.buffer.ok_or("no buffer")?; // [token][table][head][value]
+//!
+//! // Decode: pass the history each step, so that rolling back needs no call.
+//! let mut step_rows = vec![0; rows.len() / tokens.len()];
+//! for token in [295, 270, 1354] {
+//!     let step = [Sequence::new(&tokens, std::slice::from_ref(&token))];
+//!     engine.gather(&Gather::new(&step, Dtype::Bf16), &mut step_rows)?;
+//!
+//!     for bank in checkpoint.expert_banks() {
+//!         let lease = engine.acquire(&Acquire::new(bank.layer(), &route(token, bank.layer())))?;
+//!         for &slot in lease.slots() {
+//!             let planes = lease.planes(slot).ok_or("not leased")?; // gate, up, down
+//!             assert_eq!(planes[0].len(), bank.planes()[0].bytes());
+//!         }
+//!     } // Dropping a lease lets its slots be reused.
+//!     tokens.push(token);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
+compile_error!("understage runs on 64-bit little-endian Linux");
+
+mod actor;
+mod checkpoint;
+mod codec;
+mod config;
+mod device;
+mod engine;
+mod error;
+mod hash;
+mod io;
+mod memory;
+#[cfg(any(test, feature = "cli"))]
+mod oracle;
+mod request;
+mod runtime;
+#[cfg(any(test, feature = "cli"))]
+mod synth;
+
+pub use checkpoint::{Checkpoint, ExpertBank, Plane, Table};
+pub use codec::{DecoderKind, Dtype};
+pub use config::{
+    Config, Device, DirectIo, ExpertConfig, IoConfig, MemoryConfig, Pipeline, Policy, ReaderKind, RowConfig,
+};
+pub use engine::{Completion, Engine, EngineInfo, Lease, Rejected, Stats, Ticket};
+pub use error::{Error, ErrorKind, Result};
+pub use hash::Sequence;
+pub use memory::Buffer;
+pub use request::{Acquire, CancelToken, Gather, Priority, Rows};
+
+/// For this package's own binary and tests. It is not part of the API, and may change at any time.
+#[cfg(any(test, feature = "cli"))]
+#[doc(hidden)]
+pub mod unstable {
+    pub use crate::oracle::Oracle;
+
+    pub mod synth {
+        pub use crate::synth::{Blueprint, DeepSeek, Qwen};
+    }
+}

@@ -1,0 +1,82 @@
+//! Anonymous, page-aligned memory on a chosen NUMA node.
+
+use std::ffi::{c_ulong, c_void};
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
+
+use nix::errno::Errno;
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
+
+use crate::error::{Result, error};
+
+const MPOL_PREFERRED: c_ulong = 1;
+
+/// Zeroed pages, which become resident when first touched.
+pub(crate) struct Pages {
+    start: NonNull<c_void>,
+    len: usize,
+}
+
+// SAFETY: the mapping belongs to no thread, and this type never reads or writes it.
+unsafe impl Send for Pages {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    pub fn new(len: usize) -> Result<Self> {
+        let mapped = NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN);
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let start = unsafe { mmap_anonymous(None, mapped, access, MapFlags::MAP_PRIVATE) }
+            .map_err(|cause| error!(Capacity, "cannot allocate {len} bytes of host memory: {cause}"))?;
+        // SAFETY: advice on our own mapping, which changes no contents. It may be refused.
+        let _ = unsafe { madvise(start, mapped.get(), MmapAdvise::MADV_HUGEPAGE) };
+        Ok(Self { start, len })
+    }
+
+    /// Takes pages from `node` while it has any.
+    pub fn prefer_node(&self, node: usize) -> nix::Result<()> {
+        let word_bits = c_ulong::BITS as usize;
+        let mut mask: Vec<c_ulong> = vec![0; node / word_bits + 2];
+        mask[node / word_bits] = 1 << (node % word_bits);
+        let (start, bits) = (self.start.as_ptr(), mask.len() * word_bits);
+        // SAFETY: sets a policy on our own mapping, and `mask` holds `bits` bits.
+        let status = unsafe {
+            libc::syscall(libc::SYS_mbind, start, self.len, MPOL_PREFERRED, mask.as_ptr(), bits, 0)
+        };
+        Errno::result(status).map(drop)
+    }
+
+    pub fn address(&self) -> usize {
+        self.start.as_ptr().expose_provenance()
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: our own mapping, and the buffers that point into it are gone.
+        let _ = unsafe { munmap(self.start, self.len.max(1)) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_kernel_records_the_preferred_node() {
+        let pages = Pages::new(1 << 20).unwrap();
+        // Containers often deny mbind, and some kernels have no NUMA.
+        if matches!(pages.prefer_node(0), Err(Errno::EPERM | Errno::ENOSYS)) {
+            return;
+        }
+        let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
+        let start = |line: &str| usize::from_str_radix(line.split(' ').next().unwrap(), 16).unwrap();
+        let ours = maps.lines().rfind(|line| start(line) <= pages.address()).unwrap();
+        assert!(ours.contains("prefer:0"), "{ours}");
+    }
+}

@@ -1,0 +1,71 @@
+//! The plain path that every fast one is judged against: one buffered read for each row or plane,
+//! scalar decoding from the formulas, no threads and no deduplication.
+
+use std::fs::File;
+
+use crate::checkpoint::{Checkpoint, ExpertBank};
+use crate::codec::Dtype;
+use crate::error::{Result, error};
+use crate::hash::{Context, Sequence};
+
+/// Reads a checkpoint slowly and obviously.
+pub struct Oracle {
+    checkpoint: Checkpoint,
+    files: Vec<File>,
+}
+
+impl Oracle {
+    /// Opens the checkpoint's files for buffered reads.
+    pub fn open(checkpoint: &Checkpoint) -> Result<Self> {
+        let files = checkpoint.files().iter().map(|file| file.reopen_buffered()).collect::<Result<_>>()?;
+        Ok(Self { checkpoint: checkpoint.clone(), files })
+    }
+
+    fn read(&self, file: usize, offset: u64, len: usize) -> Result<Vec<u8>> {
+        self.checkpoint.files()[file].read(&self.files[file], offset, len)
+    }
+
+    /// One row, which must exist.
+    pub fn row(&self, table: usize, row: u64, dtype: Dtype) -> Result<Vec<u8>> {
+        let table = &self.checkpoint.tables()[table];
+        let (extent, offset) = table.locate(row);
+        let stored = self.read(extent.file, offset, table.row_bytes(Dtype::Raw))?;
+        let mut out = vec![0; table.row_bytes(dtype)];
+        table
+            .codec
+            .decode_plainly(&stored, dtype, &mut out)
+            .map_err(|code| error!(InvalidRow, "row {row}: {code}"))?;
+        Ok(out)
+    }
+
+    /// A sequence's rows as `[token][table][head][value]`.
+    pub fn gather(&self, sequence: &Sequence<'_>, dtype: Dtype) -> Result<Vec<u8>> {
+        let tables = self.checkpoint.tables();
+        let hashed = tables
+            .iter()
+            .map(|table| Ok((table.row_ids(sequence)?, Context::new(sequence, table.vocab_size())?)));
+        let hashed = hashed.collect::<Result<Vec<_>>>()?;
+        let mut out = Vec::new();
+        for position in 0..sequence.len() {
+            for (index, (table, (ids, context))) in tables.iter().zip(&hashed).enumerate() {
+                for &row in &ids[position * table.heads()..][..table.heads()] {
+                    if table.hash.is_blank(context, position) {
+                        out.resize(out.len() + table.row_bytes(dtype), 0);
+                    } else {
+                        out.extend(self.row(index, row, dtype)?);
+                    }
+                }
+            }
+        }
+        Ok(out)
+    }
+
+    /// An expert's planes, one after the other.
+    pub fn expert(&self, bank: &ExpertBank, expert: u32) -> Result<Vec<u8>> {
+        let planes = bank
+            .planes()
+            .iter()
+            .map(|plane| self.read(plane.extent.file, plane.offset_of(expert), plane.bytes()));
+        Ok(planes.collect::<Result<Vec<_>>>()?.concat())
+    }
+}

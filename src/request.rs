@@ -1,0 +1,148 @@
+//! What a host asks for. Requests borrow their input, and submitting copies it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::codec::Dtype;
+use crate::hash::Sequence;
+
+/// Which work goes first. The default is `Decode` for requests of at most
+/// [`RowConfig::decode_tokens`](crate::RowConfig::decode_tokens) tokens, else `Prefill`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Priority {
+    /// A step that someone is waiting for.
+    Decode,
+    /// Bulk work, which yields to `Decode` at every stage.
+    Prefill,
+}
+
+/// Withdraws interest in every request that carries a clone of it.
+///
+/// Work that has not started is dropped, and work that has is awaited. The request still gets its
+/// one completion, which is a success if it had already finished.
+#[derive(Debug, Clone, Default)]
+pub struct CancelToken(Arc<AtomicBool>);
+
+impl CancelToken {
+    /// A token that is not cancelled.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Cancels for good.
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Release);
+    }
+
+    /// Whether any clone has been cancelled.
+    pub fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Acquire)
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Scheduling<'a> {
+    pub priority: Option<Priority>,
+    pub cancel: Option<&'a CancelToken>,
+}
+
+/// Table rows for tokens, written as `[token][table][head][value]`. The tokens of several
+/// sequences follow each other.
+#[derive(Debug, Clone, Copy)]
+#[must_use]
+pub struct Gather<'a> {
+    pub(crate) sequences: &'a [Sequence<'a>],
+    pub(crate) dtype: Dtype,
+    pub(crate) tables: Option<&'a [usize]>,
+    pub(crate) heads: Option<&'a [usize]>,
+    pub(crate) stride: Option<usize>,
+    pub(crate) scheduling: Scheduling<'a>,
+}
+
+impl<'a> Gather<'a> {
+    /// Every head of every table, packed.
+    pub fn new(sequences: &'a [Sequence<'a>], dtype: Dtype) -> Self {
+        Self { sequences, dtype, tables: None, heads: None, stride: None, scheduling: Scheduling::default() }
+    }
+
+    /// Only these tables, in this order, as indices into
+    /// [`Checkpoint::tables`](crate::Checkpoint::tables).
+    pub fn tables(mut self, tables: &'a [usize]) -> Self {
+        self.tables = Some(tables);
+        self
+    }
+
+    /// Only these heads, in this order. The others are not read.
+    pub fn heads(mut self, heads: &'a [usize]) -> Self {
+        self.heads = Some(heads);
+        self
+    }
+
+    /// Bytes from one token's rows to the next token's. The bytes between are left alone.
+    pub fn stride(mut self, bytes: usize) -> Self {
+        self.stride = Some(bytes);
+        self
+    }
+}
+
+/// Table rows by id, written as `[id][value]`, for engines that hash for themselves.
+#[derive(Debug, Clone, Copy)]
+#[must_use]
+pub struct Rows<'a> {
+    pub(crate) table: usize,
+    pub(crate) ids: &'a [u64],
+    pub(crate) dtype: Dtype,
+    pub(crate) stride: Option<usize>,
+    pub(crate) scheduling: Scheduling<'a>,
+}
+
+impl<'a> Rows<'a> {
+    /// `table` is an index into [`Checkpoint::tables`](crate::Checkpoint::tables).
+    pub fn new(table: usize, ids: &'a [u64], dtype: Dtype) -> Self {
+        Self { table, ids, dtype, stride: None, scheduling: Scheduling::default() }
+    }
+
+    /// Bytes from one row to the next. The bytes between are left alone.
+    pub fn stride(mut self, bytes: usize) -> Self {
+        self.stride = Some(bytes);
+        self
+    }
+}
+
+/// A lease on all of some experts of one layer, or on none.
+#[derive(Debug, Clone, Copy)]
+#[must_use]
+pub struct Acquire<'a> {
+    pub(crate) layer: u32,
+    pub(crate) ids: &'a [u32],
+    pub(crate) scheduling: Scheduling<'a>,
+}
+
+impl<'a> Acquire<'a> {
+    /// `layer` is the model's number for it, [`ExpertBank::layer`](crate::ExpertBank::layer).
+    /// The ids may repeat and may cover many tokens.
+    pub fn new(layer: u32, ids: &'a [u32]) -> Self {
+        Self { layer, ids, scheduling: Scheduling::default() }
+    }
+}
+
+macro_rules! scheduling_options {
+    ($($request:ident),+) => {$(
+        impl<'a> $request<'a> {
+            /// Overrides the priority that the request's size implies.
+            pub fn priority(mut self, priority: Priority) -> Self {
+                self.scheduling.priority = Some(priority);
+                self
+            }
+
+            /// Gives the request up when `token` is cancelled.
+            pub fn cancel_on(mut self, token: &'a CancelToken) -> Self {
+                self.scheduling.cancel = Some(token);
+                self
+            }
+        }
+    )+};
+}
+
+scheduling_options!(Gather, Rows, Acquire);

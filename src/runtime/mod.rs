@@ -1,0 +1,12 @@
+//! What drives the actors: queues, threads, placement, admission and unwinding.
+
+mod crew;
+mod mailbox;
+pub(crate) mod numa;
+mod router;
+mod stage;
+
+pub(crate) use crew::Crew;
+pub(crate) use mailbox::{Mailbox, Pickup, Ticketing};
+pub(crate) use router::{Capacities, Router};
+pub(crate) use stage::Shift;

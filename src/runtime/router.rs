@@ -1,0 +1,143 @@
+//! The actors' inboxes: bounded lock-free queues, with one wake-up for each thread.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, fence};
+use std::time::Duration;
+
+use crossbeam::queue::ArrayQueue;
+
+use crate::actor::{Batch, HasherMessage, KeeperMessage, Message, Outbox, Work};
+use crate::config::{Pipeline, Role};
+use crate::error::Result;
+use crate::io::{Signal, wait_readable};
+
+/// Costs a sender a system call only if the thread is asleep.
+pub(super) struct Waker {
+    asleep: AtomicBool,
+    signal: Signal,
+}
+
+impl Waker {
+    pub fn wake(&self) {
+        // Pairs with the fence in `sleep`: either the sleeper sees the work, or this sees the flag.
+        fence(Ordering::SeqCst);
+        if self.asleep.load(Ordering::Relaxed) && self.asleep.swap(false, Ordering::Relaxed) {
+            self.signal.raise();
+        }
+    }
+
+    /// Sleeps unless `has_work`, until woken, `disk` is readable, or the timeout passes.
+    pub fn sleep(
+        &self,
+        has_work: impl FnOnce() -> bool,
+        disk: Option<std::os::fd::BorrowedFd<'_>>,
+        timeout: Option<Duration>,
+    ) {
+        self.asleep.store(true, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        if !has_work() && wait_readable(self.signal.fd(), disk, timeout) {
+            self.signal.clear();
+        }
+        self.asleep.store(false, Ordering::Relaxed);
+    }
+}
+
+pub(crate) struct Inbox<T> {
+    pub(super) queue: ArrayQueue<T>,
+    /// The thread that serves it, as an index into the router's wakers.
+    pub(super) thread: usize,
+}
+
+/// The inboxes of one role's replicas, which take messages in turn.
+pub(crate) struct Inboxes<T> {
+    pub replicas: Vec<Arc<Inbox<T>>>,
+    turn: AtomicUsize,
+}
+
+impl<T> Inboxes<T> {
+    fn new(pipeline: &Pipeline, role: Role, capacity: usize) -> Self {
+        let before = pipeline.threads().iter().take_while(|thread| !thread.actors.contains(&role));
+        let first: usize = before.map(|thread| thread.replicas).sum();
+        let inbox =
+            |replica| Arc::new(Inbox { queue: ArrayQueue::new(capacity.max(1)), thread: first + replica });
+        Self { replicas: (0..pipeline.replicas(role)).map(inbox).collect(), turn: AtomicUsize::new(0) }
+    }
+
+    /// Returns the thread to wake.
+    fn push(&self, message: T) -> usize {
+        let inbox = &self.replicas[self.turn.fetch_add(1, Ordering::Relaxed) % self.replicas.len()];
+        assert!(inbox.queue.push(message).is_ok(), "admission reserved room in every inbox");
+        inbox.thread
+    }
+
+    fn discard(&self) {
+        for inbox in &self.replicas {
+            while inbox.queue.pop().is_some() {}
+        }
+    }
+}
+
+/// How many of the things that travel between actors exist.
+pub(crate) struct Capacities {
+    pub batches: usize,
+    pub loads: usize,
+}
+
+pub(crate) struct Router {
+    pub hasher: Inboxes<HasherMessage>,
+    pub deduper: Inboxes<Batch>,
+    pub lease_keeper: Inboxes<KeeperMessage>,
+    pub reader: Inboxes<Work>,
+    pub decoder: Inboxes<Batch>,
+    pub uploader: Inboxes<Work>,
+    /// One for each thread, or one for whichever caller is driving.
+    pub(super) wakers: Vec<Waker>,
+}
+
+impl Router {
+    pub fn new(pipeline: &Pipeline, Capacities { batches, loads }: Capacities) -> Result<Self> {
+        let queues = pipeline.queues();
+        let threads = pipeline.threads().iter().map(|thread| thread.replicas).sum::<usize>().max(1);
+        let waker = |_| Ok(Waker { asleep: AtomicBool::new(false), signal: Signal::new()? });
+        // A lease's credit returns when its release is sent, not when it is handled, so releases
+        // can outnumber leases by the acquires that were admitted meanwhile.
+        let keeper_room = queues.leases + 2 * queues.requests + loads;
+        Ok(Self {
+            hasher: Inboxes::new(pipeline, Role::Hasher, queues.requests + batches),
+            deduper: Inboxes::new(pipeline, Role::Deduper, batches),
+            lease_keeper: Inboxes::new(pipeline, Role::LeaseKeeper, keeper_room),
+            reader: Inboxes::new(pipeline, Role::Reader, batches + loads),
+            decoder: Inboxes::new(pipeline, Role::Decoder, batches),
+            uploader: Inboxes::new(pipeline, Role::Uploader, batches + loads),
+            wakers: (0..threads).map(waker).collect::<Result<_>>()?,
+        })
+    }
+
+    pub(super) fn wake_all(&self) {
+        self.wakers.iter().for_each(Waker::wake);
+    }
+
+    /// Drops every queued message. None of them has I/O in flight.
+    pub(super) fn discard(&self) {
+        self.lease_keeper.discard();
+        self.uploader.discard();
+        self.decoder.discard();
+        self.reader.discard();
+        self.deduper.discard();
+        self.hasher.discard();
+    }
+}
+
+impl Outbox for Router {
+    fn send(&self, message: Message) {
+        let thread = match message {
+            Message::Hasher(message) => self.hasher.push(message),
+            Message::Deduper(batch) => self.deduper.push(batch),
+            Message::LeaseKeeper(message) => self.lease_keeper.push(message),
+            Message::Reader(work) => self.reader.push(work),
+            Message::Decoder(batch) => self.decoder.push(batch),
+            Message::Uploader(work) => self.uploader.push(work),
+        };
+        self.wakers[thread].wake();
+    }
+}

@@ -1,0 +1,124 @@
+//! Actors joined to their inboxes, and the order in which they unwind.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Router;
+use super::router::{Inbox, Waker};
+use crate::actor::{Actor, Wait};
+use crate::config::Role;
+use crate::error::{Result, error};
+
+/// How often an idle thread asks a GPU whether it has finished.
+const DEVICE_POLL: Duration = Duration::from_micros(10);
+
+/// Reads are reaped, then events awaited and destroyed, and only then is memory let go.
+const UNWINDING: [Role; 6] =
+    [Role::Reader, Role::Uploader, Role::LeaseKeeper, Role::Decoder, Role::Deduper, Role::Hasher];
+
+/// An actor and its inbox, with their message type hidden.
+trait Runnable: Send {
+    fn step(&mut self, router: &Router) -> Result<bool>;
+    fn has_mail(&self) -> bool;
+    fn waits_for(&self) -> Wait<'_>;
+    fn unwind(&mut self) -> Result<()>;
+}
+
+impl<A: Actor> Runnable for (A, Arc<Inbox<A::Input>>) {
+    fn step(&mut self, router: &Router) -> Result<bool> {
+        let (actor, inbox) = self;
+        while let Some(message) = inbox.queue.pop() {
+            actor.receive(message);
+        }
+        actor.step(router)
+    }
+
+    fn has_mail(&self) -> bool {
+        !self.1.queue.is_empty()
+    }
+
+    fn waits_for(&self) -> Wait<'_> {
+        self.0.waits_for()
+    }
+
+    fn unwind(&mut self) -> Result<()> {
+        self.0.unwind()
+    }
+}
+
+struct Stage {
+    role: Role,
+    thread: usize,
+    actor: Box<dyn Runnable>,
+}
+
+/// Some actors that one thread runs in turn. Dropping it unwinds them in order.
+#[derive(Default)]
+pub(crate) struct Shift(Vec<Stage>);
+
+impl Shift {
+    pub fn add<A: Actor>(&mut self, role: Role, actor: A, inbox: &Arc<Inbox<A::Input>>) {
+        self.0.push(Stage { role, thread: inbox.thread, actor: Box::new((actor, inbox.clone())) });
+    }
+
+    /// Takes out the actors that belong to `thread`.
+    pub(super) fn split_off(&mut self, thread: usize) -> Self {
+        Self(self.0.extract_if(.., |stage| stage.thread == thread).collect())
+    }
+
+    pub(super) fn merge(&mut self, mut other: Self) {
+        self.0.append(&mut other.0);
+    }
+
+    /// Steps each actor once, and says whether any did something.
+    pub(super) fn step(&mut self, router: &Router) -> Result<bool> {
+        let mut progressed = false;
+        for Stage { role, actor, .. } in &mut self.0 {
+            // After a panic the actor is only unwound and dropped.
+            progressed |=
+                catch_unwind(AssertUnwindSafe(|| actor.step(router))).unwrap_or_else(|payload| {
+                    let text = payload.downcast_ref::<String>().map(String::as_str);
+                    let text =
+                        text.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+                    Err(error!(Stopped, "the {role} panicked: {text}"))
+                })?;
+        }
+        Ok(progressed)
+    }
+
+    /// Sleeps until an actor may have work. Call it only after a step that did nothing.
+    pub(super) fn sleep(
+        &self,
+        waker: &Waker,
+        interrupted: impl FnOnce() -> bool,
+        mut timeout: Option<Duration>,
+    ) {
+        let mut disk = None;
+        for stage in &self.0 {
+            match stage.actor.waits_for() {
+                Wait::Messages => {}
+                Wait::Readable(fd) => disk = Some(fd),
+                Wait::Device => timeout = Some(timeout.unwrap_or(DEVICE_POLL).min(DEVICE_POLL)),
+            }
+        }
+        waker.sleep(|| interrupted() || self.0.iter().any(|stage| stage.actor.has_mail()), disk, timeout);
+    }
+
+    /// Unwinds and drops every actor. The error says what had to be leaked.
+    pub(super) fn unwind(&mut self) -> Result<()> {
+        self.0.sort_by_key(|stage| UNWINDING.iter().position(|&role| role == stage.role));
+        let mut outcome = Ok(());
+        for stage in &mut self.0 {
+            outcome = outcome.and(stage.actor.unwind());
+        }
+        self.0.clear();
+        outcome.inspect_err(|leak| tracing::error!("{leak}"))
+    }
+}
+
+impl Drop for Shift {
+    fn drop(&mut self) {
+        let _ = self.unwind();
+    }
+}
