@@ -68,6 +68,8 @@ mod request;
 mod runtime;
 #[cfg(any(test, feature = "cli"))]
 mod synth;
+#[cfg(test)]
+mod vectors;
 
 pub use checkpoint::{Checkpoint, ExpertBank, Plane, Table};
 pub use codec::{DecoderKind, Dtype};

@@ -1,0 +1,194 @@
+//! The real CUDA code against the fake driver in tests/fake_cuda. Each test runs again in a child
+//! process that loads it. With UNDERSTAGE_TEST_GPU=1, those that can use the real driver do.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use understage::{Acquire, Config, Device, Dtype, Engine, ErrorKind, Gather, Pipeline, Rows, Sequence};
+
+use crate::experts::check_random_acquires;
+use crate::queue::{close_while_busy, submit};
+use crate::rows::{check_random_gather, spoil_last_row};
+use crate::support::{Model, WAIT, config, deployments, stderr, write_tokens};
+
+const IN_CHILD: &str = "UNDERSTAGE_TEST_CHILD";
+
+static FAKE_DRIVER: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("fake-cuda");
+    std::fs::create_dir_all(&folder).unwrap();
+    // Built under another name and renamed, because other test processes may be loading it.
+    let draft = folder.join(std::process::id().to_string());
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fake_cuda/driver.c");
+    assert!(
+        Command::new("cc")
+            .args(["-O2", "-shared", "-fPIC", "-pthread", source, "-o"])
+            .arg(&draft)
+            .status()
+            .unwrap()
+            .success()
+    );
+    std::fs::rename(draft, folder.join("libcuda.so")).unwrap();
+    folder
+});
+
+/// Runs the calling test again with the fake driver, unless this is that run.
+fn rerun_with_fake(variables: &[(&str, &str)]) -> bool {
+    if std::env::var_os(IN_CHILD).is_some() {
+        return false;
+    }
+    let output = Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", std::thread::current().name().unwrap(), "--nocapture"])
+        .env(IN_CHILD, "1")
+        .env("LD_LIBRARY_PATH", &*FAKE_DRIVER)
+        .envs(variables.iter().copied())
+        .output()
+        .unwrap();
+    let ran = String::from_utf8_lossy(&output.stdout).contains("1 passed");
+    assert!(output.status.success() && ran, "{variables:?}: {}", stderr(&output));
+    true
+}
+
+fn rerun_unless_on_gpu() -> bool {
+    std::env::var_os("UNDERSTAGE_TEST_GPU").is_none() && rerun_with_fake(&[])
+}
+
+fn on_cuda(mut config: Config) -> Config {
+    config.device = Device::Cuda(0);
+    config
+}
+
+#[test]
+fn rows_and_experts_match_the_oracle() {
+    if rerun_unless_on_gpu() {
+        return;
+    }
+    for model in [Model::qwen(false), Model::qwen(true), Model::deepseek()] {
+        for (index, config) in (0..).zip(deployments(24)) {
+            let engine = model.engine(&on_cuda(config));
+            assert_eq!(engine.buffer(1).unwrap().cuda_device(), Some(0));
+            std::thread::scope(|scope| {
+                if !model.checkpoint.expert_banks().is_empty() {
+                    scope.spawn(|| check_random_acquires(&model, &engine, index));
+                }
+                scope.spawn(|| {
+                    (0..4).for_each(|seed| check_random_gather(&model, &engine, 100 * index + seed))
+                });
+                (4..8).for_each(|seed| check_random_gather(&model, &engine, 100 * index + seed));
+            });
+        }
+    }
+}
+
+#[test]
+fn all_65536_engram_pairs_match_the_host() {
+    if rerun_unless_on_gpu() {
+        return;
+    }
+    use std::os::unix::fs::FileExt;
+    let mut model = Model::deepseek();
+    // One row for each scale, at the end of the file, with zeros in place of the refused codes.
+    let finite = |scale: u8, code: u8| {
+        code & 0x7F != 0x7F && i32::from(code & 0x7F) < 120 - 8 * (i32::from(scale) - 247)
+    };
+    let row = |scale| (0..=255).map(move |code| if finite(scale, code) { code } else { 0 }).chain([scale; 8]);
+    let rows: Vec<u8> = (0..255).flat_map(row).collect();
+    let file = std::fs::File::options().write(true).open(&model.path).unwrap();
+    file.write_all_at(&rows, file.metadata().unwrap().len() - rows.len() as u64).unwrap();
+    model.checkpoint = understage::Checkpoint::open(&model.path).unwrap();
+
+    let (engine, end) = (model.engine(&on_cuda(Config::default())), model.checkpoint.tables()[1].rows());
+    let ids: Vec<u64> = (end - 255..end).collect();
+    let expected: Vec<u8> =
+        ids.iter().flat_map(|&id| model.oracle.row(1, id, Dtype::Bf16).unwrap()).collect();
+    let ticket =
+        engine.submit_rows(&Rows::new(1, &ids, Dtype::Bf16), engine.buffer(expected.len()).unwrap()).unwrap();
+    assert!(engine.wait_for(ticket, WAIT).unwrap().buffer.unwrap().into_vec().unwrap() == expected);
+}
+
+#[test]
+fn an_invalid_row_is_caught_before_the_upload() {
+    if rerun_unless_on_gpu() {
+        return;
+    }
+    let mut model = Model::deepseek();
+    let (ids, engine) = ([0, spoil_last_row(&mut model)], model.engine(&on_cuda(Config::default())));
+    let rows = Rows::new(1, &ids, Dtype::Bf16);
+    let completion =
+        engine.wait_for(engine.submit_rows(&rows, engine.buffer(1024).unwrap()).unwrap(), WAIT).unwrap();
+    assert_eq!(completion.result.unwrap_err().kind(), ErrorKind::InvalidRow);
+    let rejected =
+        model.engine(&Config::default()).submit_rows(&rows, completion.buffer.unwrap()).unwrap_err();
+    assert_eq!(rejected.to_string(), "the destination is on cuda:0, but the engine is on host");
+    assert_eq!(rejected.buffer.into_vec().unwrap(), [0; 1024]);
+}
+
+#[test]
+fn closing_destroys_events_then_memory_then_streams() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    if !rerun_with_fake(&[("FAKE_CUDA_LOG", log.path().to_str().unwrap())]) {
+        let model = Model::deepseek();
+        for (micros, config) in (0..).step_by(700).zip(deployments(24)) {
+            close_while_busy(model.engine(&on_cuda(config)), Duration::from_micros(micros));
+        }
+        return;
+    }
+    let log = std::fs::read_to_string(log).unwrap().replace("pin", "memory");
+    let engines: Vec<&str> = log.split_terminator("context\n").collect();
+    assert_eq!(engines.len(), 8);
+    for engine in engines {
+        let mut order: Vec<&str> = engine.lines().collect();
+        order.dedup();
+        // The host may have taken and dropped a buffer of its own before it closed.
+        assert_eq!(
+            order.strip_prefix(&["memory"]).unwrap_or(&order),
+            ["event", "memory", "stream", "module"]
+        );
+    }
+}
+
+#[test]
+fn any_failing_call_is_an_error_and_leaks_nothing() {
+    let at_open = "cuInit:1 cuDevicePrimaryCtxRetain:1 cuModuleLoadData:1 cuModuleGetFunction:1 cuStreamCreate:2 \
+                   cuMemGetInfo_v2:1 cuMemHostRegister_v2:3 cuMemAlloc_v2:5 cuMemsetD8Async:2 cuStreamSynchronize:1 \
+                   cuMemcpyHtoDAsync_v2:1 cuEventCreate:4";
+    let in_use = "cuMemcpyHtoDAsync_v2:3 cuMemcpyHtoDAsync_v2:6 cuLaunchKernel:2 cuEventRecord:1 cuEventRecord:3 cuEventQuery:1";
+    let mut faults = at_open.split_whitespace().chain(in_use.split_whitespace());
+    if faults.all(|fault| rerun_with_fake(&[("FAKE_CUDA_FAIL", fault)])) {
+        return;
+    }
+    let (model, fault) = (Model::deepseek(), std::env::var("FAKE_CUDA_FAIL").unwrap());
+    let error = match Engine::open(&model.checkpoint, &model.adapt(&on_cuda(config(Pipeline::fused(), 24)))) {
+        Err(error) => error,
+        Ok(engine) => {
+            let ticket = submit(&engine, &Gather::new(&[Sequence::new(&[], &[7, 8])], Dtype::Bf16));
+            let gathered = engine.wait_for(ticket, WAIT).unwrap().result;
+            let error = gathered.and(engine.acquire(&Acquire::new(0, &[1, 2]))).unwrap_err();
+            check_random_gather(&model, &engine, 2);
+            check_random_acquires(&model, &engine, 2);
+            error
+        }
+    };
+    assert!(
+        error.kind() == ErrorKind::Device && error.to_string().contains(fault.split(':').next().unwrap()),
+        "{error}"
+    );
+}
+
+#[test]
+fn a_missing_driver_or_device_is_a_clear_error() {
+    let model = Model::qwen(false);
+    write_tokens(&model.folder.path().join("tokens"), &[1]);
+    let mut command = model.command("gather");
+    command.args(["--tokens", "tokens", "--device", "cuda:99"]);
+    let bare = command.output().unwrap();
+    assert_eq!(bare.status.code(), Some(1));
+    assert!(
+        ["needs the NVIDIA driver", "driver reports", "cuInit"]
+            .iter()
+            .any(|text| stderr(&bare).contains(text))
+    );
+    let faked = command.env("LD_LIBRARY_PATH", &*FAKE_DRIVER).output().unwrap();
+    assert!(stderr(&faked).contains("device is \"cuda:99\", but the driver reports 1 devices"));
+}

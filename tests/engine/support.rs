@@ -1,0 +1,135 @@
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::time::Duration;
+
+use tempfile::TempDir;
+use understage::unstable::Oracle;
+use understage::unstable::synth::{Blueprint, DeepSeek, Qwen};
+use understage::{
+    Checkpoint, Config, DirectIo, Engine, ErrorKind, ExpertConfig, Lease, Pipeline, ReaderKind,
+};
+
+/// Long enough that reaching it means a hang.
+pub const WAIT: Duration = Duration::from_secs(120);
+
+pub const REPLICATED: &str = r#"
+    queues = { prefill_batches = 4, decode_batches = 1, reads = 3 }
+    thread = [
+        { actors = ["hasher", "deduper", "lease-keeper", "uploader"], pin = "none" },
+        { actors = ["reader"], replicas = 2 },
+        { actors = ["decoder"], replicas = 3, pin = "core" },
+    ]
+"#;
+
+pub struct Model {
+    pub path: PathBuf,
+    pub checkpoint: Checkpoint,
+    pub oracle: Oracle,
+    pub folder: TempDir,
+}
+
+impl Model {
+    pub fn new(blueprint: &Blueprint) -> Self {
+        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let path = folder.path().join("model");
+        blueprint.write(&path, false, &mut |_| true).unwrap();
+        let checkpoint = Checkpoint::open(&path).unwrap();
+        Self { oracle: Oracle::open(&checkpoint).unwrap(), path, checkpoint, folder }
+    }
+
+    pub fn qwen(bf16: bool) -> Self {
+        Self::new(&Qwen { table_bytes: Some(4 << 20), bf16, seed: 1 }.blueprint().unwrap())
+    }
+
+    pub fn deepseek() -> Self {
+        Self::new(&DeepSeek::small().blueprint())
+    }
+
+    /// `config`, made to work on a file system without direct I/O too.
+    pub fn adapt(&self, config: &Config) -> Config {
+        let mut config = config.clone();
+        if Engine::open(&self.checkpoint, &Config::default())
+            .is_err_and(|error| error.kind() == ErrorKind::DirectIo)
+        {
+            config.io.direct = DirectIo::Off;
+        }
+        config
+    }
+
+    pub fn engine(&self, config: &Config) -> Engine {
+        Engine::open(&self.checkpoint, &self.adapt(config)).unwrap()
+    }
+
+    pub fn assert_holds_experts(&self, layer: u32, lease: &Lease) {
+        for (&id, &slot) in lease.ids().iter().zip(lease.slots()) {
+            let mut served = Vec::new();
+            for plane in lease.planes(slot).unwrap() {
+                let start = served.len();
+                served.resize(start + plane.len(), 0);
+                plane.read(0, &mut served[start..]).unwrap();
+            }
+            let expected = self.oracle.expert(&self.checkpoint.expert_banks()[layer as usize], id).unwrap();
+            assert!(served == expected, "expert {id} in slot {slot} of layer {layer}");
+        }
+    }
+
+    /// Cuts the file short under a running engine.
+    pub fn truncate(&self, len: u64) {
+        std::fs::File::options().write(true).open(&self.path).unwrap().set_len(len).unwrap();
+    }
+
+    /// The binary, about to run `subcommand` on this model.
+    pub fn command(&self, subcommand: &str) -> Command {
+        let mut command = binary();
+        command.arg(subcommand).arg(&self.path).current_dir(self.folder.path());
+        command
+    }
+}
+
+pub fn binary() -> Command {
+    Command::new(env!("CARGO_BIN_EXE_understage"))
+}
+
+pub fn stderr(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}
+
+pub fn write_tokens(path: &Path, tokens: &[u32]) {
+    std::fs::write(path, format!("{tokens:?}")).unwrap();
+}
+
+pub fn config(pipeline: Pipeline, slots: usize) -> Config {
+    let mut config = Config::default();
+    config.pipeline = pipeline;
+    config.experts = Some(ExpertConfig::new(slots, 16));
+    config
+}
+
+/// Every topology with each reader. Batches are small, so that requests span several.
+pub fn deployments(slots: usize) -> Vec<Config> {
+    let pipelines =
+        [Pipeline::inline(), Pipeline::fused(), Pipeline::staged(), Pipeline::from_toml(REPLICATED).unwrap()];
+    let with_readers = pipelines.into_iter().flat_map(|pipeline| {
+        [ReaderKind::Auto, ReaderKind::Pread].map(|reader| {
+            let mut config = config(pipeline.clone(), slots);
+            (config.io.reader, config.io.pread_threads, config.io.expert_read) = (reader, 4, 8192);
+            (config.rows.batch_tokens, config.rows.decode_tokens) = (48, 4);
+            config
+        })
+    });
+    with_readers.collect()
+}
+
+/// Tokens with many repeats, and with Qwen's boundary token if the vocabulary has it.
+pub fn tokens(random: &mut fastrand::Rng, count: usize, vocab_size: u32) -> Vec<u32> {
+    let token = |_| match random.u32(0..16) {
+        0 => 248_044.min(vocab_size - 1),
+        1..10 => random.u32(0..3),
+        _ => random.u32(0..vocab_size),
+    };
+    (0..count).map(token).collect()
+}
+
+pub fn distinct_tokens(count: u32) -> Vec<u32> {
+    (0..count).collect()
+}
