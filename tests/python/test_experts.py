@@ -101,7 +101,12 @@ def test_granite_form_under_real_routing(cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("slots", "cache_mib", "word"),
-    [(0, 64, "slot"), (TOP_K - 1, 64, "slot"), (EXPERTS, 0, "cache"), (EXPERTS, 1, "MiB")],
+    [
+        (0, 64, "slot"),
+        (TOP_K - 1, 64, "slot"),
+        (EXPERTS, 0, "cache_mib"),
+        (EXPERTS, 1, "cache_mib"),
+    ],
 )
 def test_too_little_room_is_refused(cli, q2_path, tmp_path, slots, cache_mib, word):
     trace = save_trace(tmp_path / "trace.jsonl", random_routing(3, len(LAYERS)))

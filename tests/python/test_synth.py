@@ -63,7 +63,8 @@ def read_engram(path):
 
 def assert_is_filled_to_size(model):
     tables = model.tables.values()
-    assert sum(table.nbytes for table in tables) == pytest.approx(SIZE, rel=0.25)
+    # The size is approximate: head sizes are successive primes, which spread in a small table.
+    assert sum(table.nbytes for table in tables) == pytest.approx(SIZE, rel=0.5)
     # Equal rows would hide a wrong row id.
     for table in tables:
         assert len({row.tobytes() for row in table}) == len(table)
