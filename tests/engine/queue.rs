@@ -107,6 +107,22 @@ fn many_threads_share_an_engine() {
 }
 
 #[test]
+fn inline_reads_outlive_the_thread_that_started_them() {
+    let model = Model::qwen(false);
+    let engine = model.engine(&config(Pipeline::inline(), 1));
+    let text = distinct_tokens(20);
+    let prompt = [Sequence::new(&[], &text)];
+    let expected = model.oracle.gather(&prompt[0], Dtype::Raw).unwrap();
+    for _ in 0..20 {
+        let start = || submit(&engine, &Gather::new(&prompt, Dtype::Raw));
+        let ticket = std::thread::scope(|scope| scope.spawn(start).join().unwrap());
+        let completion = engine.wait_for(ticket, WAIT).unwrap();
+        completion.result.unwrap();
+        assert!(completion.buffer.unwrap().into_vec().unwrap() == expected);
+    }
+}
+
+#[test]
 fn blocking_calls_wait_for_room_in_the_smallest_queues() {
     let model = Model::qwen(false);
     let queues = "queues = { requests = 1, leases = 1, reads = 1, prefill_batches = 1, decode_batches = 1 }";
