@@ -144,7 +144,8 @@ pub struct ExpertConfig {
     pub policy: Policy,
 }
 
-/// How a layer chooses the expert to evict.
+/// How a layer chooses the expert to evict. The bytes served never depend on it, and a later
+/// release may have another default.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -283,7 +284,9 @@ fn device<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Device, D::Error
 
 /// A number of bytes, or text such as `16 KiB`.
 fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
-    ByteSize::deserialize(deserializer).map(|size| size.0)
+    let size = ByteSize::deserialize(deserializer);
+    size.map(|size| size.0)
+        .map_err(|_| D::Error::custom("expected a number of bytes, or a size such as \"16 KiB\""))
 }
 
 fn optional_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {

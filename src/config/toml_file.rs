@@ -47,7 +47,7 @@ impl TomlFile<'_> {
         toml::from_str(self.text).map_err(|cause| {
             let offset = cause.span().map_or(0, |span| span.start);
             let line = self.text.lines().nth(self.line_at(offset) - 1).unwrap_or_default();
-            self.error_at(offset, format_args!("{}, in `{}`", cause.message(), line.trim()))
+            self.error_at(offset, format_args!("{}, in `{:.80}`", cause.message(), line.trim()))
         })
     }
 

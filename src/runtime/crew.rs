@@ -3,7 +3,7 @@
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Mutex, PoisonError, TryLockError};
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, Sender, bounded};
 
@@ -13,6 +13,10 @@ use crate::actor::{Message, Outbox};
 use crate::config::Pipeline;
 use crate::error::{Error, Result, error};
 use crate::io::PATIENCE;
+
+/// Once an inline engine has stopped, a completion can come from another caller's sweep, which
+/// wakes no driver.
+const STOPPED_POLL: Duration = Duration::from_millis(1);
 
 pub(crate) struct Crew {
     pub router: Arc<Router>,
@@ -156,7 +160,6 @@ impl Crew {
                     return None;
                 }
             } else if !progressed {
-                // Once stopped, a completion may come from another caller's sweep, with no wake-up.
                 shift.sleep(
                     &self.router.wakers[0],
                     || false,
@@ -188,8 +191,6 @@ impl Crew {
         outcome
     }
 }
-
-const STOPPED_POLL: std::time::Duration = std::time::Duration::from_millis(1);
 
 impl Drop for Crew {
     fn drop(&mut self) {

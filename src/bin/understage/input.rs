@@ -22,7 +22,7 @@ fn read_bounded(source: impl Read) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Undoes gzip, and decodes UTF-8 or, after its byte order mark, UTF-16.
+/// Undoes gzip, decodes UTF-8 or, after its byte order mark, UTF-16, and accepts CR as a line end.
 pub fn text(mut bytes: Vec<u8>) -> Result<String> {
     if bytes.starts_with(&[0x1F, 0x8B]) {
         bytes = read_bounded(MultiGzDecoder::new(&bytes[..])).context("bad gzip data")?;
@@ -42,7 +42,7 @@ pub fn text(mut bytes: Vec<u8>) -> Result<String> {
     if text.starts_with('\u{feff}') {
         text.remove(0);
     }
-    Ok(text)
+    Ok(if text.contains('\n') { text } else { text.replace('\r', "\n") })
 }
 
 pub fn tokens(text: &str) -> Result<Vec<u32>> {
@@ -160,6 +160,8 @@ mod tests {
             |steps: &str| Trace::parse(&format!("{{\"layers\":2,\"experts\":4,\"top_k\":1}}\r\n\r\n{steps}"));
         let good = trace("[[3],[0]]\n[[1],[2]]").unwrap();
         assert_eq!(good.acquires().collect::<Vec<_>>(), [(0, &[3][..]), (1, &[0]), (0, &[1]), (1, &[2])]);
+        let with_cr = text(b"{\"layers\":1,\"experts\":4,\"top_k\":1}\r[[3]]\r".to_vec()).unwrap();
+        assert_eq!(Trace::parse(&with_cr).unwrap().ids, [3]);
         let refusal = |steps| trace(steps).err().unwrap().to_string();
         assert_eq!(refusal("[[3]]"), "line 3: found 1 layers, expected 2");
         assert_eq!(refusal("[[3],[4]]"), "line 3: layer 1 names expert 4, expected an id below 4");
