@@ -46,7 +46,7 @@ impl Oracle {
             .map(|table| Ok((table.row_ids(sequence)?, Context::new(sequence, table.vocab_size())?)));
         let hashed = hashed.collect::<Result<Vec<_>>>()?;
         let mut out = Vec::new();
-        for position in 0..sequence.len() {
+        for position in 0..hashed.first().map_or(0, |(_, context)| context.len()) {
             for (index, (table, (ids, context))) in tables.iter().zip(&hashed).enumerate() {
                 for &row in &ids[position * table.heads()..][..table.heads()] {
                     if table.hash.is_blank(context, position) {

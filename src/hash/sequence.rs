@@ -33,10 +33,6 @@ impl<'a> Sequence<'a> {
         self.mask = Some(mask);
         self
     }
-
-    pub(crate) fn len(&self) -> usize {
-        self.tokens.len()
-    }
 }
 
 /// A checked copy of a [`Sequence`], with no more history than a hash can see.

@@ -11,9 +11,7 @@ use understage::{Acquire, Config, Device, Dtype, Engine, ErrorKind, Gather, Pipe
 use crate::experts::check_random_acquires;
 use crate::queue::{close_while_busy, submit};
 use crate::rows::{check_random_gather, spoil_last_row};
-use crate::support::{Model, WAIT, config, deployments, stderr, write_tokens};
-
-const IN_CHILD: &str = "UNDERSTAGE_TEST_CHILD";
+use crate::support::{Model, WAIT, config, deployments, rerun_in_child, stderr, write_tokens};
 
 static FAKE_DRIVER: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("fake-cuda");
@@ -33,21 +31,8 @@ static FAKE_DRIVER: LazyLock<PathBuf> = LazyLock::new(|| {
     folder
 });
 
-/// Runs the calling test again with the fake driver, unless this is that run.
 fn rerun_with_fake(variables: &[(&str, &str)]) -> bool {
-    if std::env::var_os(IN_CHILD).is_some() {
-        return false;
-    }
-    let output = Command::new(std::env::current_exe().unwrap())
-        .args(["--exact", std::thread::current().name().unwrap(), "--nocapture"])
-        .env(IN_CHILD, "1")
-        .env("LD_LIBRARY_PATH", &*FAKE_DRIVER)
-        .envs(variables.iter().copied())
-        .output()
-        .unwrap();
-    let ran = String::from_utf8_lossy(&output.stdout).contains("1 passed");
-    assert!(output.status.success() && ran, "{variables:?}: {}", stderr(&output));
-    true
+    rerun_in_child(|child| child.env("LD_LIBRARY_PATH", &*FAKE_DRIVER).envs(variables.iter().copied()))
 }
 
 fn rerun_unless_on_gpu() -> bool {

@@ -1,14 +1,16 @@
-//! Tracing, which also gives the tests a way to make an actor panic.
+//! Tracing, which also gives the tests a way to make an actor panic. Workers see only a global
+//! subscriber, so each test has a process of its own.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use tracing::span::{Attributes, Id, Record};
+use tracing::subscriber::set_global_default;
 use tracing::{Event, Metadata, Subscriber};
 use understage::{Acquire, Dtype, ErrorKind, Gather, Pipeline, Sequence};
 
 use crate::queue::submit;
-use crate::support::{Model, WAIT, config, distinct_tokens};
+use crate::support::{Model, WAIT, config, deployments, distinct_tokens, rerun_in_child};
 
 /// Calls a function with each new span's name.
 struct OnSpan<F>(F);
@@ -32,37 +34,54 @@ impl<F: Fn(&'static str) + Send + Sync + 'static> Subscriber for OnSpan<F> {
 
 #[test]
 fn every_stage_has_a_span() {
-    let (model, names) = (Model::deepseek(), Arc::new(Mutex::new(BTreeSet::new())));
-    let seen = names.clone();
-    // With one subscriber, tracing asks only the thread that first reaches a span whether it is on.
-    let _second = tracing::Dispatch::new(OnSpan(|_| ()));
-    tracing::subscriber::with_default(OnSpan(move |name| seen.lock().unwrap().extend([name])), || {
-        let engine = model.engine(&config(Pipeline::inline(), 1));
-        engine.gather(&Gather::new(&[Sequence::new(&[], &[7])], Dtype::Raw), &mut [0; 48 * 264]).unwrap();
-        engine.acquire(&Acquire::new(0, &[1])).unwrap();
-    });
+    static SEEN: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    if rerun_in_child(|child| child) {
+        return;
+    }
+    set_global_default(OnSpan(|name| SEEN.lock().unwrap().extend([name]))).unwrap();
+    let model = Model::deepseek();
+    let engine = model.engine(&config(Pipeline::staged(), 1));
+    engine.gather(&Gather::new(&[Sequence::new(&[], &[7])], Dtype::Raw), &mut [0; 48 * 264]).unwrap();
+    engine.acquire(&Acquire::new(0, &[1])).unwrap();
     assert_eq!(
-        *names.lock().unwrap(),
+        *SEEN.lock().unwrap(),
         ["acquire", "batch", "decode", "dedupe", "hash", "load", "read", "upload"].into()
     );
 }
 
 #[test]
-fn a_panic_in_an_actor_ends_every_ticket() {
-    let (model, text) = (Model::deepseek(), distinct_tokens(3000));
-    let _second = tracing::Dispatch::new(OnSpan(|_| ()));
-    let engine = model.engine(&config(Pipeline::inline(), 8));
-    let prompt = [Sequence::new(&[], &text)];
-    let tickets = [0, 1].map(|_| submit(&engine, &Gather::new(&prompt, Dtype::Raw).tables(&[0])));
-    tracing::subscriber::with_default(OnSpan(|name| assert_ne!(name, "dedupe", "planted")), || {
-        let step = [Sequence::new(&[], &[7])];
-        let error = engine.gather(&Gather::new(&step, Dtype::Raw), &mut [0; 48 * 264]).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Stopped);
-    });
-    for ticket in tickets {
-        let completion = engine.wait_for(ticket, WAIT).unwrap();
-        assert!(completion.result.unwrap_err().to_string().contains("the deduper panicked"));
-        assert_eq!(completion.buffer.unwrap().len(), 3000 * 24 * 264);
+fn a_panic_in_any_actor_ends_every_ticket() {
+    static PLANTED: Mutex<&str> = Mutex::new("");
+    if rerun_in_child(|child| child) {
+        return;
     }
-    assert!(engine.acquire(&Acquire::new(0, &[1])).unwrap_err().to_string().contains("planted"));
+    set_global_default(OnSpan(|name| {
+        let planted = *PLANTED.lock().unwrap();
+        assert_ne!(name, planted, "planted");
+    }))
+    .unwrap();
+    let (model, text) = (Model::deepseek(), distinct_tokens(300));
+    let prompt = [Sequence::new(&[], &text)];
+    let gather = Gather::new(&prompt, Dtype::Raw);
+    for config in deployments(8) {
+        for span in ["hash", "dedupe", "read", "decode", "load", "upload"] {
+            *PLANTED.lock().unwrap() = "";
+            let engine = model.engine(&config);
+            let tickets = [0, 1].map(|_| submit(&engine, &gather));
+            *PLANTED.lock().unwrap() = span;
+            let acquired = engine.acquire(&Acquire::new(0, &[1, 2]));
+            let error =
+                acquired.and_then(|_| engine.gather(&gather, &mut vec![0; 300 * 48 * 264])).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Stopped);
+            for ticket in tickets {
+                let completion = engine.wait_for(ticket, WAIT).unwrap();
+                assert!(completion.result.err().is_none_or(|error| error.to_string().contains("panicked")));
+                assert_eq!(completion.buffer.unwrap().len(), 300 * 48 * 264);
+            }
+            // The request in hand ends while the panic unwinds, a moment before its cause is known.
+            let later = |_| engine.gather(&gather, &mut vec![0; 300 * 48 * 264]).err();
+            assert!((0..100).filter_map(later).any(|error| error.to_string().contains("planted")));
+            engine.close().unwrap();
+        }
+    }
 }

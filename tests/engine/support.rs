@@ -90,6 +90,20 @@ pub fn binary() -> Command {
     Command::new(env!("CARGO_BIN_EXE_understage"))
 }
 
+/// Runs the calling test again in a process of its own and returns `true`, unless this is that run.
+pub fn rerun_in_child(prepare: impl FnOnce(&mut Command) -> &mut Command) -> bool {
+    const IN_CHILD: &str = "UNDERSTAGE_TEST_CHILD";
+    if std::env::var_os(IN_CHILD).is_some() {
+        return false;
+    }
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    child.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).env(IN_CHILD, "1");
+    let output = prepare(&mut child).output().unwrap();
+    let ran = String::from_utf8_lossy(&output.stdout).contains("1 passed");
+    assert!(output.status.success() && ran, "{child:?}: {}", stderr(&output));
+    true
+}
+
 pub fn stderr(output: &Output) -> String {
     String::from_utf8_lossy(&output.stderr).into_owned()
 }
