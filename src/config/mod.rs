@@ -19,7 +19,7 @@ use crate::codec::DecoderKind;
 use crate::error::{Error, Result, error};
 
 /// Everything that an engine is opened with. Fields have the names of the TOML keys.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
     /// The topology.
@@ -48,7 +48,7 @@ pub enum Device {
 }
 
 /// The `[memory]` table.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct MemoryConfig {
@@ -63,7 +63,7 @@ pub struct MemoryConfig {
 }
 
 /// The `[io]` table.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct IoConfig {
@@ -115,7 +115,7 @@ pub enum DirectIo {
 }
 
 /// The `[rows]` table.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct RowConfig {
@@ -131,7 +131,7 @@ pub struct RowConfig {
 }
 
 /// The `[experts]` table.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ExpertConfig {

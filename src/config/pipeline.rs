@@ -97,7 +97,7 @@ struct Topology {
 }
 
 /// A checked topology. The default is `fused`.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Pipeline(Topology);
 
 impl Pipeline {

@@ -78,7 +78,7 @@ pub struct EngineInfo {
 }
 
 /// Totals since an engine opened.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct Stats {
     /// Reads issued, after merging.
