@@ -3,7 +3,7 @@
 
 use std::fs::File;
 
-use crate::checkpoint::{Checkpoint, ExpertBank};
+use crate::checkpoint::{Checkpoint, ExpertBank, Extent};
 use crate::codec::Dtype;
 use crate::error::{Result, error};
 use crate::hash::{Context, Sequence};
@@ -21,15 +21,15 @@ impl Oracle {
         Ok(Self { checkpoint: checkpoint.clone(), files })
     }
 
-    fn read(&self, file: usize, offset: u64, len: usize) -> Result<Vec<u8>> {
-        self.checkpoint.files()[file].read(&self.files[file], offset, len)
+    fn read(&self, (extent, offset): (&Extent, u64), len: usize) -> Result<Vec<u8>> {
+        self.checkpoint.files()[extent.file].read(&self.files[extent.file], offset, len)
     }
 
     /// One row, which must exist.
     pub fn row(&self, table: usize, row: u64, dtype: Dtype) -> Result<Vec<u8>> {
         let table = &self.checkpoint.tables()[table];
-        let (extent, offset) = table.locate(row);
-        let stored = self.read(extent.file, offset, table.row_bytes(Dtype::Raw))?;
+        let planes = table.planes.iter().map(|plane| self.read(plane.locate(row), plane.bytes));
+        let stored = planes.collect::<Result<Vec<_>>>()?.concat();
         let mut out = vec![0; table.row_bytes(dtype)];
         table
             .codec
@@ -62,10 +62,7 @@ impl Oracle {
 
     /// An expert's planes, one after the other.
     pub fn expert(&self, bank: &ExpertBank, expert: u32) -> Result<Vec<u8>> {
-        let planes = bank
-            .planes()
-            .iter()
-            .map(|plane| self.read(plane.extent.file, plane.offset_of(expert), plane.bytes()));
+        let planes = bank.planes().iter().map(|plane| self.read(plane.locate(expert), plane.bytes()));
         Ok(planes.collect::<Result<Vec<_>>>()?.concat())
     }
 }

@@ -76,7 +76,7 @@ impl Task {
         let table = &checkpoint.tables()[self.batch.part.table];
         let wanted = self.batch.space.wanted.iter().find(|wanted| wanted.staged == staged);
         let row = wanted.expect("every staged row was wanted").row;
-        let extent = table.locate(row).0;
+        let extent = table.planes[0].locate(row).0;
         let path = checkpoint.files()[extent.file].path.display();
         error!(InvalidRow, "{path}: tensor {}, row {row}: {code}", extent.tensor)
     }

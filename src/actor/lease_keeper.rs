@@ -62,7 +62,7 @@ impl LeaseKeeper {
         if request.job.is_abandoned() {
             return;
         }
-        let layer = self.catalog.checkpoint.expert_banks()[request.bank].layer();
+        let layer = self.catalog.checkpoint.banks()[request.bank].layer();
         let span = debug_span!(parent: None, "acquire", ticket = request.job.ticket, layer, experts = request.experts.len());
         match span.in_scope(|| self.banks[request.bank].claim(&request.experts)) {
             Ok(Claim { slots, misses }) => {
@@ -100,11 +100,8 @@ impl LeaseKeeper {
                 if self.banks[bank].state(slot) == State::Queued {
                     let Some(staging) = self.staging.pop() else { return started };
                     let (expert, planes) = self.banks[bank].begin_load(slot);
-                    let reads = plane_reads(
-                        &self.catalog.checkpoint.expert_banks()[bank],
-                        expert,
-                        &self.catalog.files,
-                    );
+                    let reads =
+                        plane_reads(&self.catalog.checkpoint.banks()[bank], expert, &self.catalog.files);
                     let span = debug_span!(parent: &waiter.span, "load", expert, slot);
                     outbox.send(Message::Reader(Work::Expert(Load {
                         bank,

@@ -135,7 +135,7 @@ impl Reader {
             let table = &self.catalog.checkpoint.tables()[part.table];
             let row_bytes = table.row_bytes(Dtype::Raw);
             for wanted in &space.wanted[flight.rows] {
-                let start = (table.locate(wanted.row).1 - flight.offset) as usize;
+                let start = (table.planes[0].locate(wanted.row).1 - flight.offset) as usize;
                 let staged = &mut space.staging.host_mut()[wanted.staged as usize * row_bytes..][..row_bytes];
                 staged.copy_from_slice(&buffer.host()[start..][..row_bytes]);
             }

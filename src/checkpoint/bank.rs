@@ -22,7 +22,7 @@ pub struct Plane {
     pub(super) shape: [u64; 2],
     pub(super) experts: u64,
     pub(super) bytes: usize,
-    pub(crate) extent: Extent,
+    pub(super) extent: Extent,
 }
 
 impl ExpertBank {
@@ -107,7 +107,12 @@ impl Plane {
         self.bytes
     }
 
-    pub(crate) fn offset_of(&self, expert: u32) -> u64 {
-        self.extent.offset + u64::from(expert) * self.bytes as u64
+    /// The tensor that holds an expert's plane, and the plane's offset in that tensor's file.
+    pub(crate) fn locate(&self, expert: u32) -> (&Extent, u64) {
+        (&self.extent, self.extent.offset + u64::from(expert) * self.bytes as u64)
+    }
+
+    pub(crate) fn extents(&self) -> &[Extent] {
+        std::slice::from_ref(&self.extent)
     }
 }

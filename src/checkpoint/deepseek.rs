@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use super::Table;
 use super::gguf::Gguf;
+use super::{RowPlane, Table};
 use crate::codec::Codec;
 use crate::error::Result;
 use crate::hash::constants::running_offsets;
@@ -111,7 +111,8 @@ pub(super) fn tables(gguf: &Gguf) -> Result<Vec<Table>> {
             head_offsets: running_offsets(&head_sizes),
             head_sizes,
         };
-        Ok(Table { layer, hash, codec: codec.clone(), width: WIDTH, rows, shards: vec![(0, tensor.extent)] })
+        let planes = vec![RowPlane { bytes: codec.row_bytes(WIDTH), shards: vec![(0, tensor.extent)] }];
+        Ok(Table { layer, hash, codec: codec.clone(), width: WIDTH, rows, planes })
     };
     layers.iter().enumerate().map(table).collect()
 }

@@ -88,7 +88,7 @@ impl Folder {
             return Err(source.invalid(format_args!("tensor {name} is missing, though {INDEX} puts it here")));
         };
         let (offset, len) = header.byte_range(source, name, info)?;
-        let extent = Extent { tensor: name.to_owned(), file: *file, offset };
+        let extent = Extent { tensor: name.to_owned(), file: *file, offset, len };
         Ok(Tensor { dtype: info.dtype, shape: info.shape.clone(), len, extent })
     }
 

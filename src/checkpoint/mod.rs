@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 pub use bank::{ExpertBank, Plane};
 pub(crate) use source::{Extent, SourceFile};
+pub(crate) use table::RowPlane;
 pub use table::Table;
 
 use crate::error::{Result, ensure};
@@ -30,7 +31,9 @@ struct Contents {
     family: String,
     files: Vec<SourceFile>,
     tables: Vec<Table>,
+    /// The routed banks, then the last `chunk_banks` of them.
     banks: Vec<ExpertBank>,
+    chunk_banks: usize,
     notes: Vec<String>,
     requires_direct_io: bool,
 }
@@ -64,6 +67,16 @@ impl Checkpoint {
 
     /// The routed experts, by ascending layer.
     pub fn expert_banks(&self) -> &[ExpertBank] {
+        &self.0.banks[..self.0.banks.len() - self.0.chunk_banks]
+    }
+
+    /// Grovemoe's chunk experts, a second bank in each routed layer, by ascending layer.
+    pub fn chunk_banks(&self) -> &[ExpertBank] {
+        &self.0.banks[self.expert_banks().len()..]
+    }
+
+    /// The routed banks and then the chunk banks. The engine names a bank by its index here.
+    pub(crate) fn banks(&self) -> &[ExpertBank] {
         &self.0.banks
     }
 

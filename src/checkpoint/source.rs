@@ -10,13 +10,14 @@ use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
 
 use crate::error::{Error, Result, ensure, error};
 
-/// Where a tensor's bytes start.
+/// Where a tensor's bytes lie.
 #[derive(Debug, Clone)]
 pub(crate) struct Extent {
     pub tensor: String,
     /// An index into the checkpoint's files.
     pub file: usize,
     pub offset: u64,
+    pub len: u64,
 }
 
 /// A file as it was when its header was read.
@@ -44,6 +45,12 @@ impl SourceFile {
             Ok(file) => file,
             Err(cause) => return Ok(Err(cause)),
         };
+        self.check_identity(&file)?;
+        Ok(Ok(file))
+    }
+
+    /// Refuses a descriptor whose status is not what was recorded. This reads nothing.
+    pub fn check_identity(&self, file: &File) -> Result<()> {
         let now = file.metadata().map_err(|cause| self.io_error(cause))?;
         for ((field, before), (_, after)) in identity(&self.metadata).into_iter().zip(identity(&now)) {
             if before != after {
@@ -52,7 +59,12 @@ impl SourceFile {
                 )));
             }
         }
-        Ok(Ok(file))
+        Ok(())
+    }
+
+    /// Checks all the change evidence on a descriptor, which may be open for direct I/O.
+    pub fn verify(&self, file: &File) -> Result<()> {
+        self.check_identity(file)
     }
 
     pub fn reopen_buffered(&self) -> Result<File> {

@@ -13,8 +13,17 @@ pub struct Table {
     pub(crate) codec: Codec,
     pub(crate) width: usize,
     pub(crate) rows: u64,
-    /// Each shard's first row and place, ascending from row 0.
-    pub(crate) shards: Vec<(u64, Extent)>,
+    /// A stored row is its bytes in each plane, joined in this order.
+    pub(crate) planes: Vec<RowPlane>,
+}
+
+/// A part of every row, such as the codes or the scales.
+#[derive(Debug)]
+pub(crate) struct RowPlane {
+    /// For one row.
+    pub bytes: usize,
+    /// Each shard's first row and place, ascending from row 0. A shard ends where the next starts.
+    pub shards: Vec<(u64, Extent)>,
 }
 
 impl Table {
@@ -65,11 +74,13 @@ impl Table {
     pub fn row_ids(&self, sequence: &Sequence<'_>) -> Result<Vec<u64>> {
         self.hash.row_ids(sequence)
     }
+}
 
+impl RowPlane {
     /// The tensor that holds `row`, and the row's offset in that tensor's file.
-    pub(crate) fn locate(&self, row: u64) -> (&Extent, u64) {
+    pub fn locate(&self, row: u64) -> (&Extent, u64) {
         let shard = self.shards.partition_point(|(first_row, _)| *first_row <= row) - 1;
         let (first_row, extent) = &self.shards[shard];
-        (extent, extent.offset + (row - first_row) * self.row_bytes(Dtype::Raw) as u64)
+        (extent, extent.offset + (row - first_row) * self.bytes as u64)
     }
 }

@@ -26,13 +26,15 @@ impl<'a> Served<'a> {
     pub fn new(checkpoint: &'a Checkpoint, config: &Config) -> Self {
         Self {
             tables: if config.rows.enabled { checkpoint.tables() } else { &[] },
-            banks: if config.experts.is_some() { checkpoint.expert_banks() } else { &[] },
+            banks: if config.experts.is_some() { checkpoint.banks() } else { &[] },
         }
     }
 
     pub fn files(self) -> impl Iterator<Item = usize> {
-        let shards = self.tables.iter().flat_map(|table| &table.shards).map(|(_, extent)| extent.file);
-        shards.chain(self.banks.iter().flat_map(ExpertBank::planes).map(|plane| plane.extent.file))
+        let planes = self.tables.iter().flat_map(|table| &table.planes);
+        let shards = planes.flat_map(|plane| &plane.shards).map(|(_, extent)| extent);
+        let experts = self.banks.iter().flat_map(ExpertBank::planes).flat_map(|plane| plane.extents());
+        shards.chain(experts).map(|extent| extent.file)
     }
 }
 

@@ -33,13 +33,13 @@ pub(crate) fn next_row_read(
     limits: MergeLimits,
 ) -> RowRead {
     let row_bytes = table.row_bytes(Dtype::Raw) as u64;
-    let (extent, first) = table.locate(wanted[0].row);
+    let (extent, first) = table.planes[0].locate(wanted[0].row);
     let alignment = files.get(extent.file).alignment as u64;
     let sector_start = |offset: u64| offset - offset % alignment;
     let offset = sector_start(first);
     let (mut end, mut rows) = (first + row_bytes, 1);
     for next in &wanted[1..] {
-        let (next_extent, start) = table.locate(next.row);
+        let (next_extent, start) = table.planes[0].locate(next.row);
         let covered = end.next_multiple_of(alignment);
         // Shards lie in a file in any order, so a later row may be at an earlier offset.
         let near = next_extent.file == extent.file
@@ -69,7 +69,7 @@ pub(crate) struct PlaneRead {
 pub(crate) fn plane_reads(bank: &ExpertBank, expert: u32, files: &Files) -> Vec<PlaneRead> {
     let (unit, mut used) = (files.staging_unit(), 0);
     let reads = bank.planes().iter().map(|plane| {
-        let (file, start) = (plane.extent.file, plane.offset_of(expert));
+        let (&crate::checkpoint::Extent { file, .. }, start) = plane.locate(expert);
         let lead = (start % files.get(file).alignment as u64) as usize;
         let read = PlaneRead {
             file,

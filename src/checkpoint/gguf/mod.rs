@@ -152,7 +152,7 @@ impl Gguf {
                 record.offset + len
             )));
         }
-        let extent = Extent { tensor: name.to_owned(), file: *file, offset: record.offset };
+        let extent = Extent { tensor: name.to_owned(), file: *file, offset: record.offset, len };
         Ok(Tensor { dims: dims.clone(), kind, len, extent })
     }
 

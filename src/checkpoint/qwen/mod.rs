@@ -9,10 +9,10 @@ use safetensors::Dtype;
 
 pub(crate) use geometry::Geometry;
 
-use super::Table;
 #[cfg(any(test, feature = "cli"))]
 pub(crate) use super::folder::ModelConfig;
 use super::folder::{Folder, Tensor, layer_number};
+use super::{RowPlane, Table};
 use crate::codec::Codec;
 use crate::error::{Result, ensure, error};
 
@@ -64,7 +64,8 @@ fn table(folder: &mut Folder, mut geometry: Geometry) -> Result<Table> {
         shards.len(),
         geometry.padded_rows()
     );
-    Ok(Table { layer: geometry.layer, hash: geometry.hash, codec, width, rows, shards })
+    let planes = vec![RowPlane { bytes: codec.row_bytes(width), shards }];
+    Ok(Table { layer: geometry.layer, hash: geometry.hash, codec, width, rows, planes })
 }
 
 /// The start of the names of a layer's PLE tensors, which depends on the class that saved them.
