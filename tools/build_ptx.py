@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import re
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -18,6 +19,11 @@ TARGET = SOURCE.with_suffix(".ptx")
 
 # A driver refuses PTX from a newer compiler than itself, so this is the oldest of CUDA 12.
 PACKAGE, VERSION = "nvidia-cuda-nvrtc-cu12", "12.0.140"
+
+# Values must have the host's bits, so each operation is rounded by itself and keeps subnormals.
+EXACT_ARITHMETIC = ["--fmad=false", "--ftz=false"]
+# The assembler may fuse an operation that names no rounding mode.
+INEXACT_INSTRUCTION = re.compile(rb"\.ftz\b|\b(fma|mad)\.\S*f32|\b(add|sub|mul)\.f32")
 
 
 def load_nvrtc() -> ctypes.CDLL:
@@ -52,7 +58,8 @@ def compile_kernel(nvrtc: ctypes.CDLL, architecture: str, product: str) -> bytes
     source, name = SOURCE.read_bytes(), SOURCE.name.encode()
     check(nvrtc, nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, name, 0, None, None))
     try:
-        options = (ctypes.c_char_p * 1)(f"--gpu-architecture={architecture}".encode())
+        flags = [f"--gpu-architecture={architecture}", *EXACT_ARITHMETIC]
+        options = (ctypes.c_char_p * len(flags))(*(flag.encode() for flag in flags))
         status = nvrtc.nvrtcCompileProgram(program, len(options), options)
         sys.stderr.write(fetch(nvrtc, program, "ProgramLog").rstrip(b"\0").decode())
         check(nvrtc, status)
@@ -68,6 +75,8 @@ def main() -> None:
 
     nvrtc = load_nvrtc()
     ptx = compile_kernel(nvrtc, "compute_75", "PTX").rstrip(b"\0\n") + b"\n"
+    if found := INEXACT_INSTRUCTION.search(ptx):
+        sys.exit(f"the PTX has {found[0].decode()}, which may round differently from the host")
     # PTX alone never meets the assembler, whose faults would otherwise wait for a GPU.
     if not compile_kernel(nvrtc, "sm_90", "CUBIN").startswith(b"\x7fELF"):
         sys.exit(f"{SOURCE.name} did not assemble for sm_90")

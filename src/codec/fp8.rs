@@ -8,6 +8,8 @@ use std::sync::LazyLock;
 
 use half::bf16;
 
+use super::float::power_of_two;
+
 /// Codes that share an E8M0 scale, and codes that a SIMD step decodes.
 pub(super) const BLOCK: usize = 32;
 
@@ -24,15 +26,11 @@ pub(super) type Ramp = [u16; 16];
 pub(super) static UNIT_RAMP: LazyLock<Ramp> =
     LazyLock::new(|| std::array::from_fn(|code| block_value(code as u8, 127)));
 
-fn is_nan(code: u8) -> bool {
+pub(super) fn is_nan(code: u8) -> bool {
     code & 0x7F == 0x7F
 }
 
-fn power_of_two(exponent: i32) -> f64 {
-    f64::from_bits(((exponent + 1023) as u64) << 52)
-}
-
-fn e4m3(code: u8) -> f64 {
+pub(super) fn e4m3(code: u8) -> f64 {
     let (exponent, fraction) = (i32::from(code >> 3 & 15), f64::from(code & 7));
     let magnitude = match exponent {
         0 => fraction * power_of_two(-9),

@@ -1,6 +1,10 @@
 //! Stored rows to values. Everything here is a pure function.
 
+mod float;
+mod fp4;
 mod fp8;
+mod ggml;
+mod sink;
 #[cfg(test)]
 mod tests;
 #[cfg(target_arch = "x86_64")]
@@ -11,20 +15,28 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
+use fp4::{NVFP4_BLOCK, ScaledFp4};
 pub(crate) use fp8::InvalidCode;
 use fp8::{BLOCK, ScaledFp8};
+use ggml::GgmlType;
+use sink::Sink;
 
 use crate::error::{Result, error};
 
 /// The form in which rows are delivered. Values are little-endian.
+///
+/// An FP8 table's values are BF16, as the model's reference code computes them. NVFP4 and ggml's
+/// types give f32, the latter with the bits of the `gguf` package. The host and a GPU agree on every
+/// bit: a NaN that comes from a scale is `0x7FC0_0000`, and one that is stored as F32, F16 or BF16
+/// keeps its sign and as much of its payload as fits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Dtype {
     /// The stored bytes, neither decoded nor checked.
     Raw,
-    /// BF16, as the model's reference code computes it.
+    /// The value as BF16. An f32 value is rounded to nearest-even.
     Bf16,
-    /// That BF16 value, widened.
+    /// The value as f32. A BF16 value is widened.
     F32,
 }
 
@@ -38,7 +50,7 @@ impl Dtype {
     }
 }
 
-/// Which instructions decode FP8 on the host. All give the same bits.
+/// Which instructions decode rows on the host. All give the same bits.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -46,7 +58,7 @@ pub enum DecoderKind {
     /// The widest that this processor has.
     #[default]
     Auto,
-    /// Portable table look-ups.
+    /// Portable code.
     Scalar,
     /// AVX2.
     Avx2,
@@ -111,6 +123,15 @@ impl Isa {
             _ => false,
         }
     }
+
+    fn dequantise(self, kind: GgmlType, row: &[u8], sink: Sink<'_>) {
+        match self.0 {
+            // SAFETY: `select` detected AVX2, or AVX-512 BW, which implies it.
+            #[cfg(target_arch = "x86_64")]
+            DecoderKind::Avx2 | DecoderKind::Avx512 => unsafe { ggml::blocks::decode_avx2(kind, row, sink) },
+            _ => ggml::blocks::decode(kind, row, sink),
+        }
+    }
 }
 
 /// How a table's rows are stored.
@@ -121,6 +142,11 @@ pub(crate) enum Codec {
     Fp8(Arc<ScaledFp8>),
     /// E4M3 codes, then an E8M0 scale for every 32. Anything not finite is refused.
     Fp8Blocks,
+    /// Pairs of E2M1 codes, then an E4M3 scale for every 16, under a second scale for the table.
+    Nvfp4(Arc<ScaledFp4>),
+    Ggml(GgmlType),
+    /// Bytes that only the host understands. The width is their number.
+    Opaque,
 }
 
 impl Codec {
@@ -129,28 +155,76 @@ impl Codec {
         Self::Fp8(Arc::new(ScaledFp8::new(scale)))
     }
 
+    /// `scale_2` must be finite and positive.
+    pub fn nvfp4(scale_2: f32) -> Self {
+        Self::Nvfp4(Arc::new(ScaledFp4::new(scale_2)))
+    }
+
+    /// The codec for one of ggml's type names, such as `Q4_K`, in either case.
+    pub fn ggml(type_name: &str) -> Option<Self> {
+        let is_bf16 = type_name.eq_ignore_ascii_case(Self::Bf16.name());
+        if is_bf16 { Some(Self::Bf16) } else { GgmlType::named(type_name).map(Self::Ggml) }
+    }
+
     pub fn name(&self) -> &'static str {
         match self {
             Self::Bf16 => "bf16",
             Self::Fp8(_) => "e4m3",
             Self::Fp8Blocks => "e4m3_e8m0_32_row264",
+            Self::Nvfp4(_) => "nvfp4",
+            Self::Ggml(kind) => kind.name(),
+            Self::Opaque => "opaque",
         }
+    }
+
+    /// Whether rows can be delivered as anything but [`Dtype::Raw`].
+    pub fn decodes(&self) -> bool {
+        !matches!(self, Self::Opaque)
+    }
+
+    /// The values and the bytes in the smallest whole part of a row.
+    fn block(&self) -> (usize, usize) {
+        match self {
+            Self::Bf16 => (1, 2),
+            Self::Fp8(_) | Self::Opaque => (1, 1),
+            Self::Fp8Blocks => (BLOCK, BLOCK + 1),
+            Self::Nvfp4(_) => (NVFP4_BLOCK, NVFP4_BLOCK / 2 + 1),
+            Self::Ggml(kind) => (kind.block_values(), kind.block_bytes()),
+        }
+    }
+
+    /// What a row's width must be a multiple of.
+    pub fn width_multiple(&self) -> usize {
+        self.block().0
     }
 
     pub fn row_bytes(&self, width: usize) -> usize {
+        width / self.width_multiple() * self.block().1
+    }
+
+    /// Its `CODEC_` number in expand_rows.cu.
+    pub fn kernel_number(&self) -> u32 {
         match self {
-            Self::Bf16 => 2 * width,
-            Self::Fp8(_) => width,
-            Self::Fp8Blocks => width + width / BLOCK,
+            Self::Opaque => 0,
+            Self::Bf16 => 1,
+            Self::Fp8(_) => 2,
+            Self::Fp8Blocks => 3,
+            Self::Nvfp4(_) => 4,
+            Self::Ggml(kind) => 5 + *kind as u32,
         }
     }
 
-    /// The BF16 bits of every code, or of every scale and code, for a device to look up.
+    /// The table's scale, if a device must multiply by it.
+    pub fn kernel_scale(&self) -> f32 {
+        if let Self::Nvfp4(scaled) = self { scaled.scale_2 } else { 1.0 }
+    }
+
+    /// The BF16 bits of every FP8 code, or of every scale and code, for a device to look up.
     pub fn value_table(&self) -> &[u16] {
         match self {
-            Self::Bf16 => &[],
             Self::Fp8(scaled) => &scaled.values,
             Self::Fp8Blocks => fp8::block_values(),
+            Self::Bf16 | Self::Nvfp4(_) | Self::Ggml(_) | Self::Opaque => &[],
         }
     }
 
@@ -162,10 +236,16 @@ impl Codec {
         }
     }
 
-    /// Decodes one row into `out`, which has exactly the room for it.
+    /// Decodes one row into `out`, which has exactly the room for it. `dtype` is `Raw` unless the
+    /// codec [decodes](Self::decodes).
     pub fn decode(&self, isa: Isa, row: &[u8], dtype: Dtype, out: &mut [u8]) -> Result<(), InvalidCode> {
         match (self, dtype) {
-            (_, Dtype::Raw) | (Self::Bf16, Dtype::Bf16) => out.copy_from_slice(row),
+            (_, Dtype::Raw) | (Self::Opaque, _) | (Self::Bf16, Dtype::Bf16) => out.copy_from_slice(row),
+            (Self::Ggml(kind), _) => isa.dequantise(*kind, row, Sink::new(dtype, out)),
+            (Self::Nvfp4(scaled), _) => {
+                let mut sink = Sink::new(dtype, out);
+                scaled.blocks(row).for_each(|block| sink.put_bits(block.len(), |at| block[at]));
+            }
             (Self::Bf16, _) => store(bf16_values(row), dtype, out),
             (Self::Fp8(scaled), _) => {
                 let whole = row.len() - row.len() % BLOCK;
@@ -194,7 +274,17 @@ impl Codec {
     #[cfg(any(test, feature = "cli"))]
     pub fn decode_plainly(&self, row: &[u8], dtype: Dtype, out: &mut [u8]) -> Result<(), InvalidCode> {
         match (self, dtype) {
-            (_, Dtype::Raw) => out.copy_from_slice(row),
+            (_, Dtype::Raw) | (Self::Opaque, _) => out.copy_from_slice(row),
+            (Self::Ggml(kind), _) => {
+                store_plainly(|column| ggml::plain::value(*kind, row, column), dtype, out)
+            }
+            (Self::Nvfp4(scaled), _) => {
+                let (codes, scales) = fp4::split_nvfp4(row);
+                let code = |column: usize| codes[column / 2] >> (column % 2 * 4) & 15;
+                let value =
+                    |column| fp4::nvfp4_value(code(column), scales[column / NVFP4_BLOCK], scaled.scale_2);
+                store_plainly(value, dtype, out);
+            }
             (Self::Bf16, _) => store(bf16_values(row), dtype, out),
             (Self::Fp8(scaled), _) => {
                 store(row.iter().map(|&code| fp8::scaled_value(code, scaled.scale)), dtype, out);
@@ -221,6 +311,17 @@ fn store(values: impl Iterator<Item = u16>, dtype: Dtype, out: &mut [u8]) {
     } else {
         for (out, bits) in out.as_chunks_mut().0.iter_mut().zip(values) {
             *out = bits.to_le_bytes();
+        }
+    }
+}
+
+/// Writes each column's f32 bits as `dtype`, which is not `Raw`.
+#[cfg(any(test, feature = "cli"))]
+fn store_plainly(bits: impl Fn(usize) -> u32, dtype: Dtype, out: &mut [u8]) {
+    for (column, out) in out.chunks_exact_mut(dtype.value_bytes()).enumerate() {
+        match dtype {
+            Dtype::F32 => out.copy_from_slice(&bits(column).to_le_bytes()),
+            _ => out.copy_from_slice(&half::bf16::from_f32(f32::from_bits(bits(column))).to_le_bytes()),
         }
     }
 }

@@ -16,6 +16,7 @@
 
 static __thread struct { unsigned x; } blockIdx, threadIdx, blockDim;
 #define __global__ static
+#define __device__
 #include "../../src/device/cuda/expand_rows.cu"
 
 enum { SUCCESS = 0, NOT_READY = 600, UNKNOWN = 999 };

@@ -10,7 +10,7 @@ use cudarc::driver::sys::{CUevent, CUstream};
 use super::driver::{NOT_READY, call};
 use super::{Gpu, Lane};
 use crate::checkpoint::Table;
-use crate::codec::{Codec, Dtype};
+use crate::codec::Dtype;
 use crate::device::{Cargo, Link, RowTransfer, Transfer};
 use crate::error::{Result, error};
 use crate::io::PATIENCE;
@@ -20,7 +20,7 @@ use crate::request::Priority;
 const EVENT_DISABLE_TIMING: u32 = 2;
 const THREADS_PER_ROW: u32 = 64;
 
-/// Mirrors the struct and the `CODEC_` numbers in expand_rows.cu.
+/// Mirrors the struct in expand_rows.cu.
 #[repr(C)]
 struct ExpandArguments {
     staged: u64,
@@ -33,11 +33,13 @@ struct ExpandArguments {
     width: u32,
     codec: u32,
     value_bytes: u32,
+    scale: f32,
 }
 
 /// What the kernel needs to know of a table.
 struct TableCodec {
     number: u32,
+    scale: f32,
     width: usize,
     row_bytes: usize,
     values: Buffer,
@@ -128,6 +130,7 @@ impl<T: Cargo> CudaLink<T> {
             width: if raw { table.row_bytes } else { table.width } as u32,
             codec: if raw { 0 } else { table.number },
             value_bytes: rows.dtype.value_bytes() as u32,
+            scale: table.scale,
         };
         let mut parameters = [(&raw mut arguments).cast::<c_void>()];
         let (kernel, blocks, parameters) = (self.gpu.kernel, outputs as u32, parameters.as_mut_ptr());
@@ -237,10 +240,6 @@ fn upload_codec(gpu: &Arc<Gpu>, table: &Table) -> Result<TableCodec> {
         // SAFETY: `blocking` makes the context current and waits for the copy.
         gpu.blocking(|stream| unsafe { copy(gpu, &bytes, &mut values, stream) })?;
     }
-    let number = match table.codec {
-        Codec::Bf16 => 1,
-        Codec::Fp8(_) => 2,
-        Codec::Fp8Blocks => 3,
-    };
-    Ok(TableCodec { number, width: table.width(), row_bytes: table.row_bytes(Dtype::Raw), values })
+    let (number, scale) = (table.codec.kernel_number(), table.codec.kernel_scale());
+    Ok(TableCodec { number, scale, width: table.width(), row_bytes: table.row_bytes(Dtype::Raw), values })
 }

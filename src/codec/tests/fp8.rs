@@ -3,22 +3,9 @@ use crate::vectors::{each, get, load, sha256};
 
 const REFUSED: u16 = 0xFFFF;
 
-/// Every decoder that this processor has, and `None` for the oracle.
-fn decoders() -> Vec<Option<Isa>> {
-    let kinds = [DecoderKind::Scalar, DecoderKind::Avx2, DecoderKind::Avx512];
-    kinds.into_iter().filter_map(|kind| Isa::select(kind).ok()).map(Some).chain([None]).collect()
-}
-
 /// The BF16 bits of a row, after checking that F32 is the same bits widened.
 fn decode(codec: &Codec, decoder: Option<Isa>, row: &[u8], width: usize) -> Result<Vec<u16>, InvalidCode> {
-    let [narrow, wide] = [Dtype::Bf16, Dtype::F32].map(|dtype| {
-        let mut out = vec![0xAA; width * dtype.value_bytes()];
-        match decoder {
-            Some(isa) => codec.decode(isa, row, dtype, &mut out),
-            None => codec.decode_plainly(row, dtype, &mut out),
-        }
-        .map(|()| out)
-    });
+    let [narrow, wide] = [Dtype::Bf16, Dtype::F32].map(|dtype| decode_as(codec, decoder, row, width, dtype));
     assert_eq!(codec.check(row, Dtype::Bf16).err(), narrow.clone().err());
     assert_eq!(
         wide,
@@ -27,11 +14,7 @@ fn decode(codec: &Codec, decoder: Option<Isa>, row: &[u8], width: usize) -> Resu
     narrow.map(|bytes| bf16_values(&bytes).collect())
 }
 
-fn hex(text: &str) -> Vec<u8> {
-    (0..text.len()).step_by(2).map(|at| u8::from_str_radix(&text[at..at + 2], 16).unwrap()).collect()
-}
-
-fn assert_all_pairs_match(decoder: Option<Isa>) {
+pub fn assert_all_pairs_match(decoder: Option<Isa>) {
     let table = (0..=u16::MAX).flat_map(|pair| {
         // The pair moves through every lane, among zeros.
         let (mut row, column) = ([[0; 64].as_slice(), &[127; 2]].concat(), usize::from(pair) % 61);
@@ -106,16 +89,4 @@ fn qwen_decoders_agree_under_any_scale_and_width() {
             );
         }
     }
-}
-
-#[cfg(target_arch = "x86_64")]
-#[test]
-fn flushing_subnormals_in_the_host_changes_nothing() {
-    const FLUSH_AND_TREAT_AS_ZERO: u32 = 0x1F80 | 0x8040;
-    let flushing = std::thread::spawn(|| {
-        // SAFETY: changes only this thread's floating-point mode, as host engines do.
-        unsafe { std::arch::asm!("ldmxcsr [{}]", in(reg) &FLUSH_AND_TREAT_AS_ZERO) };
-        decoders().into_iter().for_each(assert_all_pairs_match);
-    });
-    flushing.join().unwrap();
 }

@@ -1,0 +1,43 @@
+mod fp8;
+mod kernel;
+mod quantised;
+
+use super::*;
+
+/// Every decoder that this processor has, and `None` for the oracle.
+fn decoders() -> Vec<Option<Isa>> {
+    let kinds = [DecoderKind::Scalar, DecoderKind::Avx2, DecoderKind::Avx512];
+    kinds.into_iter().filter_map(|kind| Isa::select(kind).ok()).map(Some).chain([None]).collect()
+}
+
+fn decode_as(
+    codec: &Codec,
+    decoder: Option<Isa>,
+    row: &[u8],
+    width: usize,
+    dtype: Dtype,
+) -> Result<Vec<u8>, InvalidCode> {
+    let mut out = vec![0xAA; width * dtype.value_bytes()];
+    match decoder {
+        Some(isa) => codec.decode(isa, row, dtype, &mut out),
+        None => codec.decode_plainly(row, dtype, &mut out),
+    }
+    .map(|()| out)
+}
+
+fn hex(text: &str) -> Vec<u8> {
+    (0..text.len()).step_by(2).map(|at| u8::from_str_radix(&text[at..at + 2], 16).unwrap()).collect()
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn flushing_subnormals_in_the_host_changes_nothing() {
+    const FLUSH_AND_TREAT_AS_ZERO: u32 = 0x1F80 | 0x8040;
+    let flushing = std::thread::spawn(|| {
+        // SAFETY: changes only this thread's floating-point mode, as host engines do.
+        unsafe { std::arch::asm!("ldmxcsr [{}]", in(reg) &FLUSH_AND_TREAT_AS_ZERO) };
+        decoders().into_iter().for_each(fp8::assert_all_pairs_match);
+        decoders().into_iter().for_each(quantised::assert_vectors_match);
+    });
+    flushing.join().unwrap();
+}
