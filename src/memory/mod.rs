@@ -1,5 +1,6 @@
 //! Who owns which bytes: buffers, pages, expert slots and the budget.
 
+pub(crate) mod available;
 pub(crate) mod budget;
 mod buffer;
 mod pages;

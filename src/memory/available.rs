@@ -1,0 +1,271 @@
+//! How much host memory this process could still take, by the kernel's and its cgroups' accounts.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Component, Path, PathBuf};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Available {
+    pub bytes: u64,
+    /// What sets the figure, for messages.
+    pub source: String,
+}
+
+/// The tightest of MemAvailable and every cgroup's headroom, or `None` if none of them is known.
+pub(crate) fn available_host_memory() -> Option<Available> {
+    available_under(Path::new("/"))
+}
+
+fn available_under(root: &Path) -> Option<Available> {
+    let system = counter(&read(&root.join("proc/meminfo")), "MemAvailable:")
+        .map(|kib| Available { bytes: kib.saturating_mul(1024), source: "MemAvailable".into() });
+    let memberships = read(&root.join("proc/self/cgroup"));
+    let mounts = read(&root.join("proc/self/mountinfo"));
+    let headrooms =
+        mounts.lines().filter_map(Mount::parse).flat_map(|mount| mount.headrooms(root, &memberships));
+    system.into_iter().chain(headrooms).min_by_key(|available| available.bytes)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Version {
+    V1,
+    V2,
+}
+
+impl Version {
+    /// This process's cgroup, from the lines of /proc/self/cgroup.
+    fn own_cgroup(self, memberships: &str) -> Option<&Path> {
+        memberships.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+            let is_ours = match self {
+                Self::V1 => lists_memory(controllers),
+                Self::V2 => controllers.is_empty(),
+            };
+            is_ours.then(|| Path::new(path))
+        })
+    }
+
+    /// The limit of the cgroup in `folder`, less what it holds and could not give back.
+    fn headroom(self, folder: &Path) -> Option<u64> {
+        /// Version 1 spells "no limit" as a number near 2^63.
+        const UNLIMITED: u64 = 1 << 62;
+        let number = |name: &str| read(&folder.join(name)).trim().parse::<u64>().ok();
+        let stat = read(&folder.join("memory.stat"));
+        // The kernel keeps shmem and locked pages off the two file lists.
+        let (limits, usage, file_lists) = match self {
+            Self::V1 => (
+                // The second also covers ancestors that a container hides.
+                [number("memory.limit_in_bytes"), counter(&stat, "hierarchical_memory_limit")],
+                number("memory.usage_in_bytes"),
+                ["total_active_file", "total_inactive_file"],
+            ),
+            Self::V2 => (
+                [number("memory.max"), number("memory.high")],
+                number("memory.current"),
+                ["active_file", "inactive_file"],
+            ),
+        };
+        let limit = limits.into_iter().flatten().min().filter(|&limit| limit < UNLIMITED)?;
+        let reclaimable = file_lists.into_iter().filter_map(|name| counter(&stat, name));
+        Some(limit.saturating_sub(reclaimable.fold(usage.unwrap_or(0), u64::saturating_sub)))
+    }
+}
+
+/// A mounted cgroup hierarchy that may limit memory.
+struct Mount {
+    version: Version,
+    /// The cgroup that appears at `point`. In a container it is often not the hierarchy's root.
+    top: PathBuf,
+    point: PathBuf,
+}
+
+impl Mount {
+    /// Reads a line of /proc/self/mountinfo.
+    fn parse(line: &str) -> Option<Self> {
+        let (place, filesystem) = line.split_once(" - ")?;
+        let version = match filesystem.split(' ').collect::<Vec<_>>()[..] {
+            ["cgroup2", ..] => Version::V2,
+            ["cgroup", _, options, ..] if lists_memory(options) => Version::V1,
+            _ => return None,
+        };
+        let mut paths = place.split(' ').skip(3).map(unescape);
+        Some(Self { version, top: paths.next()?, point: paths.next()? })
+    }
+
+    /// The path from `top` down to this process's cgroup, if the mount shows it.
+    fn descent<'a>(&self, memberships: &'a str) -> Option<&'a Path> {
+        let descent = self.version.own_cgroup(memberships)?.strip_prefix(&self.top).ok()?;
+        // A cgroup outside our namespace is written with "..".
+        descent.components().all(|part| part != Component::ParentDir).then_some(descent)
+    }
+
+    /// One figure for this process's cgroup and for each ancestor, where they have a limit.
+    fn headrooms(&self, root: &Path, memberships: &str) -> Vec<Available> {
+        let point = root.join(self.point.strip_prefix("/").unwrap_or(&self.point));
+        let lineage = self.descent(memberships).into_iter().flat_map(Path::ancestors).enumerate();
+        lineage
+            .filter_map(|(generation, descent)| {
+                let folder = point.join(descent);
+                // Older kernels let a version 1 cgroup leave its children out of its account.
+                if generation > 0 && read(&folder.join("memory.use_hierarchy")).trim() == "0" {
+                    return None;
+                }
+                let name: PathBuf = self.top.components().chain(descent.components()).collect();
+                let source = format!("the headroom of cgroup {}", name.display());
+                Some(Available { bytes: self.version.headroom(&folder)?, source })
+            })
+            .collect()
+    }
+}
+
+fn lists_memory(names: &str) -> bool {
+    names.split(',').any(|name| name == "memory")
+}
+
+/// A file that cannot be read sets no limit. Other mounts' names need not be UTF-8.
+fn read(path: &Path) -> String {
+    String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned()
+}
+
+/// The number on the line that starts with the word `name`.
+fn counter(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        if words.next()? == name { words.next()?.parse().ok() } else { None }
+    })
+}
+
+/// Undoes mountinfo's octal escapes, such as `\040` for a space.
+fn unescape(field: &str) -> PathBuf {
+    let mut parts = field.split('\\');
+    let mut bytes = Vec::from(parts.next().unwrap_or_default());
+    for part in parts {
+        match part.get(..3).and_then(|digits| u8::from_str_radix(digits, 8).ok()) {
+            Some(byte) => bytes.extend([byte].into_iter().chain(part.bytes().skip(3))),
+            None => bytes.extend([b'\\'].into_iter().chain(part.bytes())),
+        }
+    }
+    OsString::from_vec(bytes).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MEMINFO: (&str, &str) =
+        ("proc/meminfo", "MemTotal: 99 kB\nMemFree: 1 kB\nMemAvailable:    10 kB\n");
+    const V2_MOUNT: (&str, &str) = (
+        "proc/self/mountinfo",
+        "21 1 8:1 / / rw - ext4 /dev/sda1 rw\n30 21 0:26 / /cg rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n",
+    );
+
+    fn available(files: &[(&str, &str)]) -> Option<(u64, String)> {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in files {
+            let path = root.path().join(path);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
+        }
+        available_under(root.path()).map(|found| (found.bytes, found.source))
+    }
+
+    fn headroom(bytes: u64, cgroup: &str) -> Option<(u64, String)> {
+        Some((bytes, format!("the headroom of cgroup {cgroup}")))
+    }
+
+    #[test]
+    fn unknown_and_unlimited_set_no_figure() {
+        let unlimited = [V2_MOUNT, ("proc/self/cgroup", "0::/a\n"), ("cg/a/memory.max", "max\n")];
+        assert_eq!(available(&[]), None);
+        assert_eq!(available(&unlimited), None);
+        assert_eq!(
+            available(&[("proc/meminfo", "MemAvailable: lots\n"), ("proc/self/mountinfo", " - cgroup2")]),
+            None
+        );
+    }
+
+    #[test]
+    fn the_tighter_of_the_system_and_the_cgroup_is_taken() {
+        let under = |limit| {
+            available(&[MEMINFO, V2_MOUNT, ("proc/self/cgroup", "0::/a\n"), ("cg/a/memory.max", limit)])
+        };
+        assert_eq!(under("10241\n"), Some((10240, "MemAvailable".into())));
+        assert_eq!(under("10239\n"), headroom(10239, "/a"));
+    }
+
+    #[test]
+    fn file_cache_is_free_but_shmem_and_locked_pages_are_not() {
+        let stat = "anon 100\nfile 800\nshmem 200\nunevictable 100\ninactive_file 300\nactive_file 200\n";
+        let files = [
+            V2_MOUNT,
+            ("proc/self/cgroup", "0::/a\n"),
+            ("cg/a/memory.max", "1000\n"),
+            ("cg/a/memory.current", "900\n"),
+            ("cg/a/memory.stat", stat),
+        ];
+        assert_eq!(available(&files), headroom(600, "/a"));
+    }
+
+    #[test]
+    fn an_ancestor_that_siblings_have_filled_past_its_high_mark_leaves_nothing() {
+        let files = [
+            V2_MOUNT,
+            ("proc/self/cgroup", "0::/a/b:c/d\n"),
+            ("cg/a/b:c/d/memory.max", "500\n"),
+            ("cg/a/memory.max", "9000\n"),
+            ("cg/a/memory.high", "2000\n"),
+            ("cg/a/memory.current", "2100\n"),
+        ];
+        assert_eq!(available(&files[..3]), headroom(500, "/a/b:c/d"));
+        assert_eq!(available(&files), headroom(0, "/a"));
+    }
+
+    #[test]
+    fn a_namespace_root_limits_only_what_is_inside_it() {
+        let inside =
+            |cgroup| available(&[V2_MOUNT, ("proc/self/cgroup", cgroup), ("cg/memory.max", "700\n")]);
+        assert_eq!(inside("0::/\n"), headroom(700, "/"));
+        assert_eq!(inside("0::/../other\n"), None);
+    }
+
+    #[test]
+    fn a_version_1_container_sees_its_cgroup_at_the_mount_point() {
+        let mounts = "31 21 0:27 /pods/x /cpu rw - cgroup cgroup rw,cpu\n\
+                      32 21 0:28 /pods/x /my\\040cg rw master:9 - cgroup cgroup rw,memory\n\
+                      33 21 0:28 /pods/y /cpu rw - cgroup cgroup rw,memory\n\
+                      34 21 0:29 / /unified rw - cgroup2 cgroup2 rw\n";
+        let under = |stat| {
+            available(&[
+                ("proc/self/mountinfo", mounts),
+                ("proc/self/cgroup", "5:cpu:/pods/y\n4:memory:/pods/x\n0::/\n"),
+                ("cpu/memory.limit_in_bytes", "1\n"),
+                ("my cg/memory.limit_in_bytes", "9223372036854771712\n"),
+                ("my cg/memory.usage_in_bytes", "600\n"),
+                ("my cg/memory.stat", stat),
+            ])
+        };
+        assert_eq!(under("hierarchical_memory_limit 9223372036854771712\n"), None);
+        assert_eq!(
+            under(
+                "active_file 1\nhierarchical_memory_limit 1000\ntotal_inactive_file 30\ntotal_active_file 20\n"
+            ),
+            headroom(450, "/pods/x")
+        );
+    }
+
+    #[test]
+    fn a_version_1_ancestor_counts_only_if_it_accounts_for_its_children() {
+        let with_hierarchy = |flag| {
+            available(&[
+                ("proc/self/mountinfo", "32 21 0:28 / /cg rw - cgroup cgroup rw,cpu,memory\n"),
+                ("proc/self/cgroup", "4:cpu,memory:/a/b\n"),
+                ("cg/a/b/memory.limit_in_bytes", "800\n"),
+                ("cg/a/b/memory.use_hierarchy", flag),
+                ("cg/a/memory.limit_in_bytes", "300\n"),
+                ("cg/a/memory.use_hierarchy", flag),
+            ])
+        };
+        assert_eq!(with_hierarchy("1\n"), headroom(300, "/a"));
+        assert_eq!(with_hierarchy("0\n"), headroom(800, "/a/b"));
+    }
+}
