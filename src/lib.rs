@@ -64,6 +64,7 @@ mod io;
 mod memory;
 #[cfg(any(test, feature = "cli"))]
 mod oracle;
+mod policy;
 mod request;
 mod runtime;
 #[cfg(any(test, feature = "cli"))]
