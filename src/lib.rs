@@ -75,9 +75,12 @@ mod vectors;
 pub use checkpoint::{Checkpoint, ExpertBank, Plane, Table};
 pub use codec::{DecoderKind, Dtype};
 pub use config::{
-    Config, Device, DirectIo, ExpertConfig, IoConfig, MemoryConfig, Pipeline, Policy, ReaderKind, RowConfig,
+    Backend, Config, Device, DirectIo, ExpertConfig, IoConfig, MemoryConfig, Pipeline, Policy, ReaderKind,
+    RowConfig, Sharing,
 };
-pub use engine::{Completion, Engine, EngineInfo, Lease, Rejected, Stats, Ticket};
+pub use engine::{
+    Completion, Engine, EngineInfo, Lease, MemoryPlan, OpenOptions, Rejected, SlotArray, Stats, Ticket, Waves,
+};
 pub use error::{Error, ErrorKind, Result};
 pub use hash::Sequence;
 pub use memory::Buffer;

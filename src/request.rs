@@ -47,6 +47,13 @@ pub(crate) struct Scheduling<'a> {
     pub cancel: Option<&'a CancelToken>,
 }
 
+impl Scheduling<'_> {
+    /// For a request of `size`, where a decode step has at most `decode_size`.
+    pub fn priority_for(&self, size: usize, decode_size: usize) -> Priority {
+        self.priority.unwrap_or(if size <= decode_size { Priority::Decode } else { Priority::Prefill })
+    }
+}
+
 /// Table rows for tokens, written as `[token][table][head][value]`. The tokens of several
 /// sequences follow each other.
 #[derive(Debug, Clone, Copy)]
@@ -116,14 +123,23 @@ impl<'a> Rows<'a> {
 pub struct Acquire<'a> {
     pub(crate) layer: u32,
     pub(crate) ids: &'a [u32],
+    pub(crate) chunk_experts: bool,
     pub(crate) scheduling: Scheduling<'a>,
 }
 
 impl<'a> Acquire<'a> {
     /// `layer` is the model's number for it, [`ExpertBank::layer`](crate::ExpertBank::layer).
-    /// The ids may repeat and may cover many tokens.
+    /// The ids may repeat and may cover many tokens. Give them token after token: the eviction
+    /// policy learns from that.
     pub fn new(layer: u32, ids: &'a [u32]) -> Self {
-        Self { layer, ids, scheduling: Scheduling::default() }
+        Self { layer, ids, chunk_experts: false, scheduling: Scheduling::default() }
+    }
+
+    /// From the layer's [chunk bank](crate::Checkpoint::chunk_banks) instead. The ids are then that
+    /// bank's own.
+    pub fn chunk_experts(mut self) -> Self {
+        self.chunk_experts = true;
+        self
     }
 }
 

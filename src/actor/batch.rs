@@ -64,7 +64,7 @@ pub(crate) struct Workspace {
     pub(super) keys: Vec<Key>,
     /// Ascending by row.
     pub(super) wanted: Vec<WantedRow>,
-    /// For each output row, the staged row that it repeats.
+    /// For each output row, the staged row that it repeats, or its id if the table is pinned.
     pub(super) index: Vec<u32>,
     /// The distinct rows as stored, packed.
     pub(super) staging: Buffer,
@@ -89,9 +89,10 @@ impl Workspace {
     }
 
     /// Staging for `tokens` tokens of `table`, and for the index that follows them to a GPU.
-    pub fn staging_bytes(table: &Table, tokens: usize) -> usize {
+    /// A pinned table's rows are used where they are.
+    pub fn staging_bytes(table: &Table, tokens: usize, pinned: bool) -> usize {
         let rows = tokens * table.heads();
-        Self::index_offset(table, rows) + rows * size_of::<u32>()
+        Self::index_offset(table, if pinned { 0 } else { rows }) + rows * size_of::<u32>()
     }
 
     pub(super) fn index_offset(table: &Table, staged_rows: usize) -> usize {

@@ -1,11 +1,12 @@
 //! Finds a batch's distinct rows. All heads of one order follow from one n-gram, so it compares
-//! n-grams and computes row ids only for the distinct ones.
+//! n-grams and computes row ids only for the distinct ones. A pinned table's rows cost nothing to
+//! fetch again, so those go on as they are.
 
 use std::sync::Arc;
 
 use tracing::debug_span;
 
-use super::{Actor, Backlog, Batch, Catalog, Input, Message, Outbox, Work, Workspace};
+use super::{Actor, Backlog, Batch, Catalog, Input, Message, Outbox, Reading, Workspace};
 use crate::device::BLANK_ROW;
 use crate::error::Result;
 use crate::io::plan::WantedRow;
@@ -20,7 +21,7 @@ impl Deduper {
         Self { catalog, waiting: Backlog::new() }
     }
 
-    fn dedupe(&self, Batch { space, part }: &mut Batch) {
+    fn dedupe(&self, Batch { space, part }: &mut Batch, pinned: bool) {
         let _stage = debug_span!(parent: &part.span, "dedupe").entered();
         let Workspace { keys, wanted, index, .. } = &mut **space;
         let hash = &self.catalog.checkpoint.tables()[part.table].hash;
@@ -29,11 +30,15 @@ impl Deduper {
         index.clear();
         index.resize(part.tile.lines() * columns, BLANK_ROW);
 
-        keys.sort_unstable_by_key(|key| (key.order, key.value));
+        if !pinned {
+            keys.sort_unstable_by_key(|key| (key.order, key.value));
+        }
         for repeats in keys.chunk_by(|a, b| (a.order, a.value) == (b.order, b.value)) {
             let mut stage = |column: usize, row: u64| {
-                let staged = wanted.len() as u32;
-                wanted.push(WantedRow { row, staged });
+                let staged = if pinned { row as u32 } else { wanted.len() as u32 };
+                if !pinned {
+                    wanted.push(WantedRow { row, staged });
+                }
                 for key in repeats {
                     index[key.position as usize * columns + column] = staged;
                 }
@@ -68,8 +73,9 @@ impl Actor for Deduper {
         if batch.job().is_abandoned() {
             batch.retire(outbox);
         } else {
-            self.dedupe(&mut batch);
-            outbox.send(Message::Reader(Work::Rows(batch)));
+            let pinned = self.catalog.resident.rows(batch.part.table).is_some();
+            self.dedupe(&mut batch, pinned);
+            outbox.send(if pinned { Message::Decoder(batch) } else { Message::Reader(Reading::Rows(batch)) });
         }
         Ok(true)
     }

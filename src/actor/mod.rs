@@ -5,6 +5,7 @@ mod batch;
 mod decoder;
 mod deduper;
 mod hasher;
+mod hint;
 mod job;
 mod lease_keeper;
 mod load;
@@ -19,15 +20,17 @@ pub(crate) use batch::{Batch, Input, RowOrder, Workspace};
 pub(crate) use decoder::Decoder;
 pub(crate) use deduper::Deduper;
 pub(crate) use hasher::{Hasher, HasherMessage, RowJob};
+pub(crate) use hint::{HINTS_IN_FLIGHT, HintCredit, HintCredits};
 pub(crate) use job::{Finished, Job, JobSink};
-pub(crate) use lease_keeper::{AcquireJob, Grant, KeeperMessage, LeaseKeeper};
-pub(crate) use load::Load;
-pub(crate) use reader::Reader;
-pub(crate) use uploader::Uploader;
+pub(crate) use lease_keeper::{AcquireJob, Grant, KeeperMessage, LeaseKeeper, Portion, Shelf, Store};
+pub(crate) use load::{Demand, Fill, Load, Urgency};
+pub(crate) use reader::{ReadLimits, Reader, Reading};
+pub(crate) use uploader::{Upload, Uploader};
 
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::io::Files;
+use crate::memory::resident::Resident;
 use crate::request::Priority;
 
 pub(crate) trait Actor: Send + 'static {
@@ -62,9 +65,9 @@ pub(crate) enum Message {
     Hasher(HasherMessage),
     Deduper(Batch),
     LeaseKeeper(KeeperMessage),
-    Reader(Work),
+    Reader(Reading),
     Decoder(Batch),
-    Uploader(Work),
+    Uploader(Upload),
 }
 
 /// Sending never blocks or fails: every inbox has room for all that can be on its way to it.
@@ -72,32 +75,11 @@ pub(crate) trait Outbox {
     fn send(&self, message: Message);
 }
 
-/// What the reader and the uploader move.
-pub(crate) enum Work {
-    Rows(Batch),
-    Expert(Load),
-}
-
-impl Work {
-    fn priority(&self) -> Priority {
-        match self {
-            Self::Rows(batch) => batch.job().priority,
-            Self::Expert(load) => load.priority,
-        }
-    }
-
-    fn span(&self) -> &tracing::Span {
-        match self {
-            Self::Rows(batch) => &batch.part.span,
-            Self::Expert(load) => &load.span,
-        }
-    }
-}
-
 /// What every actor may look at.
 pub(crate) struct Catalog {
     pub checkpoint: Checkpoint,
     pub files: Files,
+    pub resident: Resident,
     pub counters: Counters,
 }
 
@@ -107,6 +89,8 @@ pub(crate) struct Counters {
     pub bytes_read: AtomicU64,
     pub expert_requests: AtomicU64,
     pub expert_misses: AtomicU64,
+    pub expert_staging_hits: AtomicU64,
+    pub experts_read: AtomicU64,
 }
 
 /// First in, first out within a priority; decode before prefill.
@@ -125,16 +109,16 @@ impl<T> Backlog<T> {
         self.lane(priority).push_back(item);
     }
 
-    fn front_mut(&mut self) -> Option<&mut T> {
-        self.iter_mut().next()
+    fn is_empty(&self) -> bool {
+        self.0.iter().all(VecDeque::is_empty)
     }
 
     fn pop(&mut self) -> Option<T> {
         self.0.iter_mut().find_map(VecDeque::pop_front)
     }
 
-    fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.0.iter_mut().flatten()
+    fn iter(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().flatten()
     }
 
     /// Says whether it removed anything.

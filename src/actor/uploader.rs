@@ -5,35 +5,60 @@ use std::sync::Arc;
 
 use tracing::{Span, debug_span};
 
-use super::{Actor, Backlog, Batch, Catalog, Outbox, Wait, Work, Workspace};
-use crate::checkpoint::{Checkpoint, Table};
+use super::{Actor, Backlog, Batch, Catalog, Fill, Outbox, Wait, Workspace};
+use crate::checkpoint::Table;
 use crate::device::{Cargo, Link, RowTransfer, Target, Transfer};
 use crate::error::Result;
 use crate::request::Priority;
 
+pub(crate) enum Upload {
+    Rows(Batch),
+    Expert(Fill),
+}
+
+impl Upload {
+    fn priority(&self) -> Priority {
+        match self {
+            Self::Rows(batch) => batch.job().priority,
+            Self::Expert(fill) => fill.priority,
+        }
+    }
+
+    fn span(&self) -> &Span {
+        match self {
+            Self::Rows(batch) => &batch.part.span,
+            Self::Expert(fill) => &fill.load.span,
+        }
+    }
+}
+
 pub(crate) struct Uploader {
     catalog: Arc<Catalog>,
-    link: Box<dyn Link<Upload>>,
-    waiting: Backlog<Work>,
+    link: Box<dyn Link<Shipment>>,
+    waiting: Backlog<Upload>,
     in_flight: usize,
-    ended: Vec<(Upload, Result<()>)>,
+    ended: Vec<(Shipment, Result<()>)>,
 }
 
-struct Upload {
+struct Shipment {
     _stage: Span,
-    work: Work,
-    checkpoint: Checkpoint,
+    upload: Upload,
+    catalog: Arc<Catalog>,
 }
 
-impl Cargo for Upload {
+impl Cargo for Shipment {
     fn transfer(&mut self) -> Transfer<'_> {
-        match &mut self.work {
-            Work::Expert(load) => {
-                Transfer::Planes { staging: &load.staging, reads: &load.reads, slot: &mut load.planes }
+        match &mut self.upload {
+            Upload::Expert(Fill { load, planes, .. }) => {
+                Transfer::Planes { staging: &load.staging, staged_at: &load.layout.staged_at, slot: planes }
             }
-            Work::Rows(Batch { space, part }) => Transfer::Rows(RowTransfer {
-                index_at: Workspace::index_offset(&self.checkpoint.tables()[part.table], space.wanted.len()),
+            Upload::Rows(Batch { space, part }) => Transfer::Rows(RowTransfer {
+                index_at: Workspace::index_offset(
+                    &self.catalog.checkpoint.tables()[part.table],
+                    space.wanted.len(),
+                ),
                 staging: &space.staging,
+                pinned_rows: self.catalog.resident.rows(part.table),
                 mirror: space.mirror.as_mut().expect("only an engine on a GPU accepts device buffers"),
                 tile: &mut part.tile,
                 table: part.table,
@@ -44,12 +69,12 @@ impl Cargo for Upload {
     }
 
     fn priority(&self) -> Priority {
-        self.work.priority()
+        self.upload.priority()
     }
 }
 
 impl Uploader {
-    /// `capacity` is the number of batches and loads that exist.
+    /// `capacity` is the number of transfers that may run at once.
     pub fn new(catalog: Arc<Catalog>, target: &Target, capacity: usize, tables: &[Table]) -> Result<Self> {
         let link = target.link(capacity, tables)?;
         Ok(Self { catalog, link, waiting: Backlog::new(), in_flight: 0, ended: Vec::with_capacity(capacity) })
@@ -57,41 +82,40 @@ impl Uploader {
 }
 
 impl Actor for Uploader {
-    type Input = Work;
+    type Input = Upload;
 
-    fn receive(&mut self, work: Work) {
-        self.waiting.push(work.priority(), work);
+    fn receive(&mut self, upload: Upload) {
+        self.waiting.push(upload.priority(), upload);
     }
 
     fn step(&mut self, outbox: &dyn Outbox) -> Result<bool> {
-        let next = self.waiting.pop();
-        let started = next.is_some();
+        let next = if self.link.has_room() { self.waiting.pop() } else { None };
+        let mut progressed = next.is_some();
         match next {
-            Some(Work::Rows(batch)) if batch.job().is_abandoned() => batch.retire(outbox),
-            Some(work) => {
-                let stage = debug_span!(parent: work.span(), "upload");
+            Some(Upload::Rows(batch)) if batch.job().is_abandoned() => batch.retire(outbox),
+            Some(upload) => {
+                let stage = debug_span!(parent: upload.span(), "upload");
                 let _entered = stage.clone().entered();
                 self.in_flight += 1;
-                self.link.start(Upload { _stage: stage, work, checkpoint: self.catalog.checkpoint.clone() });
+                self.link.start(Shipment { _stage: stage, upload, catalog: self.catalog.clone() });
             }
             None => {}
         }
         if self.in_flight > 0 {
-            self.link.reap(&mut self.ended);
+            progressed |= self.link.advance(&mut self.ended);
         }
-        let ended = self.ended.len();
-        self.in_flight -= ended;
-        for (upload, outcome) in self.ended.drain(..) {
-            match (upload.work, outcome) {
-                (Work::Expert(load), outcome) => load.end(outcome, outbox),
-                (Work::Rows(batch), Ok(())) => batch.finish(outbox),
-                (Work::Rows(batch), Err(error)) => {
+        self.in_flight -= self.ended.len();
+        for (shipment, outcome) in self.ended.drain(..) {
+            match (shipment.upload, outcome) {
+                (Upload::Expert(fill), outcome) => fill.end(outcome, outbox),
+                (Upload::Rows(batch), Ok(())) => batch.finish(outbox),
+                (Upload::Rows(batch), Err(error)) => {
                     batch.job().fail(error);
                     batch.retire(outbox);
                 }
             }
         }
-        Ok(started || ended > 0)
+        Ok(progressed)
     }
 
     fn waits_for(&self) -> Wait<'_> {

@@ -1,5 +1,6 @@
 //! A deployment's settings, from TOML or from code.
 
+mod experts;
 mod pipeline;
 mod toml_file;
 
@@ -8,15 +9,17 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use bytesize::ByteSize;
-use serde::de::Error as _;
+use serde::de::value::{self, StrDeserializer};
+use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 
+pub use experts::{ExpertConfig, Policy, Sharing};
 pub use pipeline::Pipeline;
 pub(crate) use pipeline::{Pin, Queues, Role};
 use toml_file::{Fault, TomlFile};
 
 use crate::codec::DecoderKind;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
 
 /// Everything that an engine is opened with. Fields have the names of the TOML keys.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -26,6 +29,8 @@ pub struct Config {
     pub pipeline: Pipeline,
     /// Where expert slots and [`Engine::buffer`](crate::Engine::buffer)s live.
     pub device: Device,
+    /// Where tables' rows come from.
+    pub backend: Backend,
     /// Budgets and placement.
     pub memory: MemoryConfig,
     /// How files are read.
@@ -47,8 +52,20 @@ pub enum Device {
     Cuda(usize),
 }
 
+/// Where tables' rows come from. Requests and their results are the same.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Backend {
+    /// The checkpoint's files, as each request needs them.
+    #[default]
+    Disk,
+    /// Locked host memory, into which the whole tables are read when the engine opens.
+    Pinned,
+}
+
 /// The `[memory]` table.
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct MemoryConfig {
@@ -60,6 +77,8 @@ pub struct MemoryConfig {
     pub device_budget: Option<u64>,
     /// The node for threads and host memory, instead of the one nearest the GPU or drive.
     pub numa_node: Option<usize>,
+    /// Whether pinned tables are locked against swapping. For a GPU they always are, by its driver.
+    pub lock: bool,
 }
 
 /// The `[io]` table.
@@ -80,9 +99,13 @@ pub struct IoConfig {
     /// Unwanted bytes that a merged read may cross between two rows' sectors.
     #[serde(deserialize_with = "size")]
     pub max_row_gap: u64,
-    /// An expert's planes are read in pieces of this many bytes, all at once.
+    /// An expert's planes are read in pieces of this many bytes.
     #[serde(deserialize_with = "size")]
     pub expert_read: u64,
+    /// No further piece starts while this many bytes of experts are being read. More can give more
+    /// bandwidth, and makes a decode token's rows wait longer.
+    #[serde(deserialize_with = "size")]
+    pub expert_window: u64,
 }
 
 /// The system interface that reads.
@@ -130,37 +153,13 @@ pub struct RowConfig {
     pub decoder: DecoderKind,
 }
 
-/// The `[experts]` table.
-#[derive(Debug, Clone, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-#[non_exhaustive]
-pub struct ExpertConfig {
-    /// Slots in each layer. A layer with fewer experts gets one for each.
-    pub slots: usize,
-    /// A ceiling on slots and staging together, in MiB.
-    pub cache_mib: u64,
-    /// Who is evicted.
-    #[serde(default)]
-    pub policy: Policy,
-}
-
-/// How a layer chooses the expert to evict. The bytes served never depend on it, and a later
-/// release may have another default.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Policy {
-    /// The least recently used, and among those of one acquire the lowest id.
-    #[default]
-    Lru,
-}
-
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct ConfigFile {
     pipeline: Option<PathBuf>,
     #[serde(deserialize_with = "device")]
     device: Device,
+    backend: Backend,
     memory: MemoryConfig,
     io: IoConfig,
     rows: RowConfig,
@@ -181,17 +180,25 @@ impl Config {
     }
 
     fn parse(file: &TomlFile<'_>, folder: &Path) -> Result<Self> {
-        let ConfigFile { pipeline, device, memory, io, rows, experts } = file.parse()?;
+        let ConfigFile { pipeline, device, backend, memory, io, rows, experts } = file.parse()?;
         let pipeline = pipeline.map(|path| Pipeline::load_beside(folder, &path)).transpose();
         let pipeline =
             pipeline.map_err(|cause| file.locate(Fault::new("pipeline", cause)))?.unwrap_or_default();
-        let config = Self { pipeline, device, memory, io, rows, experts };
+        let config = Self { pipeline, device, backend, memory, io, rows, experts };
         config.check().map_err(|fault| file.locate(fault))?;
         Ok(config)
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
-        self.check().map_err(|fault| error!(Config, "{}", fault.message))
+        self.check().map_err(|fault| error!(Config, "{}", fault.message))?;
+        // Not a fault of a file, whose device a flag may yet override.
+        ensure!(
+            self.device != Device::Host
+                || self.experts.as_ref().is_none_or(|experts| experts.host_cache_mib == 0),
+            Config,
+            "experts.host_cache_mib stands behind a GPU's slots, but device is \"host\"; give that memory to experts.slots"
+        );
+        Ok(())
     }
 
     fn check(&self) -> Result<(), Fault> {
@@ -200,21 +207,30 @@ impl Config {
         Fault::unless_within("io.max_row_read", io.max_row_read, 512..=16 << 20)?;
         Fault::unless_within("io.max_row_gap", io.max_row_gap, 0..=io.max_row_read)?;
         Fault::unless_within("io.expert_read", io.expert_read, 4096..=1 << 30)?;
+        Fault::unless_within("io.expert_window", io.expert_window, 4096..=1 << 40)?;
         Fault::unless_within("rows.batch_tokens", rows.batch_tokens, 1..=2048)?;
         Fault::unless_within("rows.decode_tokens", rows.decode_tokens, 1..=2048)?;
         if let Some(experts) = &self.experts {
             Fault::unless_within("experts.slots", experts.slots, 1..=1 << 20)?;
             Fault::unless_within("experts.cache_mib", experts.cache_mib, 1..=1 << 40)?;
+            Fault::unless_within("experts.host_cache_mib", experts.host_cache_mib, 0..=1 << 40)?;
         }
         Ok(())
     }
 }
 
-impl ExpertConfig {
-    /// Both numbers must be non-zero. They have no defaults, because they decide how much of the
-    /// host's memory is taken.
-    pub fn new(slots: usize, cache_mib: u64) -> Self {
-        Self { slots, cache_mib, policy: Policy::default() }
+impl Device {
+    pub(crate) fn cuda_ordinal(self) -> Option<usize> {
+        match self {
+            Self::Host => None,
+            Self::Cuda(ordinal) => Some(ordinal),
+        }
+    }
+}
+
+impl Default for MemoryConfig {
+    fn default() -> Self {
+        Self { host_budget: None, device_budget: None, numa_node: None, lock: true }
     }
 }
 
@@ -227,6 +243,7 @@ impl Default for IoConfig {
             max_row_read: 16 << 10,
             max_row_gap: 0,
             expert_read: 1 << 20,
+            expert_window: 4 << 20,
         }
     }
 }
@@ -250,12 +267,20 @@ impl FromStr for Device {
     }
 }
 
-impl FromStr for Policy {
+impl FromStr for Backend {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Self::deserialize(serde::de::value::StrDeserializer::<serde::de::value::Error>::new(text))
-            .map_err(|cause| error!(Config, "experts.policy: {cause}"))
+        by_name("backend", text)
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Disk => "disk",
+            Self::Pinned => "pinned",
+        })
     }
 }
 
@@ -276,6 +301,12 @@ impl fmt::Display for ReaderKind {
             Self::Pread => "pread",
         })
     }
+}
+
+/// The variant that a TOML file would call `text`.
+fn by_name<T: DeserializeOwned>(key: &str, text: &str) -> Result<T> {
+    T::deserialize(StrDeserializer::<value::Error>::new(text))
+        .map_err(|cause| error!(Config, "{key}: {cause}"))
 }
 
 fn device<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Device, D::Error> {

@@ -1,35 +1,61 @@
-//! The host as a device: a transfer is a copy, done at once.
+//! The host as a device: a transfer is a copy, made a piece at a time.
 
 use super::{Cargo, Link, Transfer};
 use crate::error::{Result, error};
 
+/// Few enough that a reader on the same thread keeps its queue full, even while a slot's pages are
+/// touched for the first time.
+const BYTES_PER_STEP: usize = 512 << 10;
+
 pub(super) struct HostLink<T> {
-    ended: Vec<(T, Result<()>)>,
+    cargo: Option<T>,
+    plane: usize,
+    /// Of that plane.
+    copied: usize,
 }
 
 impl<T> HostLink<T> {
-    pub fn new(capacity: usize) -> Self {
-        Self { ended: Vec::with_capacity(capacity) }
+    pub fn new() -> Self {
+        Self { cargo: None, plane: 0, copied: 0 }
+    }
+}
+
+impl<T: Cargo> HostLink<T> {
+    /// Returns the transfer's outcome once it has one.
+    fn copy_some(&mut self) -> Option<Result<()>> {
+        let Transfer::Planes { staging, staged_at, slot } = self.cargo.as_mut()?.transfer() else {
+            return Some(Err(error!(Device, "an engine on the host cannot write to device memory")));
+        };
+        let mut allowance = BYTES_PER_STEP;
+        while let Some(plane) = slot.get_mut(self.plane) {
+            let rest = &mut plane.host_mut()[self.copied..];
+            let len = rest.len().min(allowance);
+            rest[..len].copy_from_slice(&staging.host()[staged_at[self.plane] + self.copied..][..len]);
+            if len < rest.len() {
+                self.copied += len;
+                return None;
+            }
+            (self.plane, self.copied, allowance) = (self.plane + 1, 0, allowance - len);
+        }
+        Some(Ok(()))
     }
 }
 
 impl<T: Cargo> Link<T> for HostLink<T> {
-    fn start(&mut self, mut cargo: T) {
-        let outcome = match cargo.transfer() {
-            Transfer::Planes { staging, reads, slot } => {
-                for (read, plane) in reads.iter().zip(slot) {
-                    let bytes = &staging.host()[read.staged_at..][..plane.len()];
-                    plane.host_mut().copy_from_slice(bytes);
-                }
-                Ok(())
-            }
-            Transfer::Rows(_) => Err(error!(Device, "an engine on the host cannot write to device memory")),
-        };
-        self.ended.push((cargo, outcome));
+    fn has_room(&self) -> bool {
+        self.cargo.is_none()
     }
 
-    fn reap(&mut self, ended: &mut Vec<(T, Result<()>)>) {
-        ended.append(&mut self.ended);
+    fn start(&mut self, cargo: T) {
+        *self = Self { cargo: Some(cargo), ..Self::new() };
+    }
+
+    fn advance(&mut self, ended: &mut Vec<(T, Result<()>)>) -> bool {
+        let busy = self.cargo.is_some();
+        if let Some(outcome) = self.copy_some() {
+            ended.extend(self.cargo.take().map(|cargo| (cargo, outcome)));
+        }
+        busy
     }
 
     fn close(&mut self) -> Result<()> {

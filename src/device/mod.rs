@@ -10,7 +10,6 @@ use crate::checkpoint::Table;
 use crate::codec::Dtype;
 use crate::config::Device;
 use crate::error::Result;
-use crate::io::plan::PlaneRead;
 use crate::memory::{Buffer, Pages, Tile};
 use crate::request::Priority;
 
@@ -20,7 +19,7 @@ pub(crate) const BLANK_ROW: u32 = u32::MAX;
 /// One move from staging to its destination.
 pub(crate) enum Transfer<'a> {
     /// An expert's planes into its slot.
-    Planes { staging: &'a Buffer, reads: &'a [PlaneRead], slot: &'a mut [Buffer] },
+    Planes { staging: &'a Buffer, staged_at: &'a [usize], slot: &'a mut [Buffer] },
     /// Stored rows to the device, where they are decoded into the tile.
     Rows(RowTransfer<'a>),
 }
@@ -29,6 +28,8 @@ pub(crate) struct RowTransfer<'a> {
     /// The distinct rows and then, at `index_at`, a u32 for each output row that picks one.
     pub staging: &'a Buffer,
     pub index_at: usize,
+    /// A pinned table, whose rows the index picks instead.
+    pub pinned_rows: Option<&'a Buffer>,
     /// Device memory as large as `staging`.
     pub mirror: &'a mut Buffer,
     pub tile: &'a mut Tile,
@@ -45,11 +46,13 @@ pub(crate) trait Cargo: Send + 'static {
 
 /// Runs transfers. It owns each cargo until the device has finished with its memory.
 pub(crate) trait Link<T>: Send {
-    /// The caller keeps within the capacity that the link was made with.
+    fn has_room(&self) -> bool;
+
+    /// The link must have room.
     fn start(&mut self, cargo: T);
 
-    /// Collects what has ended, in any order, without waiting.
-    fn reap(&mut self, ended: &mut Vec<(T, Result<()>)>);
+    /// Collects what has ended, in any order, without waiting. It says whether it did any work.
+    fn advance(&mut self, ended: &mut Vec<(T, Result<()>)>) -> bool;
 
     /// Waits for the device, then destroys the link's events. The cargo stays until the drop, or is
     /// leaked if the device never answers.
@@ -104,7 +107,7 @@ impl Target {
     /// A link for up to `capacity` transfers at once, which can decode rows of `tables`.
     pub fn link<T: Cargo>(&self, capacity: usize, tables: &[Table]) -> Result<Box<dyn Link<T>>> {
         Ok(match self {
-            Self::Host => Box::new(host::HostLink::new(capacity)),
+            Self::Host => Box::new(host::HostLink::new()),
             Self::Cuda(gpu) => Box::new(cuda::CudaLink::new(gpu, capacity, tables)?),
         })
     }

@@ -1,12 +1,13 @@
-//! Checks a request in full, so that a bad one is refused before anything is written.
+//! Checks a request for rows in full, so that a bad one is refused before anything is written.
 
 use super::Engine;
 use crate::actor::{Input, RowOrder};
 use crate::checkpoint::Table;
+use crate::codec::Dtype;
 use crate::error::{Result, ensure, error};
 use crate::hash::Context;
 use crate::memory::Buffer;
-use crate::request::{Acquire, Gather, Priority, Rows, Scheduling};
+use crate::request::{Gather, Priority, Rows, Scheduling};
 
 pub(super) struct CheckedRows<'a> {
     pub order: RowOrder,
@@ -15,12 +16,6 @@ pub(super) struct CheckedRows<'a> {
     pub len: usize,
     pub priority: Priority,
     pub scheduling: Scheduling<'a>,
-}
-
-pub(super) struct CheckedAcquire {
-    pub bank: usize,
-    pub experts: Vec<u32>,
-    pub priority: Priority,
 }
 
 impl Engine {
@@ -85,6 +80,13 @@ impl Engine {
         scheduling: Scheduling<'a>,
     ) -> Result<CheckedRows<'a>> {
         let tables = self.checkpoint().tables();
+        if let Some(opaque) = order.tables.iter().find(|&&table| !tables[table].codec.decodes()) {
+            ensure!(
+                order.dtype == Dtype::Raw,
+                Request,
+                "table {opaque} has no known encoding, so only raw rows are served"
+            );
+        }
         let line: usize = order.tables.iter().map(|&table| order.tile_width(&tables[table])).sum();
         let (stride, value) = (stride.unwrap_or(line), order.dtype.value_bytes());
         ensure!(
@@ -97,8 +99,7 @@ impl Engine {
             .checked_sub(1)
             .map_or(0, |before_last| before_last.saturating_mul(stride).saturating_add(line));
         let priority = scheduling
-            .priority
-            .unwrap_or(by_size(order.positions, order.positions_in(self.config.rows.decode_tokens, tables)));
+            .priority_for(order.positions, order.positions_in(self.config.rows.decode_tokens, tables));
         Ok(CheckedRows { order, stride, len, priority, scheduling })
     }
 
@@ -118,40 +119,6 @@ impl Engine {
             _ => Ok(()),
         }
     }
-
-    pub(super) fn check_acquire(&self, acquire: &Acquire<'_>) -> Result<CheckedAcquire> {
-        let (banks, layer) = (self.checkpoint().expert_banks(), acquire.layer);
-        let bank = banks.binary_search_by_key(&layer, |bank| bank.layer()).map_err(|_| {
-            let routed: Vec<u32> = banks.iter().map(|bank| bank.layer()).collect();
-            error!(Request, "layer {layer} has no routed experts, expected one of {routed:?}")
-        })?;
-        let Some(&slots) = self.slots.get(bank) else {
-            return Err(error!(
-                Request,
-                "this engine serves no experts; set experts.slots and experts.cache_mib"
-            ));
-        };
-        let mut experts = acquire.ids.to_vec();
-        experts.sort_unstable();
-        experts.dedup();
-        let count = banks[bank].experts();
-        if let Some(id) = experts.last().filter(|&&id| id >= count) {
-            return Err(error!(Request, "layer {layer} has no expert {id}, expected an id below {count}"));
-        }
-        ensure!(
-            experts.len() <= slots,
-            Capacity,
-            "{} distinct experts of layer {layer} are asked for at once, but experts.slots is {slots}",
-            experts.len()
-        );
-        let decode_ids = self.config.rows.decode_tokens * banks[bank].top_k().unwrap_or(1) as usize;
-        let priority = acquire.scheduling.priority.unwrap_or(by_size(acquire.ids.len(), decode_ids));
-        Ok(CheckedAcquire { bank, experts, priority })
-    }
-}
-
-fn by_size(size: usize, decode_size: usize) -> Priority {
-    if size <= decode_size { Priority::Decode } else { Priority::Prefill }
 }
 
 /// The chosen indices out of `count`, or all of them.

@@ -32,10 +32,15 @@ impl Lease {
         &self.grant.slots
     }
 
+    /// The slot of an expert, or `None` if this lease does not hold it.
+    pub fn slot_of(&self, id: u32) -> Option<u32> {
+        self.ids().iter().position(|&held| held == id).map(|index| self.slots()[index])
+    }
+
     /// A slot's stored bytes, in the order of [`ExpertBank::planes`](crate::ExpertBank::planes), or
     /// `None` if this lease does not hold the slot.
     ///
-    /// A layer's slots form one fixed array for each plane: slot `s` is `s` planes from its start.
+    /// Each lies in one of [`EngineInfo::slot_arrays`](crate::EngineInfo::slot_arrays).
     pub fn planes(&self, slot: u32) -> Option<&[Buffer]> {
         let held = &self.grant.held;
         held.binary_search_by_key(&slot, |(slot, _)| *slot).ok().map(|index| &held[index].1[..])

@@ -2,9 +2,13 @@
 
 mod admit;
 mod assemble;
+mod experts;
 mod lease;
+mod opening;
 mod outcome;
 mod plan;
+mod stores;
+mod waves;
 
 use std::fmt;
 use std::os::fd::BorrowedFd;
@@ -14,17 +18,20 @@ use std::time::{Duration, Instant};
 
 use admit::CheckedRows;
 pub use lease::Lease;
+pub use opening::{MemoryPlan, OpenOptions, SlotArray};
 pub use outcome::{Completion, EngineInfo, Rejected, Stats, Ticket};
+use plan::ExpertPlan;
+pub use waves::Waves;
 
 use crate::actor::{
-    AcquireJob, Catalog, Finished, HasherMessage, Job, JobSink, KeeperMessage, Message, RowJob,
+    Catalog, Finished, HasherMessage, HintCredit, HintCredits, Job, JobSink, Message, RowJob,
 };
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::device::Target;
 use crate::error::{Result, ensure};
 use crate::memory::{Buffer, Pages, Tiler};
-use crate::request::{Acquire, Gather, Rows};
+use crate::request::{CancelToken, Gather, Rows};
 use crate::runtime::{Crew, Pickup, Ticketing};
 
 /// Serves one checkpoint's rows and experts. Any thread may call it.
@@ -36,8 +43,8 @@ pub struct Engine {
     crew: Crew,
     catalog: Arc<Catalog>,
     config: Config,
-    /// For each bank, or empty if experts are not served.
-    slots: Vec<usize>,
+    experts: ExpertPlan,
+    hints: HintCredits,
     info: EngineInfo,
     target: Target,
 }
@@ -45,7 +52,22 @@ pub struct Engine {
 impl Engine {
     /// Plans its memory, refuses with the numbers if that does not fit, then allocates and starts.
     pub fn open(checkpoint: &Checkpoint, config: &Config) -> Result<Self> {
-        assemble::open(checkpoint, config)
+        Self::open_with(checkpoint, config, OpenOptions::new())
+    }
+
+    /// [`Self::open`], with more say for the host.
+    pub fn open_with(checkpoint: &Checkpoint, config: &Config, options: OpenOptions<'_>) -> Result<Self> {
+        assemble::open(checkpoint, config, options)
+    }
+
+    /// What [`Self::open`] would allocate, and whether that fits. This opens no device.
+    pub fn plan(checkpoint: &Checkpoint, config: &Config) -> Result<MemoryPlan> {
+        assemble::plan(checkpoint, config)
+    }
+
+    /// Checks that the files which it reads have not changed since the checkpoint was opened.
+    pub fn verify(&self) -> Result<()> {
+        self.catalog.files.verify()
     }
 
     /// The checkpoint that it serves.
@@ -66,6 +88,8 @@ impl Engine {
             bytes_read: counters.bytes_read.load(Relaxed),
             expert_requests: counters.expert_requests.load(Relaxed),
             expert_misses: counters.expert_misses.load(Relaxed),
+            expert_staging_hits: counters.expert_staging_hits.load(Relaxed),
+            experts_read: counters.experts_read.load(Relaxed),
         }
     }
 
@@ -92,13 +116,6 @@ impl Engine {
         self.start_rows(self.check_rows(rows), destination, false)
     }
 
-    /// Starts an acquire. The completion carries the lease.
-    ///
-    /// It never waits for other leases: if they leave too few slots, it fails and changes nothing.
-    pub fn submit_acquire(&self, acquire: &Acquire<'_>) -> Result<Ticket> {
-        self.start_acquire(acquire, false)
-    }
-
     /// Gathers into host memory, and waits.
     pub fn gather(&self, gather: &Gather<'_>, out: &mut [u8]) -> Result<()> {
         self.fill(self.check_gather(gather), out)
@@ -107,12 +124,6 @@ impl Engine {
     /// Fetches rows by id into host memory, and waits.
     pub fn rows(&self, rows: &Rows<'_>, out: &mut [u8]) -> Result<()> {
         self.fill(self.check_rows(rows), out)
-    }
-
-    /// Acquires, and waits.
-    pub fn acquire(&self, acquire: &Acquire<'_>) -> Result<Lease> {
-        let completion = self.finish(self.start_acquire(acquire, true)?)?;
-        completion.lease.ok_or_else(|| self.crew.mailbox.stop_cause())
     }
 
     /// The oldest completion, if one is ready.
@@ -157,6 +168,14 @@ impl Engine {
             .unwrap_or_else(|| Err(self.crew.mailbox.stop_cause()))
     }
 
+    /// `None` if the hint is to be dropped.
+    fn hint_credit(&self, cancel: Option<&CancelToken>) -> Result<Option<HintCredit>> {
+        if self.crew.mailbox.is_stopped() {
+            return Err(self.crew.mailbox.stop_cause());
+        }
+        Ok(self.hints.take().filter(|_| !cancel.is_some_and(CancelToken::is_cancelled)))
+    }
+
     fn send(&self, message: Message, blocking: bool) {
         self.crew.submit(message);
         if !blocking {
@@ -182,23 +201,6 @@ impl Engine {
         let job = Job::new(ticket, priority, cancel, units, Some(&mut buffer), self.crew.mailbox.clone());
         let request = RowJob::new(Tiler::new(buffer, stride), order, job);
         self.send(Message::Hasher(HasherMessage::Submitted(request)), blocking);
-        Ok(Ticket(ticket))
-    }
-
-    fn start_acquire(&self, acquire: &Acquire<'_>, blocking: bool) -> Result<Ticket> {
-        let checked = self.check_acquire(acquire)?;
-        let ticket = self.ticket(Ticketing { blocking, takes_lease: true })?;
-        let job = Job::new(
-            ticket,
-            checked.priority,
-            acquire.scheduling.cancel.cloned(),
-            1,
-            None,
-            self.crew.mailbox.clone(),
-        );
-        let request =
-            AcquireJob { bank: checked.bank, ids: acquire.ids.to_vec(), experts: checked.experts, job };
-        self.send(Message::LeaseKeeper(KeeperMessage::Submitted(request)), blocking);
         Ok(Ticket(ticket))
     }
 

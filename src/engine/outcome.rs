@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use super::Lease;
+use super::{Lease, SlotArray};
 use crate::codec::DecoderKind;
-use crate::config::{Device, ReaderKind};
+use crate::config::{Backend, Device, ReaderKind};
 use crate::error::{Error, Result};
 use crate::memory::Buffer;
 
@@ -59,6 +59,8 @@ pub struct EngineInfo {
     pub pipeline: String,
     /// Where slots and the engine's buffers live.
     pub device: Device,
+    /// Where tables' rows come from.
+    pub backend: Backend,
     /// The reader in use, never `Auto`.
     pub reader: ReaderKind,
     /// Whether every file is read without the page cache.
@@ -73,6 +75,8 @@ pub struct EngineInfo {
     pub host_bytes: u64,
     /// Device memory in the plan.
     pub device_bytes: u64,
+    /// Where the expert slots are.
+    pub slot_arrays: Vec<SlotArray>,
     /// Fallbacks taken, and placement that failed.
     pub warnings: Vec<String>,
 }
@@ -81,12 +85,16 @@ pub struct EngineInfo {
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Reads issued, after merging.
+    /// Reads issued, after merging. Reading tables into memory at the start does not count.
     pub reads: u64,
     /// Bytes that those reads asked for, with their alignment padding.
     pub bytes_read: u64,
     /// Experts acquired. Repeats within one acquire count once.
     pub expert_requests: u64,
-    /// Those that were neither resident nor on their way.
+    /// Those that were neither in a slot nor on their way to one.
     pub expert_misses: u64,
+    /// Misses that needed no read of their own, thanks to a hint or to the host cache.
+    pub expert_staging_hits: u64,
+    /// Experts whose reading began, for a miss or for a hint.
+    pub experts_read: u64,
 }

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::fcntl::OFlag;
 
@@ -20,13 +20,44 @@ const SECTOR_SIZES: [usize; 8] = [512, 1 << 10, 2 << 10, 4 << 10, 8 << 10, 16 <<
 
 pub(crate) struct DataFile {
     pub(super) file: File,
-    pub(super) path: PathBuf,
+    pub(super) source: SourceFile,
     /// Offsets and lengths of reads are multiples of this. It is 1 for buffered reads.
     pub alignment: usize,
+    has_been_read: AtomicBool,
+}
+
+impl DataFile {
+    /// An engine may stand open for a long time before it first needs a file.
+    pub fn check_before_first_read(&self) -> Result<()> {
+        if !self.has_been_read.load(Ordering::Relaxed) {
+            self.source.check_identity(&self.file)?;
+            self.has_been_read.store(true, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+}
+
+/// The coarsest alignment of some files' reads.
+#[derive(Clone, Copy)]
+pub(crate) struct Alignment(pub usize);
+
+impl Alignment {
+    /// Staging that is cut at multiples of this suits every file.
+    pub fn staging_unit(self) -> usize {
+        self.0.max(MEMORY_ALIGNMENT)
+    }
+
+    /// Staging for `len` bytes, even if they start on a sector's last byte.
+    pub fn room_for(self, len: usize) -> usize {
+        (len + self.0 - 1).next_multiple_of(self.staging_unit())
+    }
 }
 
 /// The files that an engine reads, under the checkpoint's indices.
-pub(crate) struct Files(Vec<Option<Arc<DataFile>>>);
+pub(crate) struct Files {
+    open: Vec<Option<Arc<DataFile>>>,
+    alignment: Alignment,
+}
 
 impl Files {
     pub fn open(
@@ -55,7 +86,9 @@ impl Files {
                 Some(opened) => opened,
                 None => (source.reopen_buffered()?, 1),
             };
-            files[index] = Some(Arc::new(DataFile { file, path: source.path.clone(), alignment }));
+            source.verify(&file)?;
+            let (source, has_been_read) = (source.clone(), AtomicBool::new(false));
+            files[index] = Some(Arc::new(DataFile { file, source, alignment, has_been_read }));
         }
         if let Some(refusal) = refusals.first() {
             ensure!(
@@ -70,29 +103,29 @@ impl Files {
                 refusals.len()
             ));
         }
-        Ok(Self(files))
+        let alignment = Alignment(files.iter().flatten().map(|file| file.alignment).max().unwrap_or(1));
+        Ok(Self { open: files, alignment })
     }
 
     pub fn get(&self, index: usize) -> &Arc<DataFile> {
-        self.0[index].as_ref().expect("every served file was opened")
-    }
-
-    fn alignments(&self) -> impl Iterator<Item = usize> {
-        self.0.iter().flatten().map(|file| file.alignment)
+        self.open[index].as_ref().expect("every served file was opened")
     }
 
     pub fn all_direct(&self) -> bool {
-        self.alignments().all(|alignment| alignment > 1)
+        self.open.iter().flatten().all(|file| file.alignment > 1)
     }
 
-    /// The coarsest alignment of any file.
-    pub fn alignment(&self) -> usize {
-        self.alignments().max().unwrap_or(1)
+    pub fn alignment(&self) -> Alignment {
+        self.alignment
     }
 
-    /// Staging that is cut at multiples of this suits every file.
     pub fn staging_unit(&self) -> usize {
-        self.alignment().max(MEMORY_ALIGNMENT)
+        self.alignment.staging_unit()
+    }
+
+    /// Checks the change evidence again, on the descriptors that are read.
+    pub fn verify(&self) -> Result<()> {
+        self.open.iter().flatten().try_for_each(|file| file.source.verify(&file.file))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Reading from checkpoint files: one trait, over io_uring or a pool of `pread` threads.
 
+mod bulk;
 mod file;
 pub(crate) mod plan;
 mod pool;
@@ -11,7 +12,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use file::{DataFile, Files};
+pub(crate) use bulk::BulkRead;
+pub(crate) use file::{Alignment, DataFile, Files};
 pub(crate) use pool::PreadPool;
 pub(crate) use ring::Ring;
 pub(crate) use signal::{Signal, wait_readable};
@@ -73,7 +75,7 @@ impl Read {
 
     /// Takes an attempt's result, and returns `None` if another attempt is needed.
     fn record(&mut self, attempt: io::Result<usize>) -> Option<Result<()>> {
-        let path = self.file.path.display();
+        let path = self.file.source.path.display();
         let reached = match attempt {
             Ok(count) => self.resume_at() + count,
             // io_uring cancels the reads of a thread that exits, as an inline caller may.

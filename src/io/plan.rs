@@ -1,8 +1,7 @@
 //! Turns rows and experts into aligned reads.
 
-use super::Files;
-use crate::checkpoint::{ExpertBank, Table};
-use crate::codec::Dtype;
+use super::{Alignment, Files};
+use crate::checkpoint::{ExpertBank, RowPlane};
 
 /// A row to fetch, and its place among a batch's staged rows.
 #[derive(Debug, Clone, Copy)]
@@ -17,74 +16,89 @@ pub(crate) struct MergeLimits {
     pub max_gap: usize,
 }
 
-/// One read, which covers the first `rows` of the rows that it was planned for.
-pub(crate) struct RowRead {
+/// Bytes of a file, from the start of a sector to the last one that is wanted.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Run {
     pub file: usize,
     pub offset: u64,
     pub needed: usize,
-    pub rows: usize,
 }
 
-/// The read for the first of `wanted`, which is ascending, and as many neighbours as fit.
+impl Run {
+    /// The run that ends with the `len` bytes from `start`.
+    pub fn covering(file: usize, start: u64, len: usize, files: &Files) -> Self {
+        let lead = start % files.get(file).alignment as u64;
+        Self { file, offset: start - lead, needed: lead as usize + len }
+    }
+
+    fn end(&self) -> u64 {
+        self.offset + self.needed as u64
+    }
+}
+
+/// The read for the first of `wanted`, which is ascending, and how many rows it covers.
 pub(crate) fn next_row_read(
-    table: &Table,
+    plane: &RowPlane,
     wanted: &[WantedRow],
     files: &Files,
     limits: MergeLimits,
-) -> RowRead {
-    let row_bytes = table.row_bytes(Dtype::Raw) as u64;
-    let (extent, first) = table.planes[0].locate(wanted[0].row);
-    let alignment = files.get(extent.file).alignment as u64;
+) -> (Run, usize) {
+    let (extent, first) = plane.locate(wanted[0].row);
+    let (mut run, mut rows) = (Run::covering(extent.file, first, plane.bytes, files), 1);
+    let alignment = files.get(run.file).alignment as u64;
     let sector_start = |offset: u64| offset - offset % alignment;
-    let offset = sector_start(first);
-    let (mut end, mut rows) = (first + row_bytes, 1);
     for next in &wanted[1..] {
-        let (next_extent, start) = table.planes[0].locate(next.row);
-        let covered = end.next_multiple_of(alignment);
+        let (extent, start) = plane.locate(next.row);
+        let (covered, end) = (run.end().next_multiple_of(alignment), start + plane.bytes as u64);
         // Shards lie in a file in any order, so a later row may be at an earlier offset.
-        let near = next_extent.file == extent.file
-            && start >= offset
+        let near = extent.file == run.file
+            && start >= run.offset
             && sector_start(start) <= covered + limits.max_gap as u64;
-        if !near || start + row_bytes > covered.max(offset + sector_start(limits.max_read as u64)) {
+        if !near || end > covered.max(run.offset + sector_start(limits.max_read as u64)) {
             break;
         }
-        end = end.max(start + row_bytes);
+        run.needed = run.needed.max((end - run.offset) as usize);
         rows += 1;
     }
-    RowRead { file: extent.file, offset, needed: (end - offset) as usize, rows }
+    (run, rows)
 }
 
-/// One plane of one expert, widened to its file's alignment.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct PlaneRead {
-    pub file: usize,
-    pub offset: u64,
-    /// From `offset` to the plane's end.
-    pub needed: usize,
-    /// Where the plane's own first byte lands in staging.
-    pub staged_at: usize,
+/// How an expert gets into staging. Planes that touch in their file share a run.
+pub(crate) struct ExpertLayout {
+    /// They follow each other in staging, each padded to the staging unit.
+    pub runs: Vec<Run>,
+    /// Where each plane's first byte lands.
+    pub staged_at: Vec<usize>,
 }
 
-/// An expert's reads, which follow each other in staging, each padded to the staging unit.
-pub(crate) fn plane_reads(bank: &ExpertBank, expert: u32, files: &Files) -> Vec<PlaneRead> {
-    let (unit, mut used) = (files.staging_unit(), 0);
-    let reads = bank.planes().iter().map(|plane| {
-        let (&crate::checkpoint::Extent { file, .. }, start) = plane.locate(expert);
-        let lead = (start % files.get(file).alignment as u64) as usize;
-        let read = PlaneRead {
-            file,
-            offset: start - lead as u64,
-            needed: lead + plane.bytes(),
-            staged_at: used + lead,
+impl ExpertLayout {
+    pub fn new(bank: &ExpertBank, expert: u32, files: &Files) -> Self {
+        let place = |(index, plane): (usize, &crate::checkpoint::Plane)| {
+            let (extent, start) = plane.locate(expert);
+            (extent.file, start, plane.bytes(), index)
         };
-        used += read.needed.next_multiple_of(unit);
-        read
-    });
-    reads.collect()
-}
+        let mut planes: Vec<_> = bank.planes().iter().enumerate().map(place).collect();
+        planes.sort_unstable();
+        let mut layout = Self { runs: Vec::new(), staged_at: vec![0; planes.len()] };
+        let mut run_at = 0;
+        for (file, start, len, index) in planes {
+            let own = Run::covering(file, start, len, files);
+            match layout.runs.last_mut() {
+                Some(run) if run.file == file && own.offset <= run.end() => {
+                    run.needed = run.needed.max((own.end() - run.offset) as usize);
+                }
+                last => {
+                    run_at += last.map_or(0, |run| run.needed.next_multiple_of(files.staging_unit()));
+                    layout.runs.push(own);
+                }
+            }
+            layout.staged_at[index] = run_at + (start - layout.runs[layout.runs.len() - 1].offset) as usize;
+        }
+        layout
+    }
 
-/// Staging that holds the [`plane_reads`] of any expert in the bank.
-pub(crate) fn expert_staging_bytes(bank: &ExpertBank, files: &Files) -> usize {
-    let padded = |bytes: usize| (bytes + files.alignment() - 1).next_multiple_of(files.staging_unit());
-    bank.planes().iter().map(|plane| padded(plane.bytes())).sum()
+    /// Staging that holds any expert of the bank.
+    pub fn staging_bytes(bank: &ExpertBank, alignment: Alignment) -> usize {
+        bank.planes().iter().map(|plane| alignment.room_for(plane.bytes())).fold(0, usize::saturating_add)
+    }
 }

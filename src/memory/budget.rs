@@ -2,11 +2,35 @@
 
 use bytesize::ByteSize;
 
+use super::available::Available;
 use crate::error::{Result, ensure};
 
+/// The share of the available host memory that a plan may take. The rest is for the host engine's
+/// next allocations, and for the kernel's estimate being wrong.
+const USABLE_PERCENT: u64 = 88;
+
 /// What an engine will allocate in one kind of memory, by purpose.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone)]
 pub(crate) struct Ledger(Vec<(&'static str, u64)>);
+
+/// Something that a plan must fit in.
+pub(crate) struct Limit {
+    pub bytes: u64,
+    name: String,
+}
+
+impl Limit {
+    pub fn named(name: &str, bytes: Option<u64>) -> Option<Self> {
+        Some(Self { bytes: bytes?, name: name.to_owned() })
+    }
+
+    pub fn share_of(Available { bytes, source }: Available) -> Self {
+        Self {
+            bytes: (u128::from(bytes) * u128::from(USABLE_PERCENT) / 100) as u64,
+            name: format!("{USABLE_PERCENT}% of the {bytes} bytes available ({source})"),
+        }
+    }
+}
 
 impl Ledger {
     pub fn add(&mut self, purpose: &'static str, bytes: usize) {
@@ -15,27 +39,45 @@ impl Ledger {
         }
     }
 
+    pub fn items(&self) -> &[(&'static str, u64)] {
+        &self.0
+    }
+
     pub fn total(&self) -> u64 {
         self.0.iter().fold(0, |total, (_, bytes)| total.saturating_add(*bytes))
     }
 
     /// An unknown limit admits.
-    pub fn admit(&self, memory: &str, limit_name: &str, limit: Option<u64>) -> Result<()> {
-        let (total, limit) = (self.total(), limit.unwrap_or(u64::MAX));
+    pub fn admit(&self, memory: &str, limit: Option<&Limit>) -> Result<()> {
+        let Some(Limit { bytes: limit, name }) = limit else { return Ok(()) };
+        let total = self.total();
         let item = |(purpose, bytes): &(&str, u64)| format!("{purpose} {}", ByteSize(*bytes));
         ensure!(
-            total <= limit,
+            total <= *limit,
             Capacity,
-            "the plan needs {total} bytes of {memory} memory ({}), but {limit_name} is {limit} bytes",
+            "the plan needs {total} bytes of {memory} memory ({}), but {name} is {limit} bytes",
             self.0.iter().map(item).collect::<Vec<_>>().join(", ")
         );
         Ok(())
     }
 }
 
-/// The kernel's estimate of what can be allocated without swapping.
-pub(crate) fn available_host_bytes() -> Option<u64> {
-    let meminfo = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let kib = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    kib.trim().strip_suffix(" kB")?.parse::<u64>().ok()?.checked_mul(1024)
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plan_may_take_88_percent_and_no_byte_more() {
+        let limit = Limit::share_of(Available { bytes: 1_000_000, source: "MemAvailable".into() });
+        let mut plan = Ledger::default();
+        plan.add("pinned tables", 880_000);
+        assert!(plan.admit("host", Some(&limit)).is_ok());
+        plan.add("row lists", 1);
+        assert_eq!(
+            plan.admit("host", Some(&limit)).unwrap_err().to_string(),
+            "the plan needs 880001 bytes of host memory (pinned tables 859.4 KiB, row lists 1 B), \
+             but 88% of the 1000000 bytes available (MemAvailable) is 880000 bytes"
+        );
+        assert!(plan.admit("host", None).is_ok());
+    }
 }

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use super::Pages;
-use crate::error::{Result, ensure};
+use crate::config::Device;
+use crate::error::{Result, ensure, error};
 
 /// An allocation on a device, freed on drop.
 pub(crate) trait DeviceMemory: Send + Sync {
@@ -20,15 +21,22 @@ pub(crate) trait DeviceMemory: Send + Sync {
     fn read(&self, offset: usize, out: &mut [u8]) -> Result<()>;
 }
 
+/// Host memory's registration with a device, undone on drop.
+pub(crate) trait HostPin: Send + Sync {
+    /// Where the device's kernels find the memory.
+    fn mapped_address(&self) -> usize;
+}
+
 enum Backing {
     Vec(Vec<u8>),
     /// The pin is listed first because it must be released before the pages are.
     Pages {
-        _pin: Option<Box<dyn Send + Sync>>,
+        pin: Option<Box<dyn HostPin>>,
         _pages: Pages,
     },
     Device(Box<dyn DeviceMemory>),
-    Borrowed,
+    /// Someone else's memory, on the CUDA device with this ordinal or on the host.
+    Borrowed(Option<usize>),
 }
 
 struct Allocation {
@@ -52,12 +60,22 @@ impl Buffer {
         Self { allocation: Arc::new(Allocation { address, len, backing }), address, len }
     }
 
-    pub(crate) fn from_pages(pages: Pages, pin: Option<Box<dyn Send + Sync>>) -> Self {
-        Self::whole(pages.address(), pages.len(), Backing::Pages { _pin: pin, _pages: pages })
+    pub(crate) fn from_pages(pages: Pages, pin: Option<Box<dyn HostPin>>) -> Self {
+        Self::whole(pages.address(), pages.len(), Backing::Pages { pin, _pages: pages })
     }
 
     pub(crate) fn from_device(memory: Box<dyn DeviceMemory>) -> Self {
         Self::whole(memory.address(), memory.len(), Backing::Device(memory))
+    }
+
+    /// The host engine's own memory: a `CUdeviceptr` if `device` is CUDA.
+    ///
+    /// # Safety
+    /// The `len` bytes from `address`, which is not 0, must be initialised memory on `device`. They must stay
+    /// allocated, and others must not touch them, while the engine has them: a destination until its
+    /// completion, and slot memory until the engine has closed and its leases are gone. Leased slots may be read.
+    pub unsafe fn from_raw_parts(address: usize, len: usize, device: Device) -> Self {
+        Self::whole(address, len, Backing::Borrowed(device.cuda_ordinal()))
     }
 
     /// Lends `bytes` as a buffer, and does not return or unwind until every window onto it is gone.
@@ -71,7 +89,8 @@ impl Buffer {
                 fence(Ordering::Acquire);
             }
         }
-        let buffer = Self::whole(bytes.as_mut_ptr().expose_provenance(), bytes.len(), Backing::Borrowed);
+        let buffer =
+            Self::whole(bytes.as_mut_ptr().expose_provenance(), bytes.len(), Backing::Borrowed(None));
         let _loan = Loan(buffer.allocation.clone());
         borrower(buffer)
     }
@@ -95,8 +114,19 @@ impl Buffer {
     pub fn cuda_device(&self) -> Option<usize> {
         match &self.allocation.backing {
             Backing::Device(memory) => Some(memory.ordinal()),
+            Backing::Borrowed(ordinal) => *ordinal,
             _ => None,
         }
+    }
+
+    /// Where a device's kernels find this host memory, if it is registered with one.
+    pub(crate) fn mapped_address(&self) -> Option<usize> {
+        let Backing::Pages { pin: Some(pin), .. } = &self.allocation.backing else { return None };
+        Some(pin.mapped_address() + (self.address - self.allocation.address))
+    }
+
+    pub(crate) fn device(&self) -> Device {
+        self.cuda_device().map_or(Device::Host, Device::Cuda)
     }
 
     /// The bytes, if they are in host memory.
@@ -106,7 +136,8 @@ impl Buffer {
         self.cuda_device().is_none().then(bytes)
     }
 
-    /// Fills `out` with the bytes from `offset`, wherever they are.
+    /// Fills `out` with the bytes from `offset`, wherever they are, unless that is device memory
+    /// from [`Self::from_raw_parts`].
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         ensure!(
             offset.checked_add(out.len()).is_some_and(|end| end <= self.len),
@@ -118,7 +149,10 @@ impl Buffer {
         if let Backing::Device(memory) = &self.allocation.backing {
             return memory.read(self.address - self.allocation.address + offset, out);
         }
-        out.copy_from_slice(&self.host()[offset..][..out.len()]);
+        let bytes = self.as_slice().ok_or_else(|| {
+            error!(Request, "this buffer is the host's own memory on {}; copy it with CUDA", self.device())
+        })?;
+        out.copy_from_slice(&bytes[offset..][..out.len()]);
         Ok(())
     }
 

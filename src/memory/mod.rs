@@ -4,8 +4,9 @@ pub(crate) mod available;
 pub(crate) mod budget;
 mod buffer;
 mod pages;
+pub(crate) mod resident;
 pub(crate) mod slots;
 
 pub use buffer::Buffer;
-pub(crate) use buffer::{DeviceMemory, Tile, Tiler};
+pub(crate) use buffer::{DeviceMemory, HostPin, Tile, Tiler};
 pub(crate) use pages::Pages;

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use nix::errno::Errno;
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
+use nix::sys::resource::{Resource, getrlimit};
 
 use crate::error::{Result, error};
 
@@ -17,7 +18,7 @@ pub(crate) struct Pages {
     len: usize,
 }
 
-// SAFETY: the mapping belongs to no thread, and this type never reads or writes it.
+// SAFETY: the mapping belongs to no thread, and this type gives access to it only through `&mut`.
 unsafe impl Send for Pages {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Pages {}
@@ -45,6 +46,27 @@ impl Pages {
             libc::syscall(libc::SYS_mbind, start, self.len, MPOL_PREFERRED, mask.as_ptr(), bits, 0)
         };
         Errno::result(status).map(drop)
+    }
+
+    /// Keeps each page out of swap from its first touch until it is unmapped.
+    pub fn lock(&self) -> Result<()> {
+        // SAFETY: locks our own mapping, which changes no contents.
+        let status =
+            unsafe { libc::syscall(libc::SYS_mlock2, self.start.as_ptr(), self.len, libc::MLOCK_ONFAULT) };
+        Errno::result(status).map(drop).map_err(|cause| {
+            let limit = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(soft, _)| soft);
+            error!(
+                Capacity,
+                "cannot lock {} bytes of host memory: {cause}; RLIMIT_MEMLOCK is {limit} bytes. Raise it with \
+                 `ulimit -l`, or set memory.lock = false to let the table be swapped",
+                self.len
+            )
+        })
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the mapping is zeroed, and no buffer points into it while it can be borrowed.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().cast(), self.len) }
     }
 
     pub fn address(&self) -> usize {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crossbeam::queue::ArrayQueue;
 
-use crate::actor::{Batch, HasherMessage, KeeperMessage, Message, Outbox, Work};
+use crate::actor::{Batch, HINTS_IN_FLIGHT, HasherMessage, KeeperMessage, Message, Outbox, Reading, Upload};
 use crate::config::{Pipeline, Role};
 use crate::error::Result;
 use crate::io::{Signal, wait_readable};
@@ -87,9 +87,9 @@ pub(crate) struct Router {
     pub hasher: Inboxes<HasherMessage>,
     pub deduper: Inboxes<Batch>,
     pub lease_keeper: Inboxes<KeeperMessage>,
-    pub reader: Inboxes<Work>,
+    pub reader: Inboxes<Reading>,
     pub decoder: Inboxes<Batch>,
-    pub uploader: Inboxes<Work>,
+    pub uploader: Inboxes<Upload>,
     /// One for each thread, or one for whichever caller is driving.
     pub(super) wakers: Vec<Waker>,
 }
@@ -101,7 +101,7 @@ impl Router {
         let waker = |_| Ok(Waker { asleep: AtomicBool::new(false), signal: Signal::new()? });
         // A lease's credit returns when its release is sent, not when it is handled, so releases
         // can outnumber leases by the acquires that were admitted meanwhile.
-        let keeper_room = queues.leases + 2 * queues.requests + loads;
+        let keeper_room = queues.leases + 2 * queues.requests + loads + HINTS_IN_FLIGHT;
         Ok(Self {
             hasher: Inboxes::new(pipeline, Role::Hasher, queues.requests + batches),
             deduper: Inboxes::new(pipeline, Role::Deduper, batches),

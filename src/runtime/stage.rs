@@ -8,7 +8,7 @@ use super::Router;
 use super::router::{Inbox, Waker};
 use crate::actor::{Actor, Wait};
 use crate::config::Role;
-use crate::error::{Result, error};
+use crate::error::{Result, error, panic_message};
 
 /// How often an idle thread asks a GPU whether it has finished.
 const DEVICE_POLL: Duration = Duration::from_micros(10);
@@ -78,10 +78,7 @@ impl Shift {
             // After a panic the actor is only unwound and dropped.
             progressed |=
                 catch_unwind(AssertUnwindSafe(|| actor.step(router))).unwrap_or_else(|payload| {
-                    let text = payload.downcast_ref::<String>().map(String::as_str);
-                    let text =
-                        text.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-                    Err(error!(Stopped, "the {role} panicked: {text}"))
+                    Err(error!(Stopped, "the {role} panicked: {}", panic_message(&*payload)))
                 })?;
         }
         Ok(progressed)

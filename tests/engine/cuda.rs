@@ -9,9 +9,10 @@ use std::time::Duration;
 use understage::{Acquire, Config, Device, Dtype, Engine, ErrorKind, Gather, Pipeline, Rows, Sequence};
 
 use crate::experts::check_random_acquires;
+use crate::pinned::pinned;
 use crate::queue::{close_while_busy, submit};
 use crate::rows::{check_random_gather, spoil_last_row};
-use crate::support::{Model, WAIT, config, deployments, rerun_in_child, stderr, write_tokens};
+use crate::support::{Model, WAIT, config, deployments, rerun_in_child, stderr, with_experts, write_tokens};
 
 static FAKE_DRIVER: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("fake-cuda");
@@ -64,6 +65,35 @@ fn rows_and_experts_match_the_oracle() {
             });
         }
     }
+}
+
+#[test]
+fn the_gpu_gathers_straight_from_a_pinned_table() {
+    if rerun_unless_on_gpu() {
+        return;
+    }
+    for model in [Model::qwen(false), Model::deepseek()] {
+        let engine = model.engine(&on_cuda(pinned(Config::default())));
+        (0..12).for_each(|seed| check_random_gather(&model, &engine, seed));
+        assert_eq!(engine.stats().reads, 0);
+    }
+}
+
+#[test]
+fn the_host_cache_saves_reads_behind_device_slots() {
+    if rerun_unless_on_gpu() {
+        return;
+    }
+    let model = Model::deepseek();
+    let cached = with_experts(config(Pipeline::fused(), 4), |experts| experts.host_cache_mib = 2);
+    assert_eq!(Engine::open(&model.checkpoint, &cached).unwrap_err().kind(), ErrorKind::Config);
+    let engine = model.engine(&on_cuda(cached));
+    for first in (0..32).step_by(4).cycle().take(24) {
+        let ids: Vec<u32> = (first..first + 4).collect();
+        model.assert_holds_experts(0, &engine.acquire(&Acquire::new(0, &ids)).unwrap());
+    }
+    let stats = engine.stats();
+    assert_eq!((stats.expert_misses, stats.experts_read, stats.expert_staging_hits), (96, 32, 64));
 }
 
 #[test]

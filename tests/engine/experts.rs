@@ -1,6 +1,6 @@
-use understage::{Acquire, CancelToken, Config, Engine, ErrorKind, ExpertConfig, Pipeline};
+use understage::{Acquire, CancelToken, Config, Engine, ErrorKind, ExpertConfig, Pipeline, Policy};
 
-use crate::support::{Model, WAIT, config, deployments};
+use crate::support::{Model, WAIT, config, deployments, with_experts};
 
 /// Overlapping acquires with repeats, some cancelled, on an engine with 24 slots.
 pub fn check_random_acquires(model: &Model, engine: &Engine, seed: u64) {
@@ -45,7 +45,8 @@ fn every_deployment_serves_the_stored_bytes() {
 #[test]
 fn slots_are_chosen_as_the_reference_store_chooses_them() {
     let model = Model::deepseek();
-    let engine = model.engine(&config(Pipeline::fused(), 3));
+    let engine =
+        model.engine(&with_experts(config(Pipeline::fused(), 3), |experts| experts.policy = Policy::Lru));
     let slots = |ids: &[u32]| engine.acquire(&Acquire::new(1, ids)).unwrap().slots().to_vec();
     assert_eq!(slots(&[3, 3, 1, 2]), [2, 2, 0, 1]);
     assert_eq!(slots(&[3]), [2]);
@@ -105,17 +106,23 @@ fn two_acquires_share_one_read() {
 }
 
 #[test]
-fn a_failed_read_publishes_nothing_and_pins_nothing() {
+fn a_failed_read_evicts_nothing_and_pins_nothing() {
     let model = Model::deepseek();
     let engines: Vec<_> = deployments(4).iter().map(|config| model.engine(config)).collect();
+    engines.iter().for_each(|engine| drop(engine.acquire(&Acquire::new(1, &[6, 7, 8, 9])).unwrap()));
     // Cut through the middle of layer 1's last tensor.
     let (bytes, bank) = (std::fs::read(&model.path).unwrap(), &model.checkpoint.expert_banks()[1]);
     let expert = model.oracle.expert(bank, 16).unwrap();
     model.truncate(bytes.windows(32).position(|window| window == &expert[expert.len() - 32..]).unwrap() as u64);
     for engine in engines {
         for _ in 0..2 {
-            assert_eq!(engine.acquire(&Acquire::new(1, &[1, 2, 16, 31])).unwrap_err().kind(), ErrorKind::Io);
+            let mut slots = [-1; 4];
+            let failure = engine.acquire_into(&Acquire::new(1, &[1, 2, 16, 31]), &mut slots).unwrap_err();
+            assert_eq!((failure.kind(), slots), (ErrorKind::Io, [0; 4]));
         }
+        let misses = engine.stats().expert_misses;
+        model.assert_holds_experts(1, &engine.acquire(&Acquire::new(1, &[6, 7, 8, 9])).unwrap());
+        assert_eq!(engine.stats().expert_misses, misses);
         model.assert_holds_experts(1, &engine.acquire(&Acquire::new(1, &[3, 4, 5, 15])).unwrap());
     }
 }
@@ -123,11 +130,12 @@ fn a_failed_read_publishes_nothing_and_pins_nothing() {
 #[test]
 fn the_budget_covers_slots_and_staging() {
     let model = Model::deepseek();
-    let open = |cache_mib| {
+    let configure = |cache_mib| {
         let mut config = model.adapt(&Config::default());
         (config.rows.enabled, config.experts) = (false, Some(ExpertConfig::new(18, cache_mib)));
-        Engine::open(&model.checkpoint, &config)
+        config
     };
+    let open = |cache_mib| Engine::open(&model.checkpoint, &configure(cache_mib));
     // The slots alone would fit in 2 MiB.
     let refusal = open(2).unwrap_err().to_string();
     assert!(
@@ -135,6 +143,9 @@ fn the_budget_covers_slots_and_staging() {
             && refusal.contains("raise it to 3"),
         "{refusal}"
     );
-    assert!(open(3).unwrap().info().host_bytes <= 3 << 20);
+    let plan = Engine::plan(&model.checkpoint, &configure(3)).unwrap();
+    let experts = plan.host.iter().filter(|(purpose, _)| purpose.starts_with("expert"));
+    assert!((2 << 20..=3 << 20).contains(&experts.map(|(_, bytes)| bytes).sum::<u64>()));
+    assert_eq!(open(3).unwrap().info().host_bytes, plan.host.iter().map(|(_, bytes)| bytes).sum::<u64>());
     assert_eq!(open(0).unwrap_err().kind(), ErrorKind::Config);
 }

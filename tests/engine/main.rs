@@ -3,8 +3,10 @@
 
 mod config;
 mod cuda;
+mod expert_store;
 mod experts;
 mod fallbacks;
+mod pinned;
 mod queue;
 mod rows;
 mod spans;

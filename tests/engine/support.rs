@@ -119,6 +119,11 @@ pub fn config(pipeline: Pipeline, slots: usize) -> Config {
     config
 }
 
+pub fn with_experts(mut config: Config, change: impl FnOnce(&mut ExpertConfig)) -> Config {
+    change(config.experts.as_mut().unwrap());
+    config
+}
+
 /// Every topology with each reader. Batches are small, so that requests span several.
 pub fn deployments(slots: usize) -> Vec<Config> {
     let pipelines =

@@ -21,6 +21,7 @@ static __thread struct { unsigned x; } blockIdx, threadIdx, blockDim;
 
 enum { SUCCESS = 0, NOT_READY = 600, UNKNOWN = 999 };
 #define DEVICE_TAG (1ull << 62)
+#define MAPPED_TAG (1ull << 61)
 
 typedef struct Range { char *start; size_t len; int on_device, uses; struct Range *next; } Range;
 typedef struct { int pending; } Event;
@@ -90,22 +91,27 @@ static Range *use(const char *start, size_t len, int on_device) {
             range->uses++;
             return range;
         }
-    require(!on_device, "a device access is out of bounds");
     return NULL;
 }
 
 static void *on_device(uint64_t address, size_t len, Range **range) {
-    char *start = (char *)(address ^ DEVICE_TAG);
-    *range = use(start, len, 1);
+    int mapped = (address & MAPPED_TAG) != 0;
+    char *start = (char *)(address ^ (mapped ? MAPPED_TAG : DEVICE_TAG));
+    *range = use(start, len, !mapped);
+    require(*range != NULL, "a device access is out of bounds");
     return start;
 }
 
 static void run(Op *op) {
     if (op->kind == COPY) memcpy(op->to, op->from, op->len);
     if (op->kind == FILL) memset(op->to, op->byte, op->len);
-    if (op->kind == LAUNCH)
-        for (blockDim.x = op->threads, blockIdx.x = 0; blockIdx.x < op->blocks; blockIdx.x++)
-            for (threadIdx.x = 0; threadIdx.x < op->threads; threadIdx.x++) expand_rows(op->arguments);
+    if (op->kind != LAUNCH) return;
+    for (blockDim.x = op->threads, blockIdx.x = 0; blockIdx.x < op->blocks; blockIdx.x++) {
+        ExpandArguments a = op->arguments;
+        const char *row_end = (const char *)a.staged + (a.index[blockIdx.x] + 1ull) * a.row_bytes;
+        require(a.index[blockIdx.x] == BLANK_ROW || row_end <= op->ranges[0]->start + op->ranges[0]->len, "a row is out of bounds");
+        for (threadIdx.x = 0; threadIdx.x < op->threads; threadIdx.x++) expand_rows(a);
+    }
 }
 
 static void *serve(void *argument) {
@@ -179,6 +185,7 @@ int cuMemFree_v2(uint64_t address) {
 }
 
 int cuMemHostRegister_v2(char *start, size_t len, unsigned flags) { (void)flags; IN_CONTEXT; add_range(start, len, 0); return SUCCESS; }
+int cuMemHostGetDevicePointer_v2(uint64_t *address, char *start, unsigned flags) { (void)flags; IN_CONTEXT; *address = (uint64_t)start ^ MAPPED_TAG; return SUCCESS; }
 int cuMemHostUnregister(char *start) { IN_CONTEXT; remove_range(start, 0); return destroyed("pin"); }
 
 int cuMemsetD8Async(uint64_t address, unsigned char byte, size_t len, Stream *stream) {
@@ -212,7 +219,7 @@ int cuLaunchKernel(void *kernel, unsigned blocks, unsigned grid_y, unsigned grid
     require((uint64_t)a->index % 4 == 0 && ((uint64_t)a->out | a->stride) % a->value_bytes == 0, "a misaligned access");
     size_t out_len = (blocks / a->heads - 1) * a->stride + (size_t)a->heads * a->width * a->value_bytes;
     size_t values_len = a->codec == CODEC_FP8_BLOCKS ? 131072 : a->codec == CODEC_FP8 ? 512 : 0;
-    a->staged = on_device((uint64_t)a->staged, (uint64_t)a->index - (uint64_t)a->staged, &op.ranges[0]);
+    a->staged = on_device((uint64_t)a->staged, 0, &op.ranges[0]);
     a->index = on_device((uint64_t)a->index, 4 * (size_t)blocks, &op.ranges[1]);
     a->values = on_device((uint64_t)a->values, values_len, &op.ranges[2]);
     a->out = on_device((uint64_t)a->out, out_len, &op.ranges[3]);

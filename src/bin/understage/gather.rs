@@ -3,11 +3,11 @@
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
-use understage::{Buffer, Checkpoint, Dtype, Engine, Gather, Sequence, Table};
+use understage::{Backend, Buffer, Checkpoint, Dtype, Engine, Gather, Sequence, Table};
 
 use crate::output::{Output, npy_header};
 use crate::timing::{Stopwatch, Timing};
@@ -29,6 +29,9 @@ pub struct Arguments {
     /// The form of the values; raw is the stored bytes
     #[arg(long, default_value = "bf16")]
     dtype: DtypeName,
+    /// Where the rows come from: disk, or pinned to read the tables into memory first
+    #[arg(long, value_name = "NAME")]
+    backend: Option<Backend>,
     /// Write [token][table][head][value], bare and little-endian, or for NumPy if it ends in .npy
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -57,6 +60,7 @@ impl DtypeName {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let mut config = arguments.serving.config()?;
     config.experts = None;
+    config.backend = arguments.backend.unwrap_or(config.backend);
     let checkpoint = Checkpoint::open(&arguments.checkpoint)?;
     let Some(table) = checkpoint.tables().first() else {
         bail!(
@@ -72,7 +76,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         .map(|path| input::read(path, |text| mask_for(&tokens, text)))
         .transpose()?;
 
+    let opening = Instant::now();
     let engine = serving::open(&checkpoint, &config)?;
+    let open_seconds = opening.elapsed().as_secs_f64();
     let mut output = arguments
         .out
         .as_deref()
@@ -87,7 +93,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
     let (count, seconds, p50, p99) =
         (tokens.len(), timing.seconds, timing.percentile_us(50), timing.percentile_us(99));
-    let figures = json!({ "tokens": count, "seconds": seconds, "p50_us": p50, "p99_us": p99 });
+    let figures = json!({ "tokens": count, "seconds": seconds, "p50_us": p50, "p99_us": p99, "open_seconds": open_seconds });
     let summary = format!("{count} tokens in {seconds:.3} s; each request p50 {p50:.0} us, p99 {p99:.0} us");
     arguments.serving.report(&engine, figures, &summary)
 }

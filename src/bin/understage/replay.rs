@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use understage::{Acquire, Buffer, Checkpoint, Engine, ExpertBank, ExpertConfig, Policy};
+use understage::{
+    Acquire, Buffer, Checkpoint, Engine, ExpertBank, ExpertConfig, Lease, Policy, Priority, Sharing,
+};
 
 use crate::input::{self, Trace, TraceHeader};
 use crate::output::Output;
@@ -24,9 +26,18 @@ pub struct Arguments {
     /// A ceiling on slots and staging together
     #[arg(long, value_name = "M", required_unless_present = "config")]
     cache_mib: Option<u64>,
-    /// Who is evicted: lru
+    /// Who is evicted: forecast or lru
     #[arg(long, value_name = "NAME")]
     policy: Option<Policy>,
+    /// Whose the slots are: layer, or pool to share them among the layers
+    #[arg(long, value_name = "NAME")]
+    sharing: Option<Sharing>,
+    /// Host memory that keeps experts for a GPU's slots
+    #[arg(long, value_name = "M")]
+    host_cache_mib: Option<u64>,
+    /// Serve the first N steps as one prefill, in waves; --out gets each layer's experts once
+    #[arg(long, value_name = "N", default_value = "0")]
+    prefill: usize,
     /// Write, for every id in the trace, that expert's planes as read back from its slot
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -46,6 +57,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     experts.slots = arguments.slots.unwrap_or(experts.slots);
     experts.cache_mib = arguments.cache_mib.unwrap_or(experts.cache_mib);
     experts.policy = arguments.policy.unwrap_or(experts.policy);
+    experts.sharing = arguments.sharing.unwrap_or(experts.sharing);
+    experts.host_cache_mib = arguments.host_cache_mib.unwrap_or(experts.host_cache_mib);
     config.experts = Some(experts);
 
     let checkpoint = Checkpoint::open(&arguments.checkpoint)?;
@@ -61,15 +74,23 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let engine = serving::open(&checkpoint, &config)?;
     let inputs = [arguments.checkpoint.as_path(), &arguments.trace];
     let mut output = arguments.out.as_deref().map(|path| Output::create(path, &inputs)).transpose()?;
-    let timing = drive(&engine, trace.acquires(), |_, _, planes| match &mut output {
+    let mut write = |_: &ExpertBank, _, planes: &[Buffer]| match &mut output {
         Some(output) => planes.iter().try_for_each(|plane| output.write_buffer(plane, plane.len())),
         None => Ok(()),
-    })?;
+    };
+    let (layers, mut acquires) = (trace.header.layers, trace.acquires());
+    let mut prompt = vec![Vec::new(); layers];
+    acquires
+        .by_ref()
+        .take(arguments.prefill.saturating_mul(layers))
+        .for_each(|(index, ids)| prompt[index].extend(ids));
+    let seconds =
+        prefill(&engine, &prompt, &mut write)?.seconds + drive(&engine, acquires, &mut write)?.seconds;
     output.map_or(Ok(()), Output::commit)?;
 
-    let (requests, misses, seconds) =
-        (engine.stats().expert_requests, engine.stats().expert_misses, timing.seconds);
-    let figures = json!({ "requests": requests, "misses": misses, "seconds": seconds });
+    let stats = engine.stats();
+    let (requests, misses) = (stats.expert_requests, stats.expert_misses);
+    let figures = json!({ "requests": requests, "misses": misses, "experts_read": stats.experts_read, "seconds": seconds });
     arguments.serving.report(
         &engine,
         figures,
@@ -95,20 +116,43 @@ fn trace_for(banks: &[ExpertBank], text: &str) -> Result<Trace> {
     Ok(trace)
 }
 
-/// Acquires and releases in order. `consume` gets each id's bank, the id, and its slot's planes.
+/// Gets each id's bank, the id, and its slot's planes.
+pub trait Consumer: FnMut(&ExpertBank, u32, &[Buffer]) -> Result<()> {}
+
+impl<T: FnMut(&ExpertBank, u32, &[Buffer]) -> Result<()>> Consumer for T {}
+
+/// Acquires and releases in order.
 pub fn drive<'a>(
     engine: &Engine,
     acquires: impl ExactSizeIterator<Item = (usize, &'a [u32])>,
-    mut consume: impl FnMut(&ExpertBank, u32, &[Buffer]) -> Result<()>,
+    mut consume: impl Consumer,
 ) -> Result<Timing> {
     let mut stopwatch = Stopwatch::start();
     for (index, ids) in terminal::progress(acquires.len() as u64, "layers").wrap_iter(acquires) {
         terminal::check_interrupt()?;
         let bank = &engine.checkpoint().expert_banks()[index];
         let lease = stopwatch.time(|| engine.acquire(&Acquire::new(bank.layer(), ids)))?;
-        for (&id, &slot) in ids.iter().zip(lease.slots()) {
-            consume(bank, id, lease.planes(slot).context("a lease lacks one of its own slots")?)?;
+        read_back(bank, &lease, &mut consume)?;
+    }
+    Ok(stopwatch.stop())
+}
+
+/// `prompt` has each layer's ids for all its tokens.
+fn prefill(engine: &Engine, prompt: &[Vec<u32>], mut consume: impl Consumer) -> Result<Timing> {
+    let mut stopwatch = Stopwatch::start();
+    let layers = engine.checkpoint().expert_banks().iter().zip(prompt).filter(|(_, ids)| !ids.is_empty());
+    for (bank, ids) in terminal::progress(prompt.len() as u64, "layers").wrap_iter(layers) {
+        let mut waves = engine.waves(&Acquire::new(bank.layer(), ids).priority(Priority::Prefill))?;
+        while let Some(lease) = stopwatch.time(|| waves.next()) {
+            terminal::check_interrupt()?;
+            read_back(bank, &lease?, &mut consume)?;
         }
     }
     Ok(stopwatch.stop())
+}
+
+fn read_back(bank: &ExpertBank, lease: &Lease, consume: &mut impl Consumer) -> Result<()> {
+    lease.ids().iter().zip(lease.slots()).try_for_each(|(&id, &slot)| {
+        consume(bank, id, lease.planes(slot).context("a lease lacks one of its own slots")?)
+    })
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
-use understage::{Checkpoint, Config, Device, Engine, Pipeline};
+use understage::{Checkpoint, Config, Device, Engine, OpenOptions, Pipeline};
 
 use crate::terminal;
 
@@ -50,6 +50,7 @@ impl Options {
         figures["engine"] = json!({
             "pipeline": info.pipeline,
             "device": info.device.to_string(),
+            "backend": info.backend.to_string(),
             "reader": info.reader.to_string(),
             "direct_io": info.direct_io,
             "alignment": info.alignment,
@@ -64,7 +65,11 @@ impl Options {
 }
 
 pub fn open(checkpoint: &Checkpoint, config: &Config) -> understage::Result<Engine> {
-    let engine = Engine::open(checkpoint, config)?;
+    let mut bar = None;
+    let mut report =
+        |done, total| bar.get_or_insert_with(|| terminal::progress(total, "bytes")).set_position(done);
+    let engine = Engine::open_with(checkpoint, config, OpenOptions::new().progress(&mut report))?;
+    drop(bar);
     engine.info().warnings.iter().for_each(|warning| terminal::complain("warning", warning));
     Ok(engine)
 }

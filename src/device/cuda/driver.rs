@@ -55,6 +55,7 @@ driver_calls! {
     cuMemFree_v2(CUdeviceptr);
     cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
     cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+    cuMemHostGetDevicePointer_v2(*mut CUdeviceptr, *mut c_void, c_uint);
     cuMemHostUnregister(*mut c_void);
     cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
     cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);

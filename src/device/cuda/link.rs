@@ -103,9 +103,9 @@ impl<T: Cargo> CudaLink<T> {
         // SAFETY: the cargo owns both ends of each copy, and the caller keeps it.
         unsafe {
             match cargo.transfer() {
-                Transfer::Planes { staging, reads, slot } => {
-                    for (read, plane) in reads.iter().zip(slot) {
-                        copy(&self.gpu, &staging.host()[read.staged_at..][..plane.len()], plane, stream)?;
+                Transfer::Planes { staging, staged_at, slot } => {
+                    for (&at, plane) in staged_at.iter().zip(slot) {
+                        copy(&self.gpu, &staging.host()[at..][..plane.len()], plane, stream)?;
                     }
                 }
                 Transfer::Rows(rows) => self.expand(rows, stream)?,
@@ -120,7 +120,7 @@ impl<T: Cargo> CudaLink<T> {
         let (table, raw) = (&self.tables[rows.table], rows.dtype == Dtype::Raw);
         let outputs = rows.tile.lines() * rows.heads;
         let mut arguments = ExpandArguments {
-            staged: rows.mirror.address() as u64,
+            staged: rows.pinned_rows.and_then(Buffer::mapped_address).unwrap_or(rows.mirror.address()) as u64,
             index: (rows.mirror.address() + rows.index_at) as u64,
             values: table.values.address() as u64,
             out: rows.tile.address() as u64,
@@ -183,8 +183,12 @@ impl<T: Cargo> CudaLink<T> {
 }
 
 impl<T: Cargo> Link<T> for CudaLink<T> {
+    fn has_room(&self) -> bool {
+        !self.idle.is_empty()
+    }
+
     fn start(&mut self, mut cargo: T) {
-        let event = self.idle.pop().expect("the link has an event for every transfer");
+        let event = self.idle.pop().expect("the link has room");
         // SAFETY: the cargo is kept in `flying` until its event fires, or `finish` drains the stream.
         match unsafe { self.enqueue(&mut cargo, &event) } {
             Ok(()) => self.flying.push((event, cargo)),
@@ -192,9 +196,10 @@ impl<T: Cargo> Link<T> for CudaLink<T> {
         }
     }
 
-    fn reap(&mut self, ended: &mut Vec<(T, Result<()>)>) {
+    fn advance(&mut self, ended: &mut Vec<(T, Result<()>)>) -> bool {
         self.poll();
         ended.append(&mut self.ended);
+        !ended.is_empty()
     }
 
     fn close(&mut self) -> Result<()> {

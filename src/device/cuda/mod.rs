@@ -13,10 +13,11 @@ use driver::{Driver, call};
 pub(super) use link::CudaLink;
 
 use crate::error::{Result, ensure, error};
-use crate::memory::{Buffer, DeviceMemory, Pages};
+use crate::memory::{Buffer, DeviceMemory, HostPin, Pages};
 
 const PTX: &str = include_str!("expand_rows.ptx");
 const STREAM_NON_BLOCKING: u32 = 1;
+const REGISTER_DEVICE_MAP: u32 = 2;
 
 /// A stream of ours. They are separate so that a decode step does not queue behind bulk copies.
 #[derive(Clone, Copy)]
@@ -145,14 +146,15 @@ impl Gpu {
     }
 
     /// Page-locks `pages` until the result is dropped, which must happen before they are unmapped.
-    pub fn pin(self: &Arc<Self>, pages: &Pages) -> Result<Box<dyn Send + Sync>> {
-        let (_current, address) = (self.enter()?, pages.address());
+    pub fn pin(self: &Arc<Self>, pages: &Pages) -> Result<Box<dyn HostPin>> {
+        let (_current, start) = (self.enter()?, with_exposed_provenance_mut(pages.address()));
         // SAFETY: the context is current, and the range is mapped.
-        unsafe {
-            call!(self.driver, cuMemHostRegister_v2(with_exposed_provenance_mut(address), pages.len(), 0))
-        }
-        .map_err(|cause| error!(Device, "cannot pin {} bytes of staging: {cause}", pages.len()))?;
-        Ok(Box::new(Pin { gpu: self.clone(), address }))
+        unsafe { call!(self.driver, cuMemHostRegister_v2(start, pages.len(), REGISTER_DEVICE_MAP)) }
+            .map_err(|cause| error!(Device, "cannot pin {} bytes of host memory: {cause}", pages.len()))?;
+        let mut pin = Pin { gpu: self.clone(), address: pages.address(), mapped: 0 };
+        // SAFETY: the range has just been registered, and the output is our field.
+        unsafe { call!(self.driver, cuMemHostGetDevicePointer_v2(&mut pin.mapped, start, 0))? };
+        Ok(Box::new(pin))
     }
 }
 
@@ -176,6 +178,13 @@ impl Drop for Gpu {
 struct Pin {
     gpu: Arc<Gpu>,
     address: usize,
+    mapped: u64,
+}
+
+impl HostPin for Pin {
+    fn mapped_address(&self) -> usize {
+        self.mapped as usize
+    }
 }
 
 impl Drop for Pin {

@@ -1,0 +1,84 @@
+//! What a host may learn before it opens an engine, and hand over when it does.
+
+use std::fmt;
+
+use crate::error::Error;
+use crate::memory::Buffer;
+use crate::request::CancelToken;
+
+/// What an engine would allocate. See [`Engine::plan`](crate::Engine::plan).
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct MemoryPlan {
+    /// Host bytes by purpose. The purposes are for people, and may change.
+    pub host: Vec<(&'static str, u64)>,
+    /// The same on a GPU.
+    pub device: Vec<(&'static str, u64)>,
+    /// The most host bytes that a plan may have on this machine now, if that is known.
+    pub usable_host_bytes: Option<u64>,
+    /// Why the plan is over a budget or over that limit, if it is.
+    pub refusal: Option<Error>,
+    /// The arrays of expert slots.
+    pub slot_arrays: Vec<SlotArray>,
+}
+
+/// One plane of all the slots of a layer or of a pool. Slot `s` starts `s` times the plane's bytes
+/// into it, so it is a tensor that `ggml_mul_mat_id` or a grouped GEMM can read as it is.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SlotArray {
+    /// The layers whose experts go here, ascending.
+    pub layers: Vec<u32>,
+    /// Whether those are [chunk experts](crate::Checkpoint::chunk_banks).
+    pub chunk_experts: bool,
+    /// An index into [`ExpertBank::planes`](crate::ExpertBank::planes).
+    pub plane: usize,
+    /// Slot ids are below this.
+    pub slots: usize,
+    /// The array's length.
+    pub bytes: usize,
+    /// Where it starts on the engine's device, for as long as the engine is open. It is 0 in a plan.
+    pub address: usize,
+}
+
+/// The parts of opening an engine that a configuration file cannot express.
+#[derive(Default)]
+#[must_use]
+pub struct OpenOptions<'a> {
+    pub(super) cancel: Option<&'a CancelToken>,
+    pub(super) progress: Option<&'a mut dyn FnMut(u64, u64)>,
+    pub(super) slot_memory: Option<Vec<Buffer>>,
+}
+
+impl<'a> OpenOptions<'a> {
+    /// What [`Engine::open`](crate::Engine::open) uses.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Gives up reading tables into memory when `token` is cancelled.
+    pub fn cancel_on(mut self, token: &'a CancelToken) -> Self {
+        self.cancel = Some(token);
+        self
+    }
+
+    /// Is told, on the opening thread, how many bytes of tables have been read into memory, and how
+    /// many there are in all.
+    pub fn progress(mut self, report: &'a mut dyn FnMut(u64, u64)) -> Self {
+        self.progress = Some(report);
+        self
+    }
+
+    /// Puts the expert slots in the host's memory: a buffer on the engine's device for each of
+    /// [`MemoryPlan::slot_arrays`], in that order. They still count towards `experts.cache_mib`.
+    pub fn slot_memory(mut self, arrays: Vec<Buffer>) -> Self {
+        self.slot_memory = Some(arrays);
+        self
+    }
+}
+
+impl fmt::Debug for OpenOptions<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("OpenOptions").field("slot_memory", &self.slot_memory).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,128 @@
+//! Sizes everything that an engine will allocate, before any of it is.
+
+mod experts;
+mod rows;
+
+pub(super) use experts::{ExpertPlan, SLOT_ARRAY_ALIGNMENT};
+pub(super) use rows::RowPlan;
+
+use super::{MemoryPlan, SlotArray};
+use crate::actor::Workspace;
+use crate::checkpoint::{Checkpoint, ExpertBank, Table};
+use crate::config::{Backend, Config, Device, Role};
+use crate::error::Result;
+use crate::io::Alignment;
+use crate::memory::available::available_host_memory;
+use crate::memory::budget::{Ledger, Limit};
+use crate::policy::Forecast;
+
+/// What small planes may take when no `memory.host_budget` says how much there is to spend.
+const UNBUDGETED_PLANE_BYTES: u64 = 64 << 20;
+
+/// The part of a checkpoint that a configuration serves.
+#[derive(Clone, Copy)]
+pub(super) struct Served<'a> {
+    pub tables: &'a [Table],
+    /// The routed banks, then the chunk banks.
+    pub banks: &'a [ExpertBank],
+    routed: usize,
+}
+
+impl<'a> Served<'a> {
+    pub fn new(checkpoint: &'a Checkpoint, config: &Config) -> Self {
+        Self {
+            tables: if config.rows.enabled { checkpoint.tables() } else { &[] },
+            banks: if config.experts.is_some() { checkpoint.banks() } else { &[] },
+            routed: checkpoint.expert_banks().len(),
+        }
+    }
+
+    pub fn files(self) -> impl Iterator<Item = usize> {
+        let planes = self.tables.iter().flat_map(|table| &table.planes);
+        let shards = planes.flat_map(|plane| &plane.shards).map(|(_, extent)| extent);
+        let experts = self.banks.iter().flat_map(ExpertBank::planes).flat_map(|plane| plane.extents());
+        shards.chain(experts).map(|extent| extent.file)
+    }
+}
+
+pub(super) struct Plan {
+    pub rows: RowPlan,
+    pub experts: ExpertPlan,
+    pub host: Ledger,
+    pub device: Ledger,
+    /// The share of the machine's memory that may be used, if it is known.
+    available: Option<Limit>,
+}
+
+impl Plan {
+    /// Slots in the host engine's own memory are in neither ledger.
+    pub fn new(served: Served<'_>, config: &Config, alignment: Alignment, own_slots: bool) -> Result<Self> {
+        let tables = served.tables;
+        let mut rows = RowPlan::new(tables, config, alignment)?;
+        let experts = match &config.experts {
+            Some(experts) if !served.banks.is_empty() => {
+                ExpertPlan::new(served.banks, served.routed, experts, alignment)?
+            }
+            _ => ExpertPlan::default(),
+        };
+
+        let (mut host, mut device) = (Ledger::default(), Ledger::default());
+        let row_staging = rows.batches.iter().map(|batch| batch.staging_bytes).sum();
+        let reads = config.pipeline.queues().reads * config.pipeline.replicas(Role::Reader);
+        host.add("row staging", row_staging);
+        host.add("row lists", rows.batches.iter().map(|batch| batch.rows * Workspace::BYTES_PER_ROW).sum());
+        host.add("reads in flight", reads * rows.sector_buffer_bytes);
+        host.add("expert staging", experts.loads * experts.load_bytes);
+        host.add("expert host cache", experts.cached * experts.load_bytes);
+        host.add("routing history", experts.forecast.as_deref().map_or(0, Forecast::bytes));
+        let slot_bytes = if own_slots { experts.slot_bytes } else { 0 };
+        if config.device == Device::Host {
+            host.add("expert slots", slot_bytes);
+        } else {
+            device.add("expert slots", slot_bytes);
+            device.add("row staging", row_staging);
+            device.add(
+                "decoding tables",
+                tables.iter().map(|table| size_of_val(table.codec.value_table())).sum(),
+            );
+        }
+
+        let available = available_host_memory().map(Limit::share_of);
+        let budget = config.memory.host_budget.unwrap_or(host.total().saturating_add(UNBUDGETED_PLANE_BYTES));
+        let limit = available.as_ref().map_or(budget, |available| available.bytes.min(budget));
+        rows.hold_small_planes(tables, limit.saturating_sub(host.total()) as usize, alignment);
+        let held = if config.backend == Backend::Pinned { "pinned tables" } else { "resident scales" };
+        host.add(held, rows.fills(tables).map(|(_, bytes)| bytes).fold(0, usize::saturating_add));
+        let scratch = rows.fills(tables).map(|(fill, bytes)| fill.scratch_bytes(bytes, alignment)).max();
+        host.add("fill buffers", scratch.unwrap_or(0));
+        Ok(Self { rows, experts, host, device, available })
+    }
+
+    /// Everything but the GPU's free memory, which is known only once it has been opened.
+    pub fn admit(&self, config: &Config) -> Result<()> {
+        self.host.admit("host", Limit::named("memory.host_budget", config.memory.host_budget).as_ref())?;
+        self.host.admit("host", self.available.as_ref())?;
+        self.device
+            .admit("device", Limit::named("memory.device_budget", config.memory.device_budget).as_ref())
+    }
+
+    pub fn describe(&self, served: Served<'_>, config: &Config) -> MemoryPlan {
+        let arrays = self.experts.groups.iter().flat_map(|group| {
+            group.array_bytes(served.banks).enumerate().map(|(plane, bytes)| SlotArray {
+                layers: group.banks.iter().map(|&bank| served.banks[bank].layer()).collect(),
+                chunk_experts: group.banks[0] >= served.routed,
+                plane,
+                slots: group.slots(),
+                bytes,
+                address: 0,
+            })
+        });
+        MemoryPlan {
+            host: self.host.items().to_vec(),
+            device: self.device.items().to_vec(),
+            usable_host_bytes: self.available.as_ref().map(|limit| limit.bytes),
+            refusal: self.admit(config).err(),
+            slot_arrays: arrays.collect(),
+        }
+    }
+}
