@@ -72,7 +72,9 @@ mod synth;
 #[cfg(test)]
 mod vectors;
 
-pub use checkpoint::{Checkpoint, ExpertBank, Plane, Table};
+pub use checkpoint::{
+    Checkpoint, ExpertBank, ExternalTensor, Plane, RawBank, RawCheckpoint, RawPlane, RawTable, Table,
+};
 pub use codec::{DecoderKind, Dtype};
 pub use config::{
     Config, Device, DirectIo, ExpertConfig, IoConfig, MemoryConfig, Pipeline, Policy, ReaderKind, RowConfig,

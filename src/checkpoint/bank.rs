@@ -1,9 +1,11 @@
 //! One layer's routed experts: planes and extents.
 
-use super::Extent;
-use crate::error::{Result, ensure};
+use std::fmt::Display;
 
-const MAX_EXPERTS: u64 = 1 << 20;
+use super::{Extent, SourceFile};
+use crate::error::{Error, Result};
+
+pub(super) const MAX_EXPERTS: u64 = 1 << 20;
 
 /// The routed experts of one layer.
 #[derive(Debug)]
@@ -11,48 +13,70 @@ pub struct ExpertBank {
     layer: u32,
     experts: u32,
     top_k: Option<u32>,
+    /// In a chunk bank, how many routed experts share each of these.
+    group: Option<u32>,
     planes: Vec<Plane>,
 }
 
-/// One projection of a bank. Each expert has an equal, contiguous slice of its tensor.
+/// One projection of a bank, or one of its scales. It has the same size for every expert.
 #[derive(Debug)]
 pub struct Plane {
-    pub(super) name: &'static str,
+    pub(super) name: String,
     pub(super) encoding: String,
-    pub(super) shape: [u64; 2],
+    pub(super) shape: Vec<u64>,
     pub(super) experts: u64,
     pub(super) bytes: usize,
-    pub(super) extent: Extent,
+    /// One that holds all experts end to end, or one for each.
+    pub(super) extents: Vec<Extent>,
 }
 
 impl ExpertBank {
-    /// `planes` is not empty, and `origin` names the checkpoint in errors.
+    /// `planes` is not empty.
     pub(super) fn new(
         layer: u32,
         top_k: Option<u32>,
         planes: Vec<Plane>,
-        origin: &std::path::Path,
+        files: &[SourceFile],
     ) -> Result<Self> {
-        let (first, origin) = (&planes[0], origin.display());
-        ensure!(
-            first.experts <= MAX_EXPERTS,
-            Checkpoint,
-            "{origin}: tensor {} has {} experts, expected at most {MAX_EXPERTS}",
-            first.tensor(),
-            first.experts
-        );
-        for plane in &planes {
-            ensure!(
-                plane.experts == first.experts,
-                Checkpoint,
-                "{origin}: tensor {} has {} experts, expected {} as in {}",
-                plane.tensor(),
-                plane.experts,
-                first.experts,
-                first.tensor()
+        let first = &planes[0];
+        if first.experts > MAX_EXPERTS {
+            let fault = format_args!("has {} experts, expected at most {MAX_EXPERTS}", first.experts);
+            return Err(first.invalid(files, fault));
+        }
+        if let Some(odd) = planes.iter().find(|plane| plane.experts != first.experts) {
+            let (actual, expected, model) = (odd.experts, first.experts, first.tensor());
+            return Err(
+                odd.invalid(files, format_args!("has {actual} experts, expected {expected} as in {model}"))
             );
         }
-        Ok(Self { layer, experts: first.experts as u32, top_k: top_k.filter(|&k| k > 0), planes })
+        let experts = first.experts as u32;
+        let top_k = top_k.filter(|&k| k > 0).map(|k| k.min(experts));
+        Ok(Self { layer, experts, top_k, group: None, planes })
+    }
+
+    /// Makes this the chunk bank of its layer. `group` is what the checkpoint states, if it does.
+    pub(super) fn into_chunks(
+        mut self,
+        routed: &[Self],
+        group: Option<u32>,
+        files: &[SourceFile],
+    ) -> Result<Self> {
+        let (first, chunks) = (&self.planes[0], self.experts);
+        let Ok(index) = routed.binary_search_by_key(&self.layer, Self::layer) else {
+            return Err(first.invalid(files, "holds chunk experts, expected routed experts in its layer too"));
+        };
+        let experts = routed[index].experts;
+        let group = group.unwrap_or((experts / chunks).max(1));
+        if chunks.checked_mul(group) != Some(experts) {
+            return Err(first.invalid(
+                files,
+                format_args!(
+                    "has {chunks} chunk experts, expected one for every {group} of the {experts} routed ones"
+                ),
+            ));
+        }
+        self.group = Some(group);
+        Ok(self)
     }
 
     /// The model's number for the layer, from 0. Dense layers leave gaps.
@@ -70,7 +94,13 @@ impl ExpertBank {
         self.top_k
     }
 
-    /// An expert's planes, in the order gate, up, down.
+    /// The id in this bank that serves a routed id. In a chunk bank it is the id of the expert's
+    /// group, computed in f32 as the model does. In any other it is `id` itself.
+    pub fn lookup_id(&self, id: u32) -> u32 {
+        self.group.map_or(id, |group| (id as f32 * (1.0 / group as f32)) as u32)
+    }
+
+    /// An expert's planes, in the order gate, up, down, each followed by its scales.
     pub fn planes(&self) -> &[Plane] {
         &self.planes
     }
@@ -82,14 +112,15 @@ impl ExpertBank {
 }
 
 impl Plane {
-    /// `gate`, `up`, `down`, or `gate_up` where the gate's rows and then the up rows are fused.
+    /// `gate`, `up`, `down`, or `gate_up` where the checkpoint fuses those two. A scale's name adds
+    /// a suffix such as `_scale`, `_scale_2` or `_input_scale` to its projection's.
     pub fn name(&self) -> &str {
-        self.name
+        &self.name
     }
 
-    /// The tensor's name in the checkpoint.
+    /// The tensor's name in the checkpoint: expert 0's, if each has its own.
     pub fn tensor(&self) -> &str {
-        &self.extent.tensor
+        &self.extents[0].tensor
     }
 
     /// The stored type as its format names it, such as `IQ2_XXS` or `BF16`.
@@ -109,10 +140,17 @@ impl Plane {
 
     /// The tensor that holds an expert's plane, and the plane's offset in that tensor's file.
     pub(crate) fn locate(&self, expert: u32) -> (&Extent, u64) {
-        (&self.extent, self.extent.offset + u64::from(expert) * self.bytes as u64)
+        match &self.extents[..] {
+            [all] => (all, all.offset + u64::from(expert) * self.bytes as u64),
+            each => (&each[expert as usize], each[expert as usize].offset),
+        }
     }
 
     pub(crate) fn extents(&self) -> &[Extent] {
-        std::slice::from_ref(&self.extent)
+        &self.extents
+    }
+
+    pub(super) fn invalid(&self, files: &[SourceFile], fault: impl Display) -> Error {
+        files[self.extents[0].file].invalid(format_args!("tensor {} {fault}", self.tensor()))
     }
 }

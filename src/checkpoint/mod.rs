@@ -3,24 +3,34 @@
 
 mod bank;
 mod deepseek;
+mod evidence;
+mod experts;
 mod folder;
-pub(crate) mod gguf;
-mod gguf_experts;
-mod granite;
+mod gguf;
 pub(crate) mod qwen;
-mod safetensors;
+mod raw;
 mod source;
 mod table;
 
+use std::fmt;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 pub use bank::{ExpertBank, Plane};
+pub use raw::{RawBank, RawCheckpoint, RawPlane, RawTable};
 pub(crate) use source::{Extent, SourceFile};
 pub(crate) use table::RowPlane;
 pub use table::Table;
 
 use crate::error::{Result, ensure};
+
+const MAX_TABLES: usize = 64;
+const MAX_HEADS_PER_ORDER: u64 = 256;
+const MAX_HEAD_ROWS: u64 = 1 << 44;
+const MAX_WIDTH: u64 = 1 << 20;
+/// Within this, no sum of sizes overflows.
+const MAX_SERVED_BYTES: u128 = 1 << 60;
 
 /// The tables and routed experts of a model's files. Cloning is cheap.
 #[derive(Debug, Clone)]
@@ -31,6 +41,8 @@ struct Contents {
     family: String,
     files: Vec<SourceFile>,
     tables: Vec<Table>,
+    /// Whole, and each once: tables may share a tensor, or leave its last rows unused.
+    table_tensors: Vec<Extent>,
     /// The routed banks, then the last `chunk_banks` of them.
     banks: Vec<ExpertBank>,
     chunk_banks: usize,
@@ -38,21 +50,68 @@ struct Contents {
     requires_direct_io: bool,
 }
 
+/// A tensor that is served from its file, and that the host must not load, map or prefetch.
+#[derive(Debug, Clone, Copy)]
+pub struct ExternalTensor<'a> {
+    extent: &'a Extent,
+    path: &'a Path,
+}
+
+impl<'a> ExternalTensor<'a> {
+    /// Its name in the checkpoint.
+    pub fn name(&self) -> &'a str {
+        &self.extent.tensor
+    }
+
+    /// The file that holds it, with links left unresolved.
+    pub fn path(&self) -> &'a Path {
+        self.path
+    }
+
+    /// Its bytes, counted from the start of that file.
+    pub fn range(&self) -> Range<u64> {
+        self.extent.offset..self.extent.offset + self.extent.len
+    }
+}
+
 impl Checkpoint {
     /// Reads and checks the headers of a Hugging Face folder, a GGUF file, or the first file of a
     /// split GGUF. Files are opened read-only, and no table or expert is read.
+    ///
+    /// For any other format, see [`RawCheckpoint`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let contents = if path.is_dir() { open_folder(path)? } else { open_gguf(path)? };
+        Self::new(contents, path.display())
+    }
+
+    fn new(contents: Contents, origin: impl fmt::Display) -> Result<Self> {
         ensure!(
             !contents.tables.is_empty() || !contents.banks.is_empty(),
             Checkpoint,
-            "{}: this {} checkpoint has no n-gram table and no routed experts in a form that is served{}",
-            path.display(),
+            "{origin}: this {} checkpoint has no n-gram table and no routed experts in a form that is served{}",
             contents.family,
             contents.notes.iter().map(|note| format!("; {note}")).collect::<String>()
         );
+        let bytes: u128 = contents.served_tensors().map(|extent| u128::from(extent.len)).sum();
+        ensure!(
+            bytes <= MAX_SERVED_BYTES,
+            Checkpoint,
+            "{origin}: its tables and experts have {bytes} bytes, expected at most {MAX_SERVED_BYTES}"
+        );
         Ok(Self(Arc::new(contents)))
+    }
+
+    /// Refuses if a file's device, inode, size, mtime, ctime or header has changed since the
+    /// checkpoint was opened. This detects accidents, and does not authenticate contents.
+    pub fn verify(&self) -> Result<()> {
+        self.files().iter().try_for_each(|source| source.verify(&source.reopen_buffered()?))
+    }
+
+    /// Every tensor that is served, which an engine's own loader must skip: the tables' and then
+    /// the experts'. Hash constants and a table's one scale are not among them.
+    pub fn external_tensors(&self) -> impl Iterator<Item = ExternalTensor<'_>> {
+        self.0.served_tensors().map(|extent| ExternalTensor { extent, path: &self.0.files[extent.file].path })
     }
 
     /// The `model_type` of config.json, or the `general.architecture` of a GGUF.
@@ -71,6 +130,7 @@ impl Checkpoint {
     }
 
     /// Grovemoe's chunk experts, a second bank in each routed layer, by ascending layer.
+    /// [`ExpertBank::lookup_id`] turns routed ids into theirs.
     pub fn chunk_banks(&self) -> &[ExpertBank] {
         &self.0.banks[self.expert_banks().len()..]
     }
@@ -95,31 +155,68 @@ impl Checkpoint {
     }
 }
 
-fn open_folder(path: &Path) -> Result<Contents> {
-    let mut folder = folder::Folder::open(path)?;
-    let mut contents = Contents { family: folder.model_type().to_owned(), ..Contents::default() };
-    contents.tables = qwen::tables(&mut folder)?;
-    contents.banks = granite::banks(&mut folder)?;
-    if let Some(name) = folder.names().find(|name| name.contains(".experts.")) {
-        contents.notes.push(format!("experts named like {name} are not served"));
+impl Contents {
+    /// Adds a table whose extents are whole tensors that no other table shares.
+    fn add_table(&mut self, table: Table) {
+        let shards = table.planes.iter().flat_map(|plane| &plane.shards);
+        self.table_tensors.extend(shards.map(|(_, extent)| extent.clone()));
+        self.tables.push(table);
     }
-    contents.files = folder.into_files();
+
+    fn served_tensors(&self) -> impl Iterator<Item = &Extent> {
+        self.table_tensors
+            .iter()
+            .chain(self.banks.iter().flat_map(ExpertBank::planes).flat_map(Plane::extents))
+    }
+
+    fn set_banks(&mut self, mut routed: Vec<ExpertBank>, chunks: Vec<ExpertBank>) {
+        self.chunk_banks = chunks.len();
+        routed.extend(chunks);
+        self.banks = routed;
+    }
+}
+
+fn open_folder(path: &Path) -> Result<Contents> {
+    let config = folder::ModelConfig::read(&path.join("config.json"))?;
+    let index = folder::read_index(path)?;
+    let folder = folder::Folder::open(path, config, index.as_deref())?;
+    let mut contents = Contents { family: folder.config.model_type(), ..Contents::default() };
+    qwen::safetensors::add_tables(&folder, &mut contents)?;
+    deepseek::safetensors::add_tables(&folder, &mut contents)?;
+    experts::safetensors::add_banks(&folder, &mut contents)?;
+    contents.files = folder.files;
     Ok(contents)
 }
 
 fn open_gguf(path: &Path) -> Result<Contents> {
     let gguf = gguf::Gguf::open(path)?;
     let mut contents = Contents { family: gguf.architecture.clone(), ..Contents::default() };
-    contents.requires_direct_io = gguf.architecture == deepseek::ARCHITECTURE;
-    contents.tables = deepseek::tables(&gguf)?;
-    contents.banks = gguf_experts::banks(&gguf)?;
-    let is_table = |name: &&String| name.contains("engram_embd") || name.starts_with("per_layer_token_embd");
-    if let Some(name) = gguf.tensors.keys().find(is_table).filter(|_| contents.tables.is_empty()) {
-        contents.notes.push(format!(
-            "table {name} is not served: GGUF tables need the key {}.engram.encoding",
-            deepseek::ARCHITECTURE
-        ));
+    qwen::gguf::add_tables(&gguf, &mut contents)?;
+    deepseek::gguf::add_tables(&gguf, &mut contents)?;
+    experts::gguf::add_banks(&gguf, &mut contents)?;
+    let is_table = |name: &&str| {
+        ["engram_emb", "per_layer_token_embd", "ple_ngram_embd"].iter().any(|part| name.contains(part))
+    };
+    if let Some(name) = gguf.names().find(is_table).filter(|_| contents.tables.is_empty()) {
+        contents
+            .notes
+            .push(format!("table {name} is not served: no keys of a known form say how to hash it"));
     }
     contents.files = gguf.files;
     Ok(contents)
+}
+
+/// The first few of `items`, for a message.
+fn list_some<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
+    const SHOWN: usize = 8;
+    let mut shown: Vec<String> = items.into_iter().take(SHOWN + 1).map(|item| item.to_string()).collect();
+    if let Some(last) = shown.get_mut(SHOWN) {
+        *last = "and more".into();
+    }
+    shown.join(", ")
+}
+
+/// A number as tensor names write it. Rust's parser would also take a sign.
+fn decimal(text: &str) -> Option<u32> {
+    text.starts_with(|first: char| first.is_ascii_digit()).then(|| text.parse().ok())?
 }

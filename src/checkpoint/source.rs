@@ -1,14 +1,15 @@
 //! Opening a checkpoint's files: read-only, regular, and still the ones that were checked.
 
 use std::fmt;
-use std::fs::{File, Metadata, OpenOptions};
+use std::fs::{File, FileType, Metadata, OpenOptions};
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
 
-use crate::error::{Error, Result, ensure, error};
+use super::evidence::{HeaderEvidence, status_changes};
+use crate::error::{Error, Result, error};
 
 /// Where a tensor's bytes lie.
 #[derive(Debug, Clone)]
@@ -27,20 +28,36 @@ pub(crate) struct SourceFile {
     pub path: PathBuf,
     resolved: PathBuf,
     metadata: Metadata,
+    /// `None` for a file whose format we do not know.
+    pub(super) header: Option<HeaderEvidence>,
 }
 
 impl SourceFile {
     pub fn open(path: &Path) -> Result<(Self, File)> {
         let failed = |cause| error!(Io, "cannot open {}: {cause}", path.display());
-        let resolved = path.canonicalize().map_err(failed)?;
+        let resolved = path.canonicalize().map_err(|cause| match path.read_link() {
+            Ok(target) => error!(
+                Checkpoint,
+                "{}: it is a dangling link to {}, expected a file ({cause})",
+                path.display(),
+                target.display()
+            ),
+            Err(_) => failed(cause),
+        })?;
+        // Before, because opening a device can have effects; after, because of what may happen between.
+        require_regular(path, resolved.symlink_metadata().map_err(failed)?.file_type())?;
         let file = open_read_only(&resolved, OFlag::empty()).map_err(failed)?;
         let metadata = file.metadata().map_err(failed)?;
-        ensure!(metadata.is_file(), Checkpoint, "{}: expected a regular file", path.display());
-        Ok((Self { path: path.to_owned(), resolved, metadata }, file))
+        require_regular(path, metadata.file_type())?;
+        Ok((Self { path: path.to_owned(), resolved, metadata, header: None }, file))
     }
 
     /// Opens the file again for its payload. The inner error is the kernel's answer to `flags`.
     pub fn reopen(&self, flags: OFlag) -> Result<io::Result<File>> {
+        let kind = self.resolved.symlink_metadata().map_err(|cause| self.io_error(cause))?.file_type();
+        if !kind.is_file() {
+            return Err(self.changed(&[format!("it changed from a regular file to {}", describe(kind))]));
+        }
         let file = match open_read_only(&self.resolved, flags) {
             Ok(file) => file,
             Err(cause) => return Ok(Err(cause)),
@@ -49,22 +66,31 @@ impl SourceFile {
         Ok(Ok(file))
     }
 
-    /// Refuses a descriptor whose status is not what was recorded. This reads nothing.
+    /// Refuses a descriptor whose status is not what was recorded. This reads nothing, unless to
+    /// say in the refusal whether the header changed too.
     pub fn check_identity(&self, file: &File) -> Result<()> {
         let now = file.metadata().map_err(|cause| self.io_error(cause))?;
-        for ((field, before), (_, after)) in identity(&self.metadata).into_iter().zip(identity(&now)) {
-            if before != after {
-                return Err(self.invalid(format_args!(
-                    "its {field} changed from {before} to {after} since the checkpoint was opened"
-                )));
-            }
+        let mut changes = status_changes(&self.metadata, &now);
+        if changes.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        changes.extend(self.header_changes(file, now.len()).unwrap_or_default());
+        Err(self.changed(&changes))
     }
 
     /// Checks all the change evidence on a descriptor, which may be open for direct I/O.
     pub fn verify(&self, file: &File) -> Result<()> {
-        self.check_identity(file)
+        self.check_identity(file)?;
+        let changes = self.header_changes(file, self.size()).map_err(|cause| self.io_error(cause))?;
+        if changes.is_empty() { Ok(()) } else { Err(self.changed(&changes)) }
+    }
+
+    fn header_changes(&self, file: &File, size: u64) -> io::Result<Vec<String>> {
+        self.header.as_ref().map_or(Ok(Vec::new()), |header| header.changes(self, file, size))
+    }
+
+    fn changed(&self, changes: &[String]) -> Error {
+        self.invalid(format_args!("{} since the checkpoint was opened", changes.join(", and ")))
     }
 
     pub fn reopen_buffered(&self) -> Result<File> {
@@ -77,6 +103,11 @@ impl SourceFile {
 
     pub fn device(&self) -> u64 {
         self.metadata.dev()
+    }
+
+    /// Equal for all the paths that lead to one file.
+    pub(super) fn identity(&self) -> (u64, u64) {
+        (self.metadata.dev(), self.metadata.ino())
     }
 
     pub fn read(&self, file: &File, offset: u64, len: usize) -> Result<Vec<u8>> {
@@ -97,6 +128,16 @@ impl SourceFile {
         Ok(())
     }
 
+    /// Refuses a tensor that ends after a later one starts.
+    pub(super) fn check_apart(&self, (first, end): (&str, u64), (second, start): (&str, u64)) -> Result<()> {
+        if end > start {
+            return Err(self.invalid(format_args!(
+                "tensor {first} ends at byte {end} and overlaps tensor {second}, which starts at {start}"
+            )));
+        }
+        Ok(())
+    }
+
     pub fn invalid(&self, fault: impl fmt::Display) -> Error {
         error!(Checkpoint, "{}: {fault}", self.path.display())
     }
@@ -106,17 +147,25 @@ impl SourceFile {
     }
 }
 
-fn identity(metadata: &Metadata) -> [(&'static str, i128); 4] {
-    let modified = i128::from(metadata.mtime()) * 1_000_000_000 + i128::from(metadata.mtime_nsec());
-    [
-        ("device", metadata.dev().into()),
-        ("inode", metadata.ino().into()),
-        ("size", metadata.len().into()),
-        ("mtime", modified),
-    ]
+fn require_regular(path: &Path, kind: FileType) -> Result<()> {
+    if kind.is_file() {
+        return Ok(());
+    }
+    Err(error!(Checkpoint, "{}: it is {}, expected a regular file", path.display(), describe(kind)))
+}
+
+fn describe(kind: FileType) -> &'static str {
+    match kind {
+        _ if kind.is_symlink() => "a symbolic link",
+        _ if kind.is_dir() => "a folder",
+        _ if kind.is_fifo() => "a pipe",
+        _ if kind.is_socket() => "a socket",
+        _ => "a device",
+    }
 }
 
 fn open_read_only(resolved: &Path, flags: OFlag) -> io::Result<File> {
+    // The standard library adds O_CLOEXEC.
     // O_NONBLOCK keeps a FIFO from hanging the open. It must not stay, or io_uring would refuse
     // reads that have to wait.
     let opening = flags | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;

@@ -1,8 +1,8 @@
-//! A hashed n-gram table: a hash rule, a row codec and extents.
+//! An n-gram table: a hash rule, a row codec and extents.
 
 use super::Extent;
 use crate::codec::{Codec, Dtype};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::hash::{NgramHash, Sequence};
 
 /// One layer's n-gram table.
@@ -55,28 +55,49 @@ impl Table {
         }
     }
 
-    /// How rows are stored: `bf16`, `e4m3` or `e4m3_e8m0_32_row264`.
+    /// How rows are stored, such as `bf16`, `e4m3`, `e4m3_e8m0_32_row264` or a ggml type.
     pub fn encoding(&self) -> &str {
         self.codec.name()
     }
 
-    /// Token ids must be below this.
+    /// Token ids must be below this. It is 0 for a [`RawTable`](crate::RawTable), which has no hash.
     pub fn vocab_size(&self) -> u32 {
         self.hash.vocab_size
     }
 
     /// How many preceding tokens a position's rows depend on.
     pub fn history(&self) -> usize {
-        self.hash.orders()
+        if self.is_hashed() { self.hash.orders() } else { 0 }
     }
 
     /// The row ids of a sequence's new tokens, as `[token][head]`. This reads nothing.
     pub fn row_ids(&self, sequence: &Sequence<'_>) -> Result<Vec<u64>> {
+        ensure!(
+            self.is_hashed(),
+            Request,
+            "the table of layer {} has no hash, so it takes only row ids",
+            self.layer
+        );
         self.hash.row_ids(sequence)
+    }
+
+    /// Whether tokens can be turned into row ids.
+    pub(crate) fn is_hashed(&self) -> bool {
+        self.hash.vocab_size > 0
     }
 }
 
 impl RowPlane {
+    /// A plane whose rows are those of `extents`, one after the other. Each holds whole rows.
+    pub(super) fn joined(bytes: usize, extents: impl IntoIterator<Item = Extent>) -> Self {
+        let shards = extents.into_iter().scan(0u64, |next_row, extent| {
+            let first_row = *next_row;
+            *next_row = first_row.saturating_add(extent.len / bytes as u64);
+            Some((first_row, extent))
+        });
+        Self { bytes, shards: shards.collect() }
+    }
+
     /// The tensor that holds `row`, and the row's offset in that tensor's file.
     pub fn locate(&self, row: u64) -> (&Extent, u64) {
         let shard = self.shards.partition_point(|(first_row, _)| *first_row <= row) - 1;

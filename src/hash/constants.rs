@@ -1,5 +1,7 @@
 //! Hash constants that follow from a model's configuration.
 
+use super::numpy;
+
 const GOLDEN_GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
 
 /// The `index`-th output of SplitMix64 from `seed`.
@@ -25,4 +27,10 @@ pub(crate) fn qwen_multipliers(seed: u64, table: usize, ngram: usize, vocab_size
     let bound = (i64::MAX as u64 / u64::from(vocab_size) / 2).max(1);
     let seed = seed.wrapping_add(10007 * table as u64);
     (0..ngram as u64).map(|i| 2 * (split_mix(seed, i + 2) % bound) + 1).collect()
+}
+
+/// Engram's multipliers for a layer, given from 1 to 2^30 compressed ids. They never wrap either.
+pub(crate) fn engram_multipliers(layer: u32, ngram: usize, compressed_ids: u32) -> Vec<u64> {
+    let bound = i64::MAX as u64 / u64::from(compressed_ids) / 2;
+    numpy::integers(10007 * u64::from(layer), bound).take(ngram).map(|draw| 2 * draw + 1).collect()
 }

@@ -1,9 +1,11 @@
 //! Row ids from tokens. Everything here is a pure function.
 
 pub(crate) mod constants;
+mod numpy;
 mod sequence;
 #[cfg(test)]
 mod tests;
+pub(crate) mod token_map;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -37,6 +39,22 @@ pub(crate) struct NgramHash {
 }
 
 impl NgramHash {
+    /// Stands in for the hash of a table that has none: it has one head, and accepts no token.
+    pub fn absent(rows: u64) -> Self {
+        Self {
+            lookback: Lookback::Boundary { eos: 0 },
+            vocab_size: 0,
+            multipliers: vec![1, 1],
+            head_sizes: vec![rows],
+            head_offsets: vec![0],
+        }
+    }
+
+    /// One past the last row that a head can reach.
+    pub fn addressed_rows(&self) -> u64 {
+        self.head_offsets.iter().zip(&self.head_sizes).map(|(offset, size)| offset + size).max().unwrap_or(0)
+    }
+
     pub fn heads(&self) -> usize {
         self.head_sizes.len()
     }

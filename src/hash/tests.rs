@@ -1,12 +1,16 @@
 use serde_json::Value;
 
-use super::constants::{primes_from, running_offsets};
+use super::constants::{engram_multipliers, primes_from, running_offsets};
 use super::*;
 use crate::checkpoint::qwen::{Geometry, ModelConfig};
 use crate::vectors::{each, get, load, sha256};
 
 fn decimals(value: &Value) -> Vec<u64> {
     each(value).map(|text| text.as_str().unwrap().parse::<i64>().unwrap() as u64).collect()
+}
+
+fn geometries(config: &Value) -> Vec<Geometry> {
+    Geometry::derive(&ModelConfig::parse("config.json".as_ref(), &config.to_string()).unwrap()).unwrap()
 }
 
 /// Hashes in chunks, passing each only the history that it needs.
@@ -24,9 +28,7 @@ fn qwen_constants_and_rows_match_the_reference() {
     let vectors = load("qwen-ple-hash");
     assert_eq!(each(&vectors["cases"]).len(), 7);
     for case in each(&vectors["cases"]) {
-        let derived =
-            Geometry::derive(&ModelConfig { path: "config.json".into(), json: case["config"].clone() })
-                .unwrap();
+        let derived = geometries(&case["config"]);
         assert_eq!(derived.len(), each(&case["layers"]).len());
         for (index, (mut geometry, layer)) in derived.into_iter().zip(each(&case["layers"])).enumerate() {
             if layer["constants"] == "stored" {
@@ -51,8 +53,7 @@ fn qwen_constants_and_rows_match_the_reference() {
 
 #[test]
 fn qwen_hashes_a_masked_token_as_eos() {
-    let json = load("qwen-tiny-config");
-    let hash = Geometry::derive(&ModelConfig { path: "config.json".into(), json }).unwrap().remove(0).hash;
+    let hash = geometries(&load("qwen-tiny-config")).remove(0).hash;
     let masked = in_chunks(&hash, &[7, 8, 9, 10, 11], Some(&[true, true, false, true, true]), 1);
     assert_eq!(masked, in_chunks(&hash, &[7, 8, 500, 10, 11], None, 5));
 }
@@ -144,6 +145,31 @@ fn engram_rows_match_the_reference() {
             let mask = mask_of(invalid).unwrap_or(vec![true; tokens.len()]);
             let refusal = hashes[0].row_ids(&Sequence::new(&[], &tokens).mask(&mask)).unwrap_err();
             assert!(refusal.to_string().contains("outside the vocabulary"), "{refusal}");
+        }
+    }
+}
+
+#[test]
+fn engram_multipliers_match_numpy() {
+    for case in each(&load("engram-hash")["cases"]) {
+        let config = &case["config"];
+        let (ngram, ids) =
+            (get(&config["engram_max_ngram_size"]), get(&config["engram_compressed_vocab_size"]));
+        for (layer, expected) in each(&config["engram_layer_ids"]).zip(each(&case["expect"]["multipliers"])) {
+            assert_eq!(engram_multipliers(get(layer), ngram, ids), decimals(expected), "{}", case["name"]);
+        }
+    }
+}
+
+#[test]
+fn sampled_tokens_of_real_vocabularies_merge_as_in_the_reference() {
+    for vector in each(&load("engram-hash")["compression"]) {
+        let spots: Vec<(u32, String, u32)> = get(&vector["spots"]);
+        let (map, _) = token_map::compress(&spots.iter().map(|spot| &spot.1).collect::<Vec<_>>());
+        for (one, one_id) in spots.iter().zip(&map) {
+            for (other, other_id) in spots.iter().zip(&map) {
+                assert_eq!(one_id == other_id, one.2 == other.2, "{one:?} and {other:?}");
+            }
         }
     }
 }

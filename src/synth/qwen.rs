@@ -47,7 +47,7 @@ impl Qwen {
                 "ngram_vocab_size_base": base, "make_ngram_vocab_size_divisible_by": 128, "split_ngram_parts": PARTS,
             },
         });
-        let config = ModelConfig { path: "config.json".into(), json };
+        let config = ModelConfig::parse("config.json".as_ref(), &json.to_string())?;
         let geometry = Geometry::derive(&config)?.remove(0);
 
         let tensor =
@@ -85,10 +85,9 @@ impl Qwen {
             weight_map.extend(tensors.iter().map(|tensor| (tensor.name.clone(), name.clone())));
             files.push((name, safetensors(tensors)));
         }
-        for (name, json) in [
-            ("config.json", config.json),
-            ("model.safetensors.index.json", json!({ "weight_map": weight_map })),
-        ] {
+        for (name, json) in
+            [("config.json", json), ("model.safetensors.index.json", json!({ "weight_map": weight_map }))]
+        {
             files.push((name.into(), vec![Piece::Literal(format!("{json:#}\n").into())]));
         }
         Ok(Blueprint { seed: self.seed, files })

@@ -5,6 +5,7 @@ mod config;
 mod cuda;
 mod experts;
 mod fallbacks;
+mod preflight;
 mod queue;
 mod rows;
 mod spans;

@@ -1,13 +1,19 @@
 //! Parses the header of one GGUF file, with every count and length bounded.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{BufReader, Read};
+use std::fmt;
+use std::io::Read;
+
+use sha2::{Digest, Sha256};
 
 use crate::checkpoint::SourceFile;
+use crate::checkpoint::evidence::HeaderEvidence;
 use crate::error::Result;
 
 const MAX_HEADER_BYTES: u64 = 256 << 20;
+const MAX_NAME_BYTES: u64 = 65_535;
+/// Some files hold a whole tokenizer.json in one string.
+const MAX_STRING_BYTES: u64 = 64 << 20;
 const MAX_ENTRIES: u64 = 1 << 20;
 const MAX_NESTING: u32 = 4;
 const MAX_DIMS: u32 = 4;
@@ -20,7 +26,21 @@ pub(super) enum Value {
     Text(String),
     /// Kept as stored, because most arrays are never looked at.
     Integers(IntegerType, Vec<u8>),
+    /// An array of anything else, with its length.
+    Array(u64),
     Other,
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Integer(value) => write!(f, "{value}"),
+            Self::Text(text) => write!(f, "\"{text:.80}\""),
+            Self::Integers(..) => f.write_str("an array of integers"),
+            Self::Array(_) => f.write_str("an array of other values"),
+            Self::Other => f.write_str("a float or a boolean"),
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -59,11 +79,12 @@ pub(super) struct TensorRecord {
 pub(super) struct Header {
     pub keys: BTreeMap<String, Value>,
     pub tensors: Vec<TensorRecord>,
+    pub evidence: HeaderEvidence,
 }
 
 impl Header {
-    pub fn read(source: &SourceFile, file: File) -> Result<Self> {
-        let mut parser = Parser { source, reader: BufReader::new(file), position: 0 };
+    pub fn read(source: &SourceFile, reader: &mut dyn Read) -> Result<Self> {
+        let mut parser = Parser { source, reader, position: 0, hasher: Sha256::new(), latest: Vec::new() };
         if source.size() < 4 || parser.bytes(4)? != b"GGUF" {
             return Err(
                 source.invalid("it does not start with GGUF; expected a GGUF file or a Hugging Face folder")
@@ -80,7 +101,7 @@ impl Header {
 
         let mut keys = BTreeMap::new();
         for _ in 0..key_count {
-            let key = parser.string()?;
+            let key = parser.name("a key")?;
             if keys.contains_key(&key) {
                 return Err(source.invalid(format_args!("key {key} is listed twice")));
             }
@@ -93,7 +114,11 @@ impl Header {
         let alignment = match keys.get("general.alignment") {
             None => 32,
             Some(&Value::Integer(value @ 1..=0x8000_0000)) if value.count_ones() == 1 => value as u64,
-            Some(_) => return Err(source.invalid("key general.alignment is not a power of two")),
+            Some(value) => {
+                return Err(source.invalid(format_args!(
+                    "key general.alignment is {value}, expected a power of two up to 2^31"
+                )));
+            }
         };
         let data_start = parser.position.next_multiple_of(alignment);
         for TensorRecord { name, offset, .. } in &mut tensors {
@@ -104,32 +129,42 @@ impl Header {
             }
             *offset = offset.saturating_add(data_start);
         }
-        Ok(Self { keys, tensors })
+        let evidence = HeaderEvidence {
+            base: data_start,
+            len: parser.position,
+            digest: parser.hasher.finalize().into(),
+            find_base: |source, reader| Some(Self::read(source, reader).ok()?.evidence.base),
+        };
+        Ok(Self { keys, tensors, evidence })
     }
 }
 
 struct Parser<'a> {
     source: &'a SourceFile,
-    reader: BufReader<File>,
+    reader: &'a mut dyn Read,
     position: u64,
+    hasher: Sha256,
+    /// Reused, because most of a header is a tokenizer's strings, which are passed over.
+    latest: Vec<u8>,
 }
 
 impl Parser<'_> {
-    fn bytes(&mut self, len: u64) -> Result<Vec<u8>> {
+    fn bytes(&mut self, len: u64) -> Result<&[u8]> {
         let (end, size) = (self.position.saturating_add(len), self.source.size());
         if end > size.min(MAX_HEADER_BYTES) {
             return Err(self.source.invalid(format_args!(
                 "its GGUF header runs to byte {end}, but the file has {size} bytes and the limit is {MAX_HEADER_BYTES}"
             )));
         }
-        let mut bytes = vec![0; len as usize];
-        self.reader.read_exact(&mut bytes).map_err(|cause| self.source.io_error(cause))?;
+        self.latest.resize(len as usize, 0);
+        self.reader.read_exact(&mut self.latest).map_err(|cause| self.source.io_error(cause))?;
+        self.hasher.update(&self.latest);
         self.position = end;
-        Ok(bytes)
+        Ok(&self.latest)
     }
 
     fn integer(&mut self, kind: IntegerType) -> Result<i128> {
-        Ok(kind.decode(&self.bytes(kind.bytes as u64)?))
+        Ok(kind.decode(self.bytes(kind.bytes as u64)?))
     }
 
     fn u32(&mut self) -> Result<u32> {
@@ -149,10 +184,22 @@ impl Parser<'_> {
         }
     }
 
-    fn string(&mut self) -> Result<String> {
+    fn string(&mut self, what: impl fmt::Display, limit: u64) -> Result<&[u8]> {
         let len = self.u64()?;
-        // Tokenizers' strings are not always UTF-8, and none that we use is affected.
-        Ok(String::from_utf8_lossy(&self.bytes(len)?).into_owned())
+        if len > limit {
+            return Err(self
+                .source
+                .invalid(format_args!("{what} claims {len} bytes, expected at most {limit}")));
+        }
+        self.bytes(len)
+    }
+
+    fn name(&mut self, what: &str) -> Result<String> {
+        Ok(String::from_utf8_lossy(self.string(what, MAX_NAME_BYTES)?).into_owned())
+    }
+
+    fn text(&mut self, key: &str) -> Result<&[u8]> {
+        self.string(format_args!("a string in key {key}"), MAX_STRING_BYTES)
     }
 
     fn value(&mut self, key: &str, value_type: u32, depth: u32) -> Result<Value> {
@@ -160,29 +207,30 @@ impl Parser<'_> {
             return self.integer(kind).map(Value::Integer);
         }
         match value_type {
-            STRING => self.string().map(Value::Text),
+            // Strings are not always UTF-8, and none that we use is affected.
+            STRING => Ok(Value::Text(String::from_utf8_lossy(self.text(key)?).into_owned())),
             ARRAY if depth < MAX_NESTING => self.array(key, depth),
             ARRAY => Err(self.source.invalid(format_args!("key {key} nests more than {MAX_NESTING} arrays"))),
-            _ => self.skip_plain(key, value_type, 1),
+            _ => self.skip_plain(key, value_type, 1).map(|()| Value::Other),
         }
     }
 
     fn array(&mut self, key: &str, depth: u32) -> Result<Value> {
         let (element_type, count) = (self.u32()?, self.u64()?);
         if let Some(kind) = IntegerType::of(element_type) {
-            return Ok(Value::Integers(kind, self.bytes(count.saturating_mul(kind.bytes as u64))?));
+            self.bytes(count.saturating_mul(kind.bytes as u64))?;
+            return Ok(Value::Integers(kind, std::mem::take(&mut self.latest)));
         }
-        if !matches!(element_type, STRING | ARRAY) {
-            return self.skip_plain(key, element_type, count);
+        match element_type {
+            STRING => (0..count).try_for_each(|_| self.text(key).map(drop))?,
+            ARRAY => (0..count).try_for_each(|_| self.value(key, ARRAY, depth + 1).map(drop))?,
+            _ => self.skip_plain(key, element_type, count)?,
         }
-        for _ in 0..count {
-            self.value(key, element_type, depth + 1)?;
-        }
-        Ok(Value::Other)
+        Ok(Value::Array(count))
     }
 
     /// Passes over floats and booleans.
-    fn skip_plain(&mut self, key: &str, value_type: u32, count: u64) -> Result<Value> {
+    fn skip_plain(&mut self, key: &str, value_type: u32, count: u64) -> Result<()> {
         let bytes = match value_type {
             6 => 4,
             7 => 1,
@@ -193,11 +241,11 @@ impl Parser<'_> {
                     .invalid(format_args!("key {key} has type {value_type}, expected 0 to 12")));
             }
         };
-        self.bytes(count.saturating_mul(bytes)).map(|_| Value::Other)
+        self.bytes(count.saturating_mul(bytes)).map(drop)
     }
 
     fn tensor(&mut self) -> Result<TensorRecord> {
-        let (name, rank) = (self.string()?, self.u32()?);
+        let (name, rank) = (self.name("a tensor's name")?, self.u32()?);
         if rank > MAX_DIMS {
             return Err(self
                 .source

@@ -1,39 +1,65 @@
 //! A GGUF model, in one file or split: its keys and its tensors by name.
 
 mod header;
+mod keys;
 mod types;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use header::{Header, TensorRecord, Value};
-pub(crate) use types::GgmlType;
+pub(super) use keys::Keys;
+use types::GgmlType;
 
-use super::{Extent, SourceFile};
+use super::{Extent, MAX_WIDTH, SourceFile};
+use crate::codec::Codec;
 use crate::error::{Error, Result};
 
 pub(super) struct Gguf {
     pub architecture: String,
     pub files: Vec<SourceFile>,
-    pub tensors: BTreeMap<String, Placed>,
-    keys: BTreeMap<String, Value>,
+    /// Each file's tensors, by ascending offset.
+    records: Vec<Vec<TensorRecord>>,
+    places: BTreeMap<String, Place>,
+    values: BTreeMap<String, Value>,
 }
 
-/// A tensor as listed. It is checked only if it is served.
-pub(super) struct Placed {
+/// Where a tensor is listed. It is checked only if it is served.
+#[derive(Clone, Copy)]
+struct Place {
     file: usize,
-    record: TensorRecord,
-    /// Where the next tensor of its file starts.
-    limit: Option<u64>,
+    index: usize,
+    /// Of the tensors before it, the end and index of the one that reaches farthest.
+    reach: Option<(u64, usize)>,
 }
 
 pub(super) struct Tensor {
     /// Fastest first, and all positive.
     pub dims: Vec<u64>,
     pub kind: GgmlType,
-    pub len: u64,
     pub extent: Extent,
+}
+
+/// A tensor that holds a table's rows.
+pub(super) struct RowTensor {
+    pub codec: Codec,
+    pub width: usize,
+    pub rows: u64,
+    pub tensor: Tensor,
+}
+
+impl RowTensor {
+    pub fn row_bytes(&self) -> usize {
+        self.codec.row_bytes(self.width)
+    }
+
+    /// The part that holds `count` rows from `first`, which must exist.
+    pub fn slice(&self, first: u64, count: u64) -> Extent {
+        let (whole, row_bytes) = (self.tensor.extent.clone(), self.row_bytes() as u64);
+        Extent { offset: whole.offset + first * row_bytes, len: count * row_bytes, ..whole }
+    }
 }
 
 impl Gguf {
@@ -41,28 +67,42 @@ impl Gguf {
         let mut gguf = Self {
             architecture: String::new(),
             files: Vec::new(),
-            tensors: BTreeMap::new(),
-            keys: BTreeMap::new(),
+            records: Vec::new(),
+            places: BTreeMap::new(),
+            values: BTreeMap::new(),
         };
-        gguf.keys = gguf.add_file(path)?;
-        let count = gguf.integer::<u16>("split.count")?.unwrap_or(1);
+        gguf.values = gguf.add_file(path)?;
+        if let Some(count @ 2..) = gguf.keys("split").optional::<u16>("count")? {
+            gguf.add_splits(count)?;
+        }
+        let general = gguf.keys("general");
+        let architecture = general.text("architecture")?.ok_or_else(|| general.missing("architecture"))?;
+        gguf.architecture = architecture.to_owned();
+        Ok(gguf)
+    }
+
+    fn add_splits(&mut self, count: u16) -> Result<()> {
         for number in 1..count {
-            let keys = gguf.add_file(&gguf.split_path(number, count)?)?;
-            if !matches!(keys.get("split.no"), Some(&Value::Integer(no)) if no == number.into()) {
-                return Err(
-                    gguf.files[usize::from(number)].invalid(format_args!("expected split.no to be {number}"))
-                );
+            let values = self.add_file(&self.split_path(number, count)?)?;
+            let keys = Keys::new(&values, &self.files[usize::from(number)], "split");
+            for (key, expected) in [("no", number), ("count", count)] {
+                let actual: u16 = keys.integer(key)?;
+                keys.require(actual == expected, key, format_args!("is {actual}"), expected)?;
             }
         }
-        let key = "general.architecture";
-        gguf.architecture = gguf.text(key)?.ok_or_else(|| gguf.missing(key))?.to_owned();
-        Ok(gguf)
+        let (keys, found) = (self.keys("split"), self.places.len());
+        let number: u16 = keys.optional("no")?.unwrap_or(0);
+        keys.require(number == 0, "no", format_args!("is {number}"), 0)?;
+        let stated = keys.optional("tensors.count")?.unwrap_or(found);
+        let expected = format_args!("the {found} that the {count} files hold");
+        keys.require(stated == found, "tensors.count", format_args!("is {stated}"), expected)
     }
 
     fn split_path(&self, number: u16, count: u16) -> Result<PathBuf> {
         let ending = |number: u16| format!("-{:05}-of-{count:05}.gguf", number + 1);
-        match self.path().to_str().and_then(|first| first.strip_suffix(&ending(0))) {
-            Some(stem) => Ok(format!("{stem}{}", ending(number)).into()),
+        let first = &self.files[0].path;
+        match first.file_name().and_then(|name| name.to_str()?.strip_suffix(&ending(0))) {
+            Some(stem) => Ok(first.with_file_name(format!("{stem}{}", ending(number)))),
             None => {
                 Err(self
                     .invalid(format_args!("it is one of {count} splits; expected the first, *{}", ending(0))))
@@ -71,103 +111,105 @@ impl Gguf {
     }
 
     fn add_file(&mut self, path: &Path) -> Result<BTreeMap<String, Value>> {
-        let (source, file) = SourceFile::open(path)?;
-        let Header { keys, mut tensors } = Header::read(&source, file)?;
+        let (mut source, file) = SourceFile::open(path)?;
+        let Header { keys, mut tensors, evidence } = Header::read(&source, &mut BufReader::new(file))?;
+        source.header = Some(evidence);
         tensors.sort_by_key(|record| (record.offset, !record.dims.contains(&0)));
-        let mut limit = None;
-        for record in tensors.into_iter().rev() {
-            let (name, offset) = (record.name.clone(), record.offset);
-            if let Some(twin) = self.tensors.insert(name, Placed { file: self.files.len(), record, limit }) {
-                return Err(source.invalid(format_args!("tensor {} is listed twice", twin.record.name)));
+        let mut reach = None;
+        for (index, record) in tensors.iter().enumerate() {
+            let place = Place { file: self.files.len(), index, reach };
+            if let Some(twin) = self.places.insert(record.name.clone(), place) {
+                let first = self.files.get(twin.file).unwrap_or(&source).path.display();
+                return Err(
+                    source.invalid(format_args!("tensor {} is listed twice, first in {first}", record.name))
+                );
             }
-            limit = Some(offset);
+            reach = reach.max(Some((record.offset.saturating_add(least_bytes(record)), index)));
         }
         self.files.push(source);
+        self.records.push(tensors);
         Ok(keys)
     }
 
-    pub fn path(&self) -> &Path {
-        &self.files[0].path
+    /// The keys that start with `prefix` and a dot.
+    pub fn keys<'a>(&'a self, prefix: &'a str) -> Keys<'a> {
+        Keys::new(&self.values, &self.files[0], prefix)
     }
 
-    pub fn text(&self, key: &str) -> Result<Option<&str>> {
-        match self.keys.get(key) {
-            None => Ok(None),
-            Some(Value::Text(text)) => Ok(Some(text)),
-            Some(_) => Err(self.invalid(format_args!("key {key} is not a string"))),
-        }
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.places.keys().map(String::as_str)
     }
 
-    /// Converters disagree on integer widths, so any is accepted whose value fits.
-    pub fn integer<T: TryFrom<i128>>(&self, key: &str) -> Result<Option<T>> {
-        match self.keys.get(key) {
-            None => Ok(None),
-            Some(&Value::Integer(value)) => self.narrow(key, value).map(Some),
-            Some(_) => Err(self.invalid(format_args!("key {key} is not an integer"))),
-        }
+    pub fn contains(&self, name: &str) -> bool {
+        self.places.contains_key(name)
     }
 
-    pub fn integers<T: TryFrom<i128>>(&self, key: &str) -> Result<Vec<T>> {
-        match self.keys.get(key).ok_or_else(|| self.missing(key))? {
-            Value::Integers(kind, bytes) => {
-                bytes.chunks_exact(kind.bytes).map(|value| self.narrow(key, kind.decode(value))).collect()
-            }
-            _ => Err(self.invalid(format_args!("key {key} is not an array of integers"))),
-        }
-    }
-
-    fn narrow<T: TryFrom<i128>>(&self, key: &str, value: i128) -> Result<T> {
-        let expected = std::any::type_name::<T>();
-        T::try_from(value)
-            .map_err(|_| self.invalid(format_args!("key {key} holds {value}, expected a {expected}")))
+    /// The unchecked dimensions of a tensor that is not served.
+    pub fn dims(&self, name: &str) -> Option<&[u64]> {
+        self.places.get(name).map(|place| &self.records[place.file][place.index].dims[..])
     }
 
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
-        let Some(Placed { file, record, limit }) = self.tensors.get(name) else {
+        let Some(&Place { file, index, reach }) = self.places.get(name) else {
             return Err(self.invalid(format_args!("tensor {name} is missing")));
         };
-        let (source, dims) = (&self.files[*file], &record.dims);
-        let Some(kind) = GgmlType::known().find(|kind| kind.id == record.type_id) else {
-            return Err(
-                source.invalid(format_args!("tensor {name} has the unknown ggml type {}", record.type_id))
-            );
+        let (source, records) = (&self.files[file], &self.records[file]);
+        let TensorRecord { dims, type_id, offset, .. } = &records[index];
+        let Some(kind) = GgmlType::of(*type_id) else {
+            return Err(source.invalid(format_args!("tensor {name} has the unknown ggml type {type_id}")));
         };
-        let len = dims
-            .iter()
-            .try_fold(1u64, |elements, &dim| elements.checked_mul(dim))
-            .filter(|&elements| {
-                elements > 0 && dims.first().is_some_and(|row| row.is_multiple_of(kind.elements))
-            })
-            .and_then(|elements| (elements / kind.elements).checked_mul(kind.bytes));
-        let Some(len) = len else {
+        let Some(len) = kind.tensor_bytes(dims) else {
             return Err(source.invalid(format_args!(
                 "tensor {name} has dimensions {dims:?}, expected positive ones with rows of whole {} blocks of {}",
                 kind.name, kind.elements
             )));
         };
-        source.check_extent(name, record.offset, len)?;
-        if let Some(limit) = limit.filter(|&limit| record.offset + len > limit) {
-            return Err(source.invalid(format_args!(
-                "tensor {name} ends at byte {}, but the next tensor starts at {limit}",
-                record.offset + len
-            )));
+        source.check_extent(name, *offset, len)?;
+        if let Some((end, before)) = reach {
+            source.check_apart((&records[before].name, end), (name, *offset))?;
         }
-        let extent = Extent { tensor: name.to_owned(), file: *file, offset: record.offset, len };
-        Ok(Tensor { dims: dims.clone(), kind, len, extent })
+        if let Some(next) = records.get(index + 1) {
+            source.check_apart((name, offset + len), (&next.name, next.offset))?;
+        }
+        Ok(Tensor {
+            dims: dims.clone(),
+            kind,
+            extent: Extent { tensor: name.to_owned(), file, offset: *offset, len },
+        })
+    }
+
+    /// A tensor of at least `least_rows` rows that can be decoded, `width` values wide if that is known.
+    pub fn row_tensor(&self, name: &str, width: Option<u64>, least_rows: u64) -> Result<RowTensor> {
+        let tensor = self.tensor(name)?;
+        let Some(codec) = Codec::ggml(tensor.kind.name) else {
+            return Err(self.mismatch(&tensor, "a type whose rows can be decoded, such as F16, Q8_0 or Q4_K"));
+        };
+        let width = width.unwrap_or(tensor.dims[0]).min(MAX_WIDTH);
+        match tensor.dims[..] {
+            [columns, rows] | [columns, rows, 1] | [columns, rows, 1, 1]
+                if columns == width && rows >= least_rows =>
+            {
+                Ok(RowTensor { codec, width: width as usize, rows, tensor })
+            }
+            _ => Err(self.mismatch(&tensor, format_args!("[{width}, {least_rows}] or more rows"))),
+        }
     }
 
     /// The error for a tensor of the wrong type or shape.
     pub fn mismatch(&self, tensor: &Tensor, expected: impl fmt::Display) -> Error {
-        let Tensor { dims, kind, extent, .. } = tensor;
+        let Tensor { dims, kind, extent } = tensor;
         self.files[extent.file]
             .invalid(format_args!("tensor {} is {} {dims:?}, expected {expected}", extent.tensor, kind.name))
-    }
-
-    pub fn missing(&self, key: &str) -> Error {
-        self.invalid(format_args!("key {key} is missing"))
     }
 
     pub fn invalid(&self, fault: impl fmt::Display) -> Error {
         self.files[0].invalid(fault)
     }
+}
+
+/// A size that the tensor has in any fork's reading of its type.
+fn least_bytes(record: &TensorRecord) -> u64 {
+    let kind = GgmlType::of(record.type_id).filter(|kind| !kind.is_contested());
+    let unknown = u64::from(!record.dims.contains(&0));
+    kind.and_then(|kind| kind.tensor_bytes(&record.dims)).unwrap_or(unknown)
 }

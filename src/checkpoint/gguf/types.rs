@@ -2,7 +2,7 @@
 
 /// A tensor type: `elements` values are stored in a block of `bytes`.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct GgmlType {
+pub(in crate::checkpoint) struct GgmlType {
     pub id: u32,
     pub name: &'static str,
     pub elements: u64,
@@ -24,7 +24,20 @@ const KNOWN: [(u32, &str, u64, u64); 35] = [
 ];
 
 impl GgmlType {
-    pub fn known() -> impl Iterator<Item = Self> {
-        KNOWN.into_iter().map(|(id, name, elements, bytes)| Self { id, name, elements, bytes })
+    pub fn of(id: u32) -> Option<Self> {
+        let (id, name, elements, bytes) = KNOWN.into_iter().find(|known| known.0 == id)?;
+        Some(Self { id, name, elements, bytes })
+    }
+
+    /// Some forks give this id smaller blocks.
+    pub fn is_contested(self) -> bool {
+        self.id == 42
+    }
+
+    /// `None` unless the dimensions are positive, rows are whole blocks, and the size fits.
+    pub fn tensor_bytes(self, dims: &[u64]) -> Option<u64> {
+        let elements = dims.iter().try_fold(1u64, |elements, &dim| elements.checked_mul(dim))?;
+        (elements > 0 && dims.first()?.is_multiple_of(self.elements)).then_some(())?;
+        (elements / self.elements).checked_mul(self.bytes)
     }
 }

@@ -1,16 +1,14 @@
 //! The hashes and sizes that Qwen's config.json implies.
 
 use std::collections::BTreeSet;
-use std::ops::RangeInclusive;
 
 use serde::Deserialize;
 
 use crate::checkpoint::folder::ModelConfig;
+use crate::checkpoint::{MAX_HEAD_ROWS, MAX_HEADS_PER_ORDER, MAX_TABLES, MAX_WIDTH};
 use crate::error::Result;
 use crate::hash::constants::{primes_from, qwen_multipliers, running_offsets};
 use crate::hash::{Lookback, MAX_NGRAM, NgramHash};
-
-const MAX_TABLES: usize = 64;
 
 /// One PLE layer as the configuration describes it.
 pub(crate) struct Geometry {
@@ -40,20 +38,13 @@ impl Geometry {
             )));
         }
 
-        let setting = |key: &str, default: u64, range: RangeInclusive<u64>| {
-            let value = config.get(key)?.unwrap_or(default);
-            if !range.contains(&value) {
-                let (low, high) = range.into_inner();
-                return Err(config.invalid(format_args!("{key} is {value}, expected {low} to {high}")));
-            }
-            Ok(value)
-        };
+        let setting = |key, default, range| config.bounded(key, Some(default), range);
         let ngram = setting("ngram_size", 3, 2..=MAX_NGRAM as u64)? as usize;
-        let heads = (ngram - 1) * setting("heads_per_ngram", 8, 1..=256)? as usize;
+        let heads = (ngram - 1) * setting("heads_per_ngram", 8, 1..=MAX_HEADS_PER_ORDER)? as usize;
         let hidden = config.get("hidden_size")?.unwrap_or(2048);
-        let joined_width = setting("ple_embed_dim", hidden, 1..=1 << 20)? as usize;
-        let base = setting("ngram_vocab_size_base", 20_000_000, 1..=1 << 44)?;
-        let row_multiple = setting("make_ngram_vocab_size_divisible_by", 128, 1..=1 << 44)?;
+        let joined_width = setting("ple_embed_dim", hidden, 1..=MAX_WIDTH)? as usize;
+        let base = setting("ngram_vocab_size_base", 20_000_000, 1..=MAX_HEAD_ROWS)?;
+        let row_multiple = setting("make_ngram_vocab_size_divisible_by", 128, 1..=MAX_HEAD_ROWS)?;
         let vocab_size = setting("vocab_size", 248_320, 1..=u32::MAX.into())? as u32;
         let seed = config.get::<i128>("seed")?.unwrap_or(1234) as u64;
         if !joined_width.is_multiple_of(heads) {
@@ -64,7 +55,7 @@ impl Geometry {
         let eos = match config.get("eos_token_id")? {
             Some(EosTokens::One(eos)) => eos,
             Some(EosTokens::Several(list)) if !list.is_empty() => list[0],
-            _ => return Err(config.invalid("eos_token_id is missing, and the n-gram hash needs it")),
+            _ => return Err(config.missing("eos_token_id")),
         };
 
         // Each layer takes up the primes where the one before left off.
@@ -83,13 +74,7 @@ impl Geometry {
         Ok(layers.collect())
     }
 
-    /// One past the last row that a head can reach.
-    pub fn addressed_rows(&self) -> u64 {
-        let heads = self.hash.head_offsets.iter().zip(&self.hash.head_sizes);
-        heads.map(|(offset, size)| offset + size).max().unwrap_or(0)
-    }
-
     pub fn padded_rows(&self) -> u64 {
-        self.addressed_rows().div_ceil(self.row_multiple).saturating_mul(self.row_multiple)
+        self.hash.addressed_rows().div_ceil(self.row_multiple).saturating_mul(self.row_multiple)
     }
 }

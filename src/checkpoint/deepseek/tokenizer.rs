@@ -1,0 +1,54 @@
+//! The token strings of a tokenizer.json.
+
+use std::borrow::Cow;
+use std::path::Path;
+
+use serde::Deserialize;
+
+use crate::checkpoint::folder::json::{self, Members, Text};
+use crate::error::{Result, error};
+
+#[derive(Deserialize)]
+struct Tokenizer<'a> {
+    #[serde(borrow)]
+    model: Model<'a>,
+    #[serde(borrow, default)]
+    added_tokens: Vec<AddedToken<'a>>,
+}
+
+#[derive(Deserialize)]
+struct Model<'a> {
+    #[serde(borrow)]
+    vocab: Members<'a, usize>,
+}
+
+#[derive(Deserialize)]
+struct AddedToken<'a> {
+    id: usize,
+    #[serde(borrow)]
+    content: Text<'a>,
+}
+
+/// Each token's string as the file writes it, by id. There is at least one.
+pub(super) fn tokens<'a>(path: &Path, text: &'a str) -> Result<Vec<Cow<'a, str>>> {
+    let Tokenizer { model, added_tokens } = json::parse(path, text)?;
+    // Added tokens come last, because they replace entries of the vocabulary.
+    let mut listed = model.vocab.0;
+    listed.extend(added_tokens.into_iter().map(|token| (token.content.0, token.id)));
+
+    let largest = listed.iter().map(|&(_, id)| id).max().unwrap_or(0);
+    // An id beyond the number of entries leaves a gap below it, which is then what is reported.
+    let mut tokens = vec![None; largest.min(listed.len()) + 1];
+    for (token, id) in listed {
+        if let Some(place) = tokens.get_mut(id) {
+            *place = Some(token);
+        }
+    }
+    let path = path.display();
+    let present = |(id, token): (usize, Option<_>)| {
+        token.ok_or_else(|| {
+            error!(Checkpoint, "{path}: no token has id {id}, expected every id from 0 to {largest}")
+        })
+    };
+    tokens.into_iter().enumerate().map(present).collect()
+}

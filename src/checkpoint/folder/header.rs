@@ -1,0 +1,197 @@
+//! The header of one safetensors file.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::io::Read;
+use std::ops::Deref;
+use std::path::Path;
+
+use safetensors::Dtype;
+use serde::de::value::StrDeserializer;
+use serde::de::{Error as _, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use sha2::{Digest, Sha256};
+
+use super::json::{MAX_JSON_BYTES, Text};
+use crate::checkpoint::SourceFile;
+use crate::checkpoint::evidence::HeaderEvidence;
+use crate::error::Result;
+
+const MAX_RANK: usize = 4;
+const PREFIX_BYTES: u64 = 8;
+
+pub(super) struct Header {
+    pub source: SourceFile,
+    text: String,
+}
+
+/// A tensor whose type, shape and offsets agree with each other and with the file.
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    pub dtype: Dtype,
+    pub shape: Shape,
+    /// From the start of the file.
+    pub offset: u64,
+    pub len: u64,
+}
+
+/// A tensor's layout, or what is wrong with it. A fault matters only if the tensor is served.
+pub(super) type Checked = Result<Layout, Box<str>>;
+
+impl Header {
+    pub fn read(path: &Path) -> Result<Self> {
+        let (mut source, file) = SourceFile::open(path)?;
+        let size = source.size();
+        let Some(room) = size.checked_sub(PREFIX_BYTES) else {
+            return Err(source.invalid(format_args!("it has {size} bytes, expected a safetensors header")));
+        };
+        let len = stated_len(&mut &file).map_err(|cause| source.io_error(cause))?;
+        if len > room.min(MAX_JSON_BYTES) {
+            return Err(source.invalid(format_args!(
+                "its safetensors header claims {len} bytes, but the file has {size} and the limit is {MAX_JSON_BYTES}"
+            )));
+        }
+        let text = String::from_utf8(source.read(&file, PREFIX_BYTES, len as usize)?).map_err(|cause| {
+            source.invalid(format_args!("bad safetensors header: expected UTF-8: {cause}"))
+        })?;
+        source.header = Some(HeaderEvidence {
+            base: PREFIX_BYTES + len,
+            len: PREFIX_BYTES + len,
+            digest: Sha256::new().chain_update(len.to_le_bytes()).chain_update(&text).finalize().into(),
+            find_base: |_, reader| stated_len(reader).ok()?.checked_add(PREFIX_BYTES),
+        });
+        Ok(Self { source, text })
+    }
+
+    /// Every tensor that it lists, repeated names included.
+    pub fn tensors(&self) -> Result<Vec<(Cow<'_, str>, Checked)>> {
+        let mut parser = serde_json::Deserializer::from_str(&self.text);
+        let mut entries = parser
+            .deserialize_map(Entries)
+            .and_then(|entries| parser.end().map(|()| entries))
+            .map_err(|cause| self.source.invalid(format_args!("bad safetensors header: {cause}")))?;
+        entries.sort_by_key(|(_, entry)| entry.data_offsets);
+
+        let mut checked: Vec<Checked> = entries.iter().map(|(_, entry)| self.layout(entry)).collect();
+        let span = |index: usize| entries[index].1.data_offsets;
+        let mut farthest: Option<usize> = None;
+        for index in (0..entries.len()).filter(|&index| span(index).0 < span(index).1) {
+            if let Some(before) = farthest.filter(|&before| span(before).1 > span(index).0) {
+                for (one, other) in [(index, before), (before, index)] {
+                    if checked[one].is_ok() {
+                        let ((begin, end), (from, to), name) = (span(one), span(other), &entries[other].0);
+                        let fault =
+                            format!("has offsets {begin}..{end}, which overlap {from}..{to} of {name:.200}");
+                        checked[one] = Err(fault.into());
+                    }
+                }
+            }
+            farthest = farthest.filter(|&before| span(before).1 >= span(index).1).or(Some(index));
+        }
+        Ok(entries.into_iter().map(|(name, _)| name).zip(checked).collect())
+    }
+
+    fn layout(&self, entry: &Entry<'_>) -> Checked {
+        let (name, shape, (begin, end)) = (&entry.dtype.0, entry.shape, entry.data_offsets);
+        let dtype = Dtype::deserialize(StrDeserializer::<serde::de::value::Error>::new(name))
+            .map_err(|_| format!("has the unknown dtype {name:.200}"))?;
+        if shape.rank > MAX_RANK {
+            return Err(format!("has {} dimensions, expected at most {MAX_RANK}", shape.rank).into());
+        }
+        let bits = shape.iter().try_fold(dtype.bitsize() as u64, |bits, &dim| bits.checked_mul(dim));
+        let len = bits.ok_or_else(|| format!("has the shape {shape:?}, whose size overflows"))?.div_ceil(8);
+        if end.checked_sub(begin) != Some(len) {
+            return Err(
+                format!("has offsets {begin}..{end}, expected {len} bytes for {dtype} {shape:?}").into()
+            );
+        }
+        let (base, size) = (PREFIX_BYTES + self.text.len() as u64, self.source.size());
+        if end > size - base {
+            let end = u128::from(base) + u128::from(end);
+            return Err(format!("ends at byte {end}, but the file has {size} bytes; is it truncated?").into());
+        }
+        Ok(Layout { dtype, shape, offset: base + begin, len })
+    }
+}
+
+fn stated_len(reader: &mut dyn Read) -> std::io::Result<u64> {
+    let mut prefix = [0; PREFIX_BYTES as usize];
+    reader.read_exact(&mut prefix).map(|()| u64::from_le_bytes(prefix))
+}
+
+#[derive(Deserialize)]
+struct Entry<'a> {
+    #[serde(borrow)]
+    dtype: Text<'a>,
+    shape: Shape,
+    data_offsets: (u64, u64),
+}
+
+struct Entries;
+
+impl<'de> Visitor<'de> for Entries {
+    type Value = Vec<(Cow<'de, str>, Entry<'de>)>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a JSON object of tensors")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let mut entries = Vec::new();
+        while let Some(Text(name)) = map.next_key()? {
+            if name == "__metadata__" {
+                map.next_value::<IgnoredAny>()?;
+                continue;
+            }
+            let entry =
+                map.next_value().map_err(|cause| A::Error::custom(format_args!("tensor {name}: {cause}")))?;
+            entries.push((name, entry));
+        }
+        Ok(entries)
+    }
+}
+
+/// Dimensions, slowest first. They are held inline because a model may have 300,000 tensors.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(in crate::checkpoint) struct Shape {
+    dims: [u64; MAX_RANK],
+    rank: usize,
+}
+
+impl Deref for Shape {
+    type Target = [u64];
+
+    fn deref(&self) -> &[u64] {
+        &self.dims[..self.rank.min(MAX_RANK)]
+    }
+}
+
+impl fmt::Debug for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.deref().fmt(f)
+    }
+}
+
+impl<'de> Deserialize<'de> for Shape {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Shape {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of dimensions")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut dims: A) -> Result<Self, A::Error> {
+        while let Some(dim) = dims.next_element()? {
+            if let Some(place) = self.dims.get_mut(self.rank) {
+                *place = dim;
+            }
+            self.rank += 1;
+        }
+        Ok(self)
+    }
+}

@@ -1,0 +1,61 @@
+//! JSON files, read within a budget and parsed without copying their strings.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::marker::PhantomData;
+use std::path::Path;
+
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use crate::checkpoint::SourceFile;
+use crate::error::{Result, error};
+
+pub(super) const MAX_JSON_BYTES: u64 = 64 << 20;
+
+pub(in crate::checkpoint) fn read(path: &Path) -> Result<String> {
+    let (source, file) = SourceFile::open(path)?;
+    let size = source.size();
+    if size > MAX_JSON_BYTES {
+        return Err(source.invalid(format_args!("it has {size} bytes, expected at most {MAX_JSON_BYTES}")));
+    }
+    String::from_utf8(source.read(&file, 0, size as usize)?)
+        .map_err(|cause| source.invalid(format_args!("expected UTF-8 JSON: {cause}")))
+}
+
+pub(in crate::checkpoint) fn parse<'a, T: Deserialize<'a>>(path: &Path, text: &'a str) -> Result<T> {
+    serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text))
+        .map_err(|cause| error!(Checkpoint, "{}: bad JSON: {cause}", path.display()))
+}
+
+/// A string that is borrowed unless it has escapes. A bare `Cow` is always copied.
+#[derive(Deserialize)]
+#[serde(transparent)]
+pub(in crate::checkpoint) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+/// An object's members in order. A map would let the last of two equal names win unnoticed.
+pub(in crate::checkpoint) struct Members<'a, V>(pub Vec<(Cow<'a, str>, V)>);
+
+impl<'de: 'a, 'a, V: Deserialize<'de>> Deserialize<'de> for Members<'a, V> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(MembersVisitor(PhantomData))
+    }
+}
+
+struct MembersVisitor<'a, V>(PhantomData<Members<'a, V>>);
+
+impl<'de: 'a, 'a, V: Deserialize<'de>> Visitor<'de> for MembersVisitor<'a, V> {
+    type Value = Members<'a, V>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a JSON object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let mut members = Vec::new();
+        while let Some((Text(name), value)) = map.next_entry()? {
+            members.push((name, value));
+        }
+        Ok(Members(members))
+    }
+}
