@@ -7,6 +7,7 @@ mod expert_store;
 mod experts;
 mod fallbacks;
 mod pinned;
+mod preflight;
 mod queue;
 mod rows;
 mod spans;
