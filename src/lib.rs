@@ -80,8 +80,10 @@ pub use config::{
     Backend, Config, Device, DirectIo, ExpertConfig, IoConfig, MemoryConfig, Pipeline, Policy, ReaderKind,
     RowConfig, Sharing,
 };
+pub use device::CudaStream;
 pub use engine::{
-    Completion, Engine, EngineInfo, Lease, MemoryPlan, OpenOptions, Rejected, SlotArray, Stats, Ticket, Waves,
+    Completion, Engine, EngineInfo, Gate, GateOptions, GateStep, Lease, MemoryPlan, OpenOptions, Rejected,
+    SlotArray, Stats, Ticket, Waves,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use hash::Sequence;

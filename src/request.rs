@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::codec::Dtype;
+use crate::device::CudaStream;
 use crate::hash::Sequence;
 
 /// Which work goes first. The default is `Decode` for requests of at most
@@ -54,6 +55,12 @@ impl Scheduling<'_> {
     }
 }
 
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Destination {
+    pub stride: Option<usize>,
+    pub stream: Option<CudaStream>,
+}
+
 /// Table rows for tokens, written as `[token][table][head][value]`. The tokens of several
 /// sequences follow each other.
 #[derive(Debug, Clone, Copy)]
@@ -63,14 +70,21 @@ pub struct Gather<'a> {
     pub(crate) dtype: Dtype,
     pub(crate) tables: Option<&'a [usize]>,
     pub(crate) heads: Option<&'a [usize]>,
-    pub(crate) stride: Option<usize>,
+    pub(crate) destination: Destination,
     pub(crate) scheduling: Scheduling<'a>,
 }
 
 impl<'a> Gather<'a> {
     /// Every head of every table, packed.
     pub fn new(sequences: &'a [Sequence<'a>], dtype: Dtype) -> Self {
-        Self { sequences, dtype, tables: None, heads: None, stride: None, scheduling: Scheduling::default() }
+        Self {
+            sequences,
+            dtype,
+            tables: None,
+            heads: None,
+            destination: Destination::default(),
+            scheduling: Scheduling::default(),
+        }
     }
 
     /// Only these tables, in this order, as indices into
@@ -88,7 +102,7 @@ impl<'a> Gather<'a> {
 
     /// Bytes from one token's rows to the next token's. The bytes between are left alone.
     pub fn stride(mut self, bytes: usize) -> Self {
-        self.stride = Some(bytes);
+        self.destination.stride = Some(bytes);
         self
     }
 }
@@ -100,19 +114,19 @@ pub struct Rows<'a> {
     pub(crate) table: usize,
     pub(crate) ids: &'a [u64],
     pub(crate) dtype: Dtype,
-    pub(crate) stride: Option<usize>,
+    pub(crate) destination: Destination,
     pub(crate) scheduling: Scheduling<'a>,
 }
 
 impl<'a> Rows<'a> {
     /// `table` is an index into [`Checkpoint::tables`](crate::Checkpoint::tables).
     pub fn new(table: usize, ids: &'a [u64], dtype: Dtype) -> Self {
-        Self { table, ids, dtype, stride: None, scheduling: Scheduling::default() }
+        Self { table, ids, dtype, destination: Destination::default(), scheduling: Scheduling::default() }
     }
 
     /// Bytes from one row to the next. The bytes between are left alone.
     pub fn stride(mut self, bytes: usize) -> Self {
-        self.stride = Some(bytes);
+        self.destination.stride = Some(bytes);
         self
     }
 }
@@ -162,3 +176,22 @@ macro_rules! scheduling_options {
 }
 
 scheduling_options!(Gather, Rows, Acquire);
+
+macro_rules! stream_option {
+    ($($request:ident),+) => {$(
+        impl $request<'_> {
+            /// Orders the writes to a GPU's buffer within one of the host's streams: after what it holds at
+            /// the submit, and before what is enqueued once the completion has been taken. Neither call may
+            /// fall inside a capture.
+            ///
+            /// With a destination [of the host's own](crate::Buffer::from_raw_parts), the completion comes
+            /// as soon as the writes are enqueued, and the CPU never waits for the GPU.
+            pub fn on_stream(mut self, stream: CudaStream) -> Self {
+                self.destination.stream = Some(stream);
+                self
+            }
+        }
+    )+};
+}
+
+stream_option!(Gather, Rows);

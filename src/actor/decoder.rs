@@ -1,15 +1,15 @@
 //! Writes a batch's rows to host memory. For a GPU, which decodes for itself, it checks the codes
-//! and appends the index to the staged rows.
+//! and puts the index in staging.
 
 use std::sync::Arc;
 
 use tracing::{Span, debug_span};
 
-use super::{Actor, Backlog, Batch, Catalog, Message, Outbox, Upload, Workspace};
+use super::batch::Part;
+use super::{Actor, Backlog, Batch, Catalog, Message, Outbox, Output, Upload};
 use crate::codec::{Dtype, InvalidCode, Isa};
 use crate::device::BLANK_ROW;
 use crate::error::{Error, Result, error};
-use crate::memory::Buffer;
 
 /// Rows in one step: few enough that a reader on the same thread keeps its queue full.
 const ROWS_PER_STEP: usize = 1024;
@@ -27,64 +27,62 @@ struct Task {
     cursor: usize,
 }
 
-/// A staged row, and what is wrong with it.
+/// An entry of the index, and what is wrong with its row.
 type Refusal = (u32, InvalidCode);
 
 impl Task {
     /// Says whether the batch is done.
-    fn decode_some(&mut self, catalog: &Catalog, isa: Isa) -> Result<bool, Refusal> {
-        let Batch { space, part } = &mut self.batch;
-        let (table, dtype, columns) =
-            (&catalog.checkpoint.tables()[part.table], part.order.dtype, part.order.columns());
-        let (stored, delivered) = (table.row_bytes(Dtype::Raw), table.row_bytes(dtype));
-        let rows = catalog.resident.rows(part.table).unwrap_or(&space.staging).host();
-        let end = part.tile.lines().min(self.cursor + ROWS_PER_STEP.div_ceil(columns));
-        for line in self.cursor..end {
-            let outputs = part.tile.line_mut(line).chunks_exact_mut(delivered);
-            for (&staged, out) in space.index[line * columns..].iter().zip(outputs) {
-                if staged == BLANK_ROW {
-                    out.fill(0);
-                } else {
-                    let row = &rows[staged as usize * stored..][..stored];
-                    table.codec.decode(isa, row, dtype, out).map_err(|code| (staged, code))?;
+    fn advance(&mut self, catalog: &Catalog, isa: Isa) -> Result<bool, Refusal> {
+        let Batch { space, part: Part { output, order, table, lines, .. } } = &mut self.batch;
+        let (pinned, table) = (catalog.resident.rows(*table), &catalog.checkpoint.tables()[*table]);
+        let (dtype, columns, stored) = (order.dtype, order.columns(), table.row_bytes(Dtype::Raw));
+        let rows = pinned.unwrap_or(&space.staging).host();
+        let row = |source: u32| &rows[source as usize * stored..][..stored];
+
+        if let Output::Tile(tile) = output
+            && !tile.is_on_device()
+        {
+            let (end, delivered) =
+                ((*lines).min(self.cursor + ROWS_PER_STEP.div_ceil(columns)), table.row_bytes(dtype));
+            for line in std::mem::replace(&mut self.cursor, end)..end {
+                let outputs = tile.line_mut(line).chunks_exact_mut(delivered);
+                for (&source, out) in space.index[line * columns..].iter().zip(outputs) {
+                    if source == BLANK_ROW {
+                        out.fill(0);
+                    } else {
+                        table.codec.decode(isa, row(source), dtype, out).map_err(|code| (source, code))?;
+                    }
                 }
             }
+            return Ok(end == *lines);
         }
-        self.cursor = end;
-        Ok(end == part.tile.lines())
-    }
 
-    /// Says whether the batch is ready to upload.
-    fn check_some(&mut self, catalog: &Catalog) -> Result<bool, Refusal> {
-        let Batch { space, part } = &mut self.batch;
-        let (table, pinned) = (&catalog.checkpoint.tables()[part.table], catalog.resident.rows(part.table));
-        let (stored, rows) = (table.row_bytes(Dtype::Raw), pinned.map_or(space.staging.host(), Buffer::host));
-        let count = if pinned.is_some() { space.index.len() } else { space.wanted.len() };
+        let count = if pinned.is_some() { space.index.len() } else { space.staged_rows };
         let end = count.min(self.cursor + ROWS_PER_STEP);
-        let unchecked =
-            (self.cursor..end).map(|at| if pinned.is_some() { space.index[at] } else { at as u32 });
-        for staged in unchecked.filter(|&staged| staged != BLANK_ROW) {
-            let row = &rows[staged as usize * stored..][..stored];
-            table.codec.check(row, part.order.dtype).map_err(|code| (staged, code))?;
+        let unchecked = std::mem::replace(&mut self.cursor, end)..end;
+        let sources = unchecked.map(|at| if pinned.is_some() { space.index[at] } else { at as u32 });
+        for source in sources.filter(|&source| source != BLANK_ROW) {
+            table.codec.check(row(source), dtype).map_err(|code| (source, code))?;
         }
-        self.cursor = end;
         if end == count {
-            let index = &mut space.staging.host_mut()[Workspace::index_offset(table, space.wanted.len())..];
-            index
-                .as_chunks_mut()
-                .0
-                .iter_mut()
-                .zip(&space.index)
-                .for_each(|(out, staged)| *out = staged.to_le_bytes());
+            let (at, space) = (self.batch.index_offset(table), &mut *self.batch.space);
+            let index = space.staging.host_mut()[at..].as_chunks_mut().0;
+            index.iter_mut().zip(&space.index).for_each(|(out, source)| *out = source.to_le_bytes());
         }
         Ok(end == count)
     }
 
-    fn describe(&self, Catalog { checkpoint, .. }: &Catalog, (staged, code): Refusal) -> Error {
-        let table = &checkpoint.tables()[self.batch.part.table];
-        // Nothing is staged from a pinned table, whose index holds row ids.
-        let wanted = self.batch.space.wanted.iter().find(|wanted| wanted.staged == staged);
-        let row = wanted.map_or(staged.into(), |wanted| wanted.row);
+    fn describe(&self, Catalog { checkpoint, .. }: &Catalog, (source, code): Refusal) -> Error {
+        let Batch { space, part } = &self.batch;
+        let table = &checkpoint.tables()[part.table];
+        // A pinned table has no lookups, and its index holds row ids.
+        let row = space.lookups.iter().rfind(|lookup| lookup.first_staged <= source).map_or(
+            source.into(),
+            |lookup| {
+                let (head, _) = part.order.columns_of(lookup.order)[(source - lookup.first_staged) as usize];
+                part.order.row(table, head, lookup.value)
+            },
+        );
         let extent = table.planes[0].locate(row).0;
         let path = checkpoint.files()[extent.file].path.display();
         error!(InvalidRow, "{path}: tensor {}, row {row}: {code}", extent.tensor)
@@ -102,7 +100,7 @@ impl Actor for Decoder {
 
     fn receive(&mut self, batch: Batch) {
         let stage = debug_span!(parent: &batch.part.span, "decode");
-        self.waiting.push(batch.job().priority, Task { stage, batch, cursor: 0 });
+        self.waiting.push(batch.job().urgency, Task { stage, batch, cursor: 0 });
     }
 
     fn step(&mut self, outbox: &dyn Outbox) -> Result<bool> {
@@ -111,16 +109,13 @@ impl Actor for Decoder {
             task.batch.retire(outbox);
             return Ok(true);
         }
-        let (catalog, on_device) = (&*self.catalog, task.batch.part.tile.is_on_device());
-        let done = task.stage.clone().in_scope(|| {
-            if on_device { task.check_some(catalog) } else { task.decode_some(catalog, self.isa) }
-        });
-        match done {
-            Ok(false) => self.waiting.lane(task.batch.job().priority).push_front(task),
-            Ok(true) if on_device => outbox.send(Message::Uploader(Upload::Rows(task.batch))),
+        let is_uploaded = matches!(&task.batch.part.output, Output::Tile(tile) if tile.is_on_device());
+        match task.stage.clone().in_scope(|| task.advance(&self.catalog, self.isa)) {
+            Ok(false) => self.waiting.lane(task.batch.job().urgency).push_front(task),
+            Ok(true) if is_uploaded => outbox.send(Message::Uploader(Upload::Rows(task.batch))),
             Ok(true) => task.batch.finish(outbox),
             Err(refusal) => {
-                task.batch.job().fail(task.describe(catalog, refusal));
+                task.batch.job().fail(task.describe(&self.catalog, refusal));
                 task.batch.retire(outbox);
             }
         }

@@ -4,15 +4,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tracing::debug_span;
-
-use super::batch::{Key, Part};
-use super::{Actor, Backlog, Batch, Catalog, Input, Job, Message, Outbox, RowOrder, Workspace};
+use super::{
+    Actor, Backlog, Batch, Catalog, DeduperMessage, Job, Message, Outbox, Output, RowOrder, Urgency,
+    Workspace,
+};
 use crate::checkpoint::Table;
 use crate::error::Result;
-use crate::hash::{Context, NgramHash};
 use crate::memory::Tiler;
-use crate::request::Priority;
 
 pub(crate) enum HasherMessage {
     Submitted(RowJob),
@@ -22,7 +20,8 @@ pub(crate) enum HasherMessage {
 /// A request with positions that are not yet in batches. A band of positions becomes one batch for
 /// each table.
 pub(crate) struct RowJob {
-    tiler: Tiler,
+    /// `None` for a hint.
+    tiler: Option<Tiler>,
     order: Arc<RowOrder>,
     band: Range<usize>,
     next_table: usize,
@@ -31,7 +30,7 @@ pub(crate) struct RowJob {
 }
 
 impl RowJob {
-    pub fn new(tiler: Tiler, order: RowOrder, job: Job) -> Self {
+    pub fn new(tiler: Option<Tiler>, order: RowOrder, job: Job) -> Self {
         Self { tiler, order: Arc::new(order), band: 0..0, next_table: 0, job: Arc::new(job) }
     }
 
@@ -40,51 +39,23 @@ impl RowJob {
         if self.next_table == 0 { self.order.positions - self.band.end } else { self.band.len() }
     }
 
-    fn cut(&mut self, mut space: Box<Workspace>, tables: &[Table]) -> Batch {
+    fn cut(&mut self, space: Box<Workspace>, tables: &[Table]) -> Batch {
         if self.next_table == 0 {
             let lines = self.next_positions().min(self.order.positions_in(space.tokens, tables));
             self.band = self.band.end..self.band.end + lines;
-            self.tiler.start_band(lines);
+            self.tiler.iter_mut().for_each(|tiler| tiler.start_band(lines));
         }
         let index = self.order.tables[self.next_table];
         self.next_table = (self.next_table + 1) % self.order.tables.len();
-
-        let (table, band) = (&tables[index], self.band.clone());
-        let span = debug_span!(parent: None, "batch", ticket = self.job.ticket, table = index, positions = band.len());
-        let _stage = debug_span!(parent: &span, "hash").entered();
-        space.keys.clear();
-        match &self.order.input {
-            Input::Tokens { sequences, heads } => hash(&table.hash, sequences, heads, band, &mut space.keys),
-            Input::RowIds(ids) => {
-                space.keys.extend(ids[band].iter().zip(0..).map(|(&value, position)| Key {
-                    value,
-                    order: 0,
-                    position,
-                }));
-            }
-        }
-        let tile = self.tiler.cut(self.order.tile_width(table));
-        Batch {
+        let width = self.order.tile_width(&tables[index]);
+        let output = self.tiler.as_mut().map_or(Output::Hint, |tiler| Output::Tile(tiler.cut(width)));
+        Batch::hashed(
             space,
-            part: Part { tile, order: self.order.clone(), table: index, span, job: self.job.clone() },
-        }
-    }
-}
-
-/// Adds a key for each position of the band and each order that `heads` uses.
-fn hash(hash: &NgramHash, sequences: &[Context], heads: &[usize], band: Range<usize>, keys: &mut Vec<Key>) {
-    let used_orders = heads.iter().fold(0u32, |used, &head| used | 1 << hash.order_of(head));
-    let mut first = 0;
-    for sequence in sequences {
-        for position in band.start.max(first)..band.end.min(first + sequence.len()) {
-            if !hash.is_blank(sequence, position - first) {
-                let mixes = hash.mixes(sequence, position - first);
-                let position = (position - band.start) as u32;
-                let orders = (0..hash.orders() as u32).filter(|order| used_orders >> order & 1 == 1);
-                keys.extend(orders.map(|order| Key { value: mixes[order as usize], order, position }));
-            }
-        }
-        first += sequence.len();
+            (index, tables),
+            (self.order.clone(), self.band.clone()),
+            output,
+            self.job.clone(),
+        )
     }
 }
 
@@ -103,17 +74,16 @@ impl Hasher {
 
     fn next_batch(&mut self) -> Option<Batch> {
         let tables = self.catalog.checkpoint.tables();
-        for priority in [Priority::Decode, Priority::Prefill] {
-            let Some(request) = self.waiting.lane(priority).front_mut() else { continue };
-            // The small workspaces are kept for decode, so that it never waits for a prefill's.
+        for urgency in [Urgency::Decode, Urgency::Prefill, Urgency::Hint] {
+            let Some(request) = self.waiting.lane(urgency).front_mut() else { continue };
+            // Decode has small workspaces, so that it never waits for a prefill's. A hint may hold its own
+            // for as long as the disk is busy.
             let fits = |space: &Workspace| {
                 request.next_positions() <= request.order.positions_in(space.tokens, tables)
             };
-            let small = self
-                .idle
-                .lane(Priority::Decode)
-                .pop_front_if(|space| priority == Priority::Decode && fits(space));
-            if let Some(space) = small.or_else(|| self.idle.lane(Priority::Prefill).pop_front()) {
+            let own = self.idle.lane(urgency).pop_front_if(|space| urgency != Urgency::Decode || fits(space));
+            let large = || self.idle.lane(Urgency::Prefill).pop_front_if(|_| urgency == Urgency::Decode);
+            if let Some(space) = own.or_else(large) {
                 return Some(request.cut(space, tables));
             }
         }
@@ -126,7 +96,7 @@ impl Actor for Hasher {
 
     fn receive(&mut self, message: HasherMessage) {
         match message {
-            HasherMessage::Submitted(request) => self.waiting.push(request.job.priority, request),
+            HasherMessage::Submitted(request) => self.waiting.push(request.job.urgency, request),
             // The most recently used is the most likely to be in the processor's cache.
             HasherMessage::Returned(space) => self.idle.lane(space.class).push_front(space),
         }
@@ -138,7 +108,7 @@ impl Actor for Hasher {
         let Some(batch) = self.next_batch() else { return Ok(dropped) };
         // Letting go before the send keeps the completion off this thread.
         self.waiting.retain(is_live);
-        outbox.send(Message::Deduper(batch));
+        outbox.send(Message::Deduper(DeduperMessage::Hashed(batch)));
         Ok(true)
     }
 }

@@ -6,10 +6,11 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use super::Grant;
+use super::{Grant, Urgency};
+use crate::device::StreamOrder;
 use crate::error::{Error, Result, error};
 use crate::memory::Buffer;
-use crate::request::{CancelToken, Priority};
+use crate::request::CancelToken;
 
 /// Where completions go.
 pub(crate) trait JobSink: Send + Sync {
@@ -23,11 +24,13 @@ pub(crate) struct Finished {
     pub outcome: Result<()>,
     pub destination: Option<Buffer>,
     pub grant: Option<Grant>,
+    pub stream_order: Option<StreamOrder>,
 }
 
 pub(crate) struct Job {
     pub ticket: u64,
-    pub priority: Priority,
+    pub urgency: Urgency,
+    pub stream_order: Option<StreamOrder>,
     cancel: Option<CancelToken>,
     /// Units of work that must still succeed.
     unfinished: AtomicUsize,
@@ -41,7 +44,7 @@ pub(crate) struct Job {
 impl Job {
     pub fn new(
         ticket: u64,
-        priority: Priority,
+        urgency: Urgency,
         cancel: Option<CancelToken>,
         units: usize,
         destination: Option<&mut Buffer>,
@@ -49,7 +52,8 @@ impl Job {
     ) -> Self {
         Self {
             ticket,
-            priority,
+            urgency,
+            stream_order: None,
             cancel,
             unfinished: AtomicUsize::new(units),
             first_error: OnceLock::new(),
@@ -91,6 +95,7 @@ impl Drop for Job {
             None => Err(self.sink.stop_cause()),
         };
         let destination = self.destination.take().and_then(|mut buffer| buffer.reclaim().then_some(buffer));
-        self.sink.complete(Finished { ticket: self.ticket, outcome, destination, grant: self.grant.take() });
+        let (grant, stream_order) = (self.grant.take(), self.stream_order.take());
+        self.sink.complete(Finished { ticket: self.ticket, outcome, destination, grant, stream_order });
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use slab::Slab;
 use tracing::{Span, debug_span};
 
-use super::{Actor, Batch, Catalog, Load, Message, Outbox, Urgency, Wait};
+use super::{Actor, Batch, Catalog, DeduperMessage, Load, Message, Outbox, Urgency, Wait};
 use crate::codec::Dtype;
 use crate::error::{Error, Result, error};
 use crate::io::plan::{MergeLimits, Run, next_row_read};
@@ -71,7 +71,7 @@ struct Flight {
 impl Task {
     fn urgency(&self) -> Urgency {
         match &self.work {
-            Reading::Rows(batch) => batch.job().priority.into(),
+            Reading::Rows(batch) => batch.part.demand.urgency(),
             Reading::Expert(load) => load.demand.urgency(),
         }
     }
@@ -158,14 +158,14 @@ impl Reader {
 
     fn has_room_for(&self, task: &Task) -> bool {
         let ReadLimits { depth, expert_window, .. } = self.limits;
-        let window = match task.urgency() {
+        let (depth, window) = match task.urgency() {
             Urgency::Withdrawn => return true,
             Urgency::Hint if self.tasks.iter().any(|(_, other)| other.urgency() < Urgency::Hint) => {
                 return false;
             }
             // A demand may arrive at any time, and finds these in its way.
-            Urgency::Hint => expert_window.div_ceil(2),
-            Urgency::Decode | Urgency::Prefill => expert_window,
+            Urgency::Hint => (depth.div_ceil(4), expert_window.div_ceil(2)),
+            Urgency::Decode | Urgency::Prefill => (depth, expert_window),
         };
         self.flying.len() < depth && !(task.is_expert() && self.expert_bytes_flying >= window)
     }
@@ -236,11 +236,7 @@ impl Reader {
                 if let Some(error) = error {
                     batch.job().fail(error);
                 }
-                if batch.job().is_abandoned() {
-                    batch.retire(outbox)
-                } else {
-                    outbox.send(Message::Decoder(batch))
-                }
+                outbox.send(Message::Deduper(DeduperMessage::Read(batch)));
             }
             Reading::Expert(mut load) => {
                 assert!(load.staging.reclaim(), "every piece of the staging has come back");

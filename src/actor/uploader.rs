@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use tracing::{Span, debug_span};
 
-use super::{Actor, Backlog, Batch, Catalog, Fill, Outbox, Wait, Workspace};
+use super::batch::Part;
+use super::{
+    Actor, Backlog, Batch, Catalog, Fill, HasherMessage, Message, Outbox, Output, Urgency, Wait, Workspace,
+};
 use crate::checkpoint::Table;
 use crate::device::{Cargo, Link, RowTransfer, Target, Transfer};
 use crate::error::Result;
-use crate::request::Priority;
 
 pub(crate) enum Upload {
     Rows(Batch),
@@ -17,17 +19,10 @@ pub(crate) enum Upload {
 }
 
 impl Upload {
-    fn priority(&self) -> Priority {
+    fn urgency(&self) -> Urgency {
         match self {
-            Self::Rows(batch) => batch.job().priority,
-            Self::Expert(fill) => fill.priority,
-        }
-    }
-
-    fn span(&self) -> &Span {
-        match self {
-            Self::Rows(batch) => &batch.part.span,
-            Self::Expert(fill) => &fill.load.span,
+            Self::Rows(batch) => batch.job().urgency,
+            Self::Expert(fill) => fill.urgency,
         }
     }
 }
@@ -42,34 +37,58 @@ pub(crate) struct Uploader {
 
 struct Shipment {
     _stage: Span,
-    upload: Upload,
+    is_urgent: bool,
+    contents: Contents,
     catalog: Arc<Catalog>,
+}
+
+enum Contents {
+    Expert(Fill),
+    /// The part is gone once the host's stream can be left to wait for the rows.
+    Rows {
+        space: Box<Workspace>,
+        index_at: usize,
+        part: Option<Part>,
+    },
 }
 
 impl Cargo for Shipment {
     fn transfer(&mut self) -> Transfer<'_> {
-        match &mut self.upload {
-            Upload::Expert(Fill { load, planes, .. }) => {
+        match &mut self.contents {
+            Contents::Expert(Fill { load, planes, .. }) => {
                 Transfer::Planes { staging: &load.staging, staged_at: &load.layout.staged_at, slot: planes }
             }
-            Upload::Rows(Batch { space, part }) => Transfer::Rows(RowTransfer {
-                index_at: Workspace::index_offset(
-                    &self.catalog.checkpoint.tables()[part.table],
-                    space.wanted.len(),
-                ),
-                staging: &space.staging,
-                pinned_rows: self.catalog.resident.rows(part.table),
-                mirror: space.mirror.as_mut().expect("only an engine on a GPU accepts device buffers"),
-                tile: &mut part.tile,
-                table: part.table,
-                heads: part.order.columns(),
-                dtype: part.order.dtype,
-            }),
+            Contents::Rows { space, index_at, part } => {
+                let Some(Part { output: Output::Tile(tile), order, table, job, .. }) = part else {
+                    unreachable!("only a batch with a tile is uploaded, and only once")
+                };
+                Transfer::Rows(RowTransfer {
+                    staging: &space.staging,
+                    index_at: *index_at,
+                    pinned_rows: self.catalog.resident.rows(*table),
+                    mirror: space.mirror.as_mut().expect("only an engine on a GPU accepts device buffers"),
+                    tile,
+                    table: *table,
+                    heads: order.columns(),
+                    dtype: order.dtype,
+                    order: job.stream_order.as_ref(),
+                })
+            }
         }
     }
 
-    fn priority(&self) -> Priority {
-        self.upload.priority()
+    fn is_urgent(&self) -> bool {
+        self.is_urgent
+    }
+
+    fn enqueued(&mut self) {
+        let ends_early =
+            |part: &mut Part| part.job.stream_order.as_ref().is_some_and(|order| order.completes_early);
+        if let Contents::Rows { part, .. } = &mut self.contents
+            && let Some(part) = part.take_if(ends_early)
+        {
+            part.job.finish(part.lines);
+        }
     }
 }
 
@@ -79,13 +98,28 @@ impl Uploader {
         let link = target.link(capacity, tables)?;
         Ok(Self { catalog, link, waiting: Backlog::new(), in_flight: 0, ended: Vec::with_capacity(capacity) })
     }
+
+    fn start(&mut self, upload: Upload) {
+        let is_urgent = upload.urgency() == Urgency::Decode;
+        let (stage, contents) = match upload {
+            Upload::Expert(fill) => (debug_span!(parent: &fill.load.span, "upload"), Contents::Expert(fill)),
+            Upload::Rows(batch) => {
+                let index_at = batch.index_offset(&self.catalog.checkpoint.tables()[batch.part.table]);
+                let stage = debug_span!(parent: &batch.part.span, "upload");
+                (stage, Contents::Rows { space: batch.space, index_at, part: Some(batch.part) })
+            }
+        };
+        let _entered = stage.clone().entered();
+        self.in_flight += 1;
+        self.link.start(Shipment { _stage: stage, is_urgent, contents, catalog: self.catalog.clone() });
+    }
 }
 
 impl Actor for Uploader {
     type Input = Upload;
 
     fn receive(&mut self, upload: Upload) {
-        self.waiting.push(upload.priority(), upload);
+        self.waiting.push(upload.urgency(), upload);
     }
 
     fn step(&mut self, outbox: &dyn Outbox) -> Result<bool> {
@@ -93,12 +127,7 @@ impl Actor for Uploader {
         let mut progressed = next.is_some();
         match next {
             Some(Upload::Rows(batch)) if batch.job().is_abandoned() => batch.retire(outbox),
-            Some(upload) => {
-                let stage = debug_span!(parent: upload.span(), "upload");
-                let _entered = stage.clone().entered();
-                self.in_flight += 1;
-                self.link.start(Shipment { _stage: stage, upload, catalog: self.catalog.clone() });
-            }
+            Some(upload) => self.start(upload),
             None => {}
         }
         if self.in_flight > 0 {
@@ -106,12 +135,19 @@ impl Actor for Uploader {
         }
         self.in_flight -= self.ended.len();
         for (shipment, outcome) in self.ended.drain(..) {
-            match (shipment.upload, outcome) {
-                (Upload::Expert(fill), outcome) => fill.end(outcome, outbox),
-                (Upload::Rows(batch), Ok(())) => batch.finish(outbox),
-                (Upload::Rows(batch), Err(error)) => {
-                    batch.job().fail(error);
-                    batch.retire(outbox);
+            match (shipment.contents, outcome) {
+                (Contents::Expert(fill), outcome) => fill.end(outcome, outbox),
+                (Contents::Rows { space, part: Some(part), .. }, Ok(())) => {
+                    Batch { space, part }.finish(outbox)
+                }
+                (Contents::Rows { space, part: Some(part), .. }, Err(error)) => {
+                    part.job.fail(error);
+                    Batch { space, part }.retire(outbox);
+                }
+                // Its request has completed, so only the engine as a whole can still fail.
+                (Contents::Rows { space, part: None, .. }, outcome) => {
+                    outcome?;
+                    outbox.send(Message::Hasher(HasherMessage::Returned(space)));
                 }
             }
         }

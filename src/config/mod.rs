@@ -149,6 +149,9 @@ pub struct RowConfig {
     pub batch_tokens: usize,
     /// Tokens in a decode batch. Requests up to this size have decode priority by default.
     pub decode_tokens: usize,
+    /// The cache of n-grams and rows, or 0 for none. Left out, it is 256 MiB, or what the budget and the
+    /// machine have room for.
+    pub cache_mib: Option<u64>,
     /// Which instructions decode on the host.
     pub decoder: DecoderKind,
 }
@@ -191,7 +194,12 @@ impl Config {
 
     pub(crate) fn validate(&self) -> Result<()> {
         self.check().map_err(|fault| error!(Config, "{}", fault.message))?;
-        // Not a fault of a file, whose device a flag may yet override.
+        // These are no faults of a file, whose device and backend a flag may yet override.
+        ensure!(
+            self.backend == Backend::Disk || self.rows.cache_mib.unwrap_or(0) == 0,
+            Config,
+            "rows.cache_mib is set, but backend \"pinned\" holds every row already; leave it out"
+        );
         ensure!(
             self.device != Device::Host
                 || self.experts.as_ref().is_none_or(|experts| experts.host_cache_mib == 0),
@@ -210,6 +218,7 @@ impl Config {
         Fault::unless_within("io.expert_window", io.expert_window, 4096..=1 << 40)?;
         Fault::unless_within("rows.batch_tokens", rows.batch_tokens, 1..=2048)?;
         Fault::unless_within("rows.decode_tokens", rows.decode_tokens, 1..=2048)?;
+        Fault::unless_within("rows.cache_mib", rows.cache_mib.unwrap_or(0), 0..=100_000)?;
         if let Some(experts) = &self.experts {
             Fault::unless_within("experts.slots", experts.slots, 1..=1 << 20)?;
             Fault::unless_within("experts.cache_mib", experts.cache_mib, 1..=1 << 40)?;
@@ -250,7 +259,13 @@ impl Default for IoConfig {
 
 impl Default for RowConfig {
     fn default() -> Self {
-        Self { enabled: true, batch_tokens: 2048, decode_tokens: 64, decoder: DecoderKind::Auto }
+        Self {
+            enabled: true,
+            batch_tokens: 2048,
+            decode_tokens: 64,
+            cache_mib: None,
+            decoder: DecoderKind::Auto,
+        }
     }
 }
 

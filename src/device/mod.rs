@@ -1,17 +1,21 @@
 //! Where rows and experts end up: host memory or a CUDA device, behind one trait.
 
-mod cuda;
+pub(crate) mod cuda;
 mod host;
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+pub use cuda::CudaStream;
+pub(crate) use cuda::StreamOrder;
 
 use crate::checkpoint::Table;
 use crate::codec::Dtype;
 use crate::config::Device;
-use crate::error::Result;
+use crate::error::{Result, ensure, error};
+use crate::io::PATIENCE;
 use crate::memory::{Buffer, Pages, Tile};
-use crate::request::Priority;
 
 /// In a batch's index, a row of zeros.
 pub(crate) const BLANK_ROW: u32 = u32::MAX;
@@ -36,12 +40,15 @@ pub(crate) struct RowTransfer<'a> {
     pub table: usize,
     pub heads: usize,
     pub dtype: Dtype,
+    pub order: Option<&'a StreamOrder>,
 }
 
 /// Something that owns both ends of a transfer.
 pub(crate) trait Cargo: Send + 'static {
     fn transfer(&mut self) -> Transfer<'_>;
-    fn priority(&self) -> Priority;
+    fn is_urgent(&self) -> bool;
+    /// The transfer is in the device's queue, and will not be asked for again.
+    fn enqueued(&mut self);
 }
 
 /// Runs transfers. It owns each cargo until the device has finished with its memory.
@@ -59,25 +66,59 @@ pub(crate) trait Link<T>: Send {
     fn close(&mut self) -> Result<()>;
 }
 
+/// A point in a consumer's work.
+pub(crate) trait Fence: Send {
+    fn has_passed(&self) -> bool;
+
+    fn wait(&self) -> Result<()> {
+        ensure!(
+            wait_patiently(|| self.has_passed()),
+            Device,
+            "a stream did not pass a lease's release within {PATIENCE:?}; the slots' memory is leaked"
+        );
+        Ok(())
+    }
+}
+
+/// Says whether it happened in time.
+fn wait_patiently(mut has_happened: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + PATIENCE;
+    while !has_happened() {
+        if Instant::now() > deadline {
+            return false;
+        }
+        std::thread::sleep(Duration::from_micros(50));
+    }
+    true
+}
+
 /// An opened [`Device`].
-pub(crate) enum Target {
-    Host,
-    Cuda(Arc<cuda::Gpu>),
+pub(crate) struct Target {
+    gpu: Option<Arc<cuda::Gpu>>,
+    /// Set once the driver has refused to pin staging.
+    is_pageable: OnceLock<()>,
+    warnings: Mutex<Vec<String>>,
 }
 
 impl Target {
-    pub fn open(device: Device) -> Result<Self> {
-        match device {
-            Device::Host => Ok(Self::Host),
-            Device::Cuda(ordinal) => cuda::Gpu::open(ordinal).map(Self::Cuda),
-        }
+    /// `host_context` is a `CUcontext` that outlives all that comes from the result.
+    pub fn open(device: Device, host_context: Option<usize>) -> Result<Self> {
+        ensure!(
+            device != Device::Host || host_context.is_none(),
+            Config,
+            "a CUDA context is given, but device is \"host\""
+        );
+        let gpu = device.cuda_ordinal().map(|ordinal| cuda::Gpu::open(ordinal, host_context)).transpose()?;
+        Ok(Self { gpu, is_pageable: OnceLock::new(), warnings: Mutex::default() })
     }
 
-    fn gpu(&self) -> Option<&Arc<cuda::Gpu>> {
-        match self {
-            Self::Host => None,
-            Self::Cuda(gpu) => Some(gpu),
-        }
+    pub fn gpu(&self) -> Option<&Arc<cuda::Gpu>> {
+        self.gpu.as_ref()
+    }
+
+    /// The GPU, for something that makes no sense without one.
+    pub fn gpu_for(&self, what: &str) -> Result<&Arc<cuda::Gpu>> {
+        self.gpu().ok_or_else(|| error!(Request, "{what} needs an engine on a GPU, but device is \"host\""))
     }
 
     pub fn cuda_device(&self) -> Option<usize> {
@@ -89,26 +130,40 @@ impl Target {
         Some(PathBuf::from("/sys/bus/pci/devices").join(self.gpu()?.pci_address().ok()?))
     }
 
-    pub fn free_device_bytes(&self) -> Result<Option<u64>> {
-        self.gpu().map(|gpu| gpu.free_bytes()).transpose()
-    }
-
     /// Memory on the GPU, if there is one.
     pub fn allocate_on_gpu(&self, len: usize) -> Result<Option<Buffer>> {
         self.gpu().map(|gpu| gpu.allocate(len)).transpose()
     }
 
-    /// Makes pages into a source for transfers.
-    pub fn staging(&self, pages: Pages) -> Result<Buffer> {
+    /// Makes pages into memory that a GPU's kernels can read.
+    pub fn register(&self, pages: Pages) -> Result<Buffer> {
         let pin = self.gpu().map(|gpu| gpu.pin(&pages)).transpose()?;
         Ok(Buffer::from_pages(pages, pin))
     }
 
-    /// A link for up to `capacity` transfers at once, which can decode rows of `tables`.
+    /// Makes pages into a source for transfers, pinned for as long as the driver allows that.
+    pub fn staging(&self, pages: Pages) -> Buffer {
+        let pinned = self.gpu().filter(|_| self.is_pageable.get().is_none()).map(|gpu| gpu.pin(&pages));
+        let pin = pinned.transpose().unwrap_or_else(|cause| {
+            self.is_pageable.get_or_init(|| self.warn(format!("{cause}; uploading synchronously instead")));
+            None
+        });
+        Buffer::from_pages(pages, pin)
+    }
+
+    /// A link for up to `capacity` transfers at once, which can decode rows of `tables`. It is made
+    /// after the staging.
     pub fn link<T: Cargo>(&self, capacity: usize, tables: &[Table]) -> Result<Box<dyn Link<T>>> {
-        Ok(match self {
-            Self::Host => Box::new(host::HostLink::new()),
-            Self::Cuda(gpu) => Box::new(cuda::CudaLink::new(gpu, capacity, tables)?),
-        })
+        let Some(gpu) = self.gpu() else { return Ok(Box::new(host::HostLink::new())) };
+        let capacity = if self.is_pageable.get().is_some() { 0 } else { capacity };
+        Ok(Box::new(cuda::CudaLink::new(gpu, capacity, tables, |warning| self.warn(warning))?))
+    }
+
+    fn warn(&self, warning: String) {
+        self.warnings.lock().unwrap_or_else(PoisonError::into_inner).push(warning);
+    }
+
+    pub fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.warnings.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }

@@ -1,62 +1,118 @@
 //! Checks a request for rows in full, so that a bad one is refused before anything is written.
 
+use std::sync::Arc;
+
 use super::Engine;
-use crate::actor::{Input, RowOrder};
+use crate::actor::{Heads, Input, RowOrder};
 use crate::checkpoint::Table;
 use crate::codec::Dtype;
 use crate::error::{Result, ensure, error};
-use crate::hash::Context;
+use crate::hash::{Context, Sequence};
 use crate::memory::Buffer;
-use crate::request::{Gather, Priority, Rows, Scheduling};
+use crate::request::{Destination, Gather, Priority, Rows, Scheduling};
 
 pub(super) struct CheckedRows<'a> {
     pub order: RowOrder,
+    pub layout: Layout,
+    pub priority: Priority,
+    pub scheduling: Scheduling<'a>,
+    pub destination: Destination,
+}
+
+/// Where lines of rows lie in a destination.
+pub(super) struct Layout {
     pub stride: usize,
     /// The least length of a destination.
     pub len: usize,
-    pub priority: Priority,
-    pub scheduling: Scheduling<'a>,
+    value_bytes: usize,
+}
+
+impl Layout {
+    pub fn new(lines: usize, line_bytes: usize, stride: Option<usize>, dtype: Dtype) -> Result<Self> {
+        let (stride, value_bytes) = (stride.unwrap_or(line_bytes), dtype.value_bytes());
+        ensure!(
+            stride >= line_bytes && stride.is_multiple_of(value_bytes),
+            Request,
+            "the stride is {stride} bytes, expected a multiple of {value_bytes} that is at least {line_bytes}"
+        );
+        let len = lines
+            .checked_sub(1)
+            .map_or(0, |before_last| before_last.saturating_mul(stride).saturating_add(line_bytes));
+        Ok(Self { stride, len, value_bytes })
+    }
+
+    /// `gpu` is the engine's.
+    pub fn check(&self, destination: &Buffer, gpu: Option<usize>) -> Result<()> {
+        let (len, address) = (destination.len(), destination.address());
+        ensure!(len >= self.len, Request, "the destination has {len} bytes, expected at least {}", self.len);
+        let Some(ordinal) = destination.cuda_device() else { return Ok(()) };
+        let engine = gpu.map_or("host".into(), |gpu| format!("cuda:{gpu}"));
+        ensure!(
+            gpu == Some(ordinal),
+            Request,
+            "the destination is on cuda:{ordinal}, but the engine is on {engine}"
+        );
+        ensure!(
+            address.is_multiple_of(self.value_bytes),
+            Request,
+            "the destination is at {address:#x}, expected a multiple of {} on a GPU",
+            self.value_bytes
+        );
+        Ok(())
+    }
 }
 
 impl Engine {
-    fn tables(&self) -> Result<&[Table]> {
-        let checkpoint = self.checkpoint();
+    fn check_tables(&self, chosen: Option<&[usize]>, dtype: Dtype) -> Result<Vec<usize>> {
+        let (all, family) = (self.checkpoint().tables(), self.checkpoint().family());
         ensure!(
             self.config.rows.enabled,
             Request,
             "this engine serves no rows, because rows.enabled is false"
         );
-        ensure!(
-            !checkpoint.tables().is_empty(),
-            Request,
-            "this {} checkpoint has no n-gram table",
-            checkpoint.family()
-        );
-        Ok(checkpoint.tables())
+        ensure!(!all.is_empty(), Request, "this {family} checkpoint has no n-gram table");
+        let tables = selection("table", chosen, all.len())?;
+        if let Some(opaque) = tables.iter().find(|&&table| !all[table].codec.decodes()) {
+            ensure!(
+                dtype == Dtype::Raw,
+                Request,
+                "table {opaque} has no known encoding, so only raw rows are served"
+            );
+        }
+        Ok(tables)
+    }
+
+    /// The tables and heads of a gather.
+    pub(super) fn check_selection(
+        &self,
+        tables: Option<&[usize]>,
+        heads: Option<&[usize]>,
+        dtype: Dtype,
+    ) -> Result<(Vec<usize>, Arc<Heads>)> {
+        let tables = self.check_tables(tables, dtype)?;
+        // The tables of one checkpoint share their heads and vocabulary.
+        let first = &self.checkpoint().tables()[tables[0]];
+        ensure!(first.is_hashed(), Request, "table {} has no hash, so it takes only row ids", tables[0]);
+        let select = |heads| Ok(Arc::new(Heads::new(&first.hash, &selection("head", heads, first.heads())?)));
+        let heads = match heads {
+            None => self.all_heads.get_or_init(|| select(None)).clone(),
+            some => select(some),
+        };
+        Ok((tables, heads?))
     }
 
     pub(super) fn check_gather<'a>(&self, gather: &Gather<'a>) -> Result<CheckedRows<'a>> {
-        let all = self.tables()?;
-        let tables = selection("table", gather.tables, all.len())?;
-        // The tables of one checkpoint share their heads and vocabulary.
-        let first = &all[tables[0]];
-        let heads = selection("head", gather.heads, first.heads())?;
-        let context = |(index, sequence)| {
-            Context::new(sequence, first.vocab_size())
-                .map_err(|cause| error!(Request, "sequence {index}: {cause}"))
-        };
-        let sequences: Vec<Context> =
-            gather.sequences.iter().enumerate().map(context).collect::<Result<_>>()?;
+        let (tables, heads) = self.check_selection(gather.tables, gather.heads, gather.dtype)?;
+        let sequences = contexts(gather.sequences, &self.checkpoint().tables()[tables[0]])?;
         let positions = sequences.iter().map(Context::len).sum();
         let order =
             RowOrder { input: Input::Tokens { sequences, heads }, positions, tables, dtype: gather.dtype };
-        self.lay_out(order, gather.stride, gather.scheduling)
+        self.lay_out(order, gather.destination, gather.scheduling)
     }
 
     pub(super) fn check_rows<'a>(&self, rows: &Rows<'a>) -> Result<CheckedRows<'a>> {
-        let all = self.tables()?;
-        let tables = selection("table", Some(&[rows.table]), all.len())?;
-        let count = all[rows.table].rows();
+        let tables = self.check_tables(Some(&[rows.table]), rows.dtype)?;
+        let count = self.checkpoint().tables()[rows.table].rows();
         if let Some((position, id)) = rows.ids.iter().enumerate().find(|(_, id)| **id >= count) {
             return Err(error!(
                 Request,
@@ -70,55 +126,30 @@ impl Engine {
             tables,
             dtype: rows.dtype,
         };
-        self.lay_out(order, rows.stride, rows.scheduling)
+        self.lay_out(order, rows.destination, rows.scheduling)
     }
 
     fn lay_out<'a>(
         &self,
         order: RowOrder,
-        stride: Option<usize>,
+        destination: Destination,
         scheduling: Scheduling<'a>,
     ) -> Result<CheckedRows<'a>> {
         let tables = self.checkpoint().tables();
-        if let Some(opaque) = order.tables.iter().find(|&&table| !tables[table].codec.decodes()) {
-            ensure!(
-                order.dtype == Dtype::Raw,
-                Request,
-                "table {opaque} has no known encoding, so only raw rows are served"
-            );
-        }
-        let line: usize = order.tables.iter().map(|&table| order.tile_width(&tables[table])).sum();
-        let (stride, value) = (stride.unwrap_or(line), order.dtype.value_bytes());
-        ensure!(
-            stride >= line && stride.is_multiple_of(value),
-            Request,
-            "the stride is {stride} bytes, expected a multiple of {value} that is at least {line}"
-        );
-        let len = order
-            .positions
-            .checked_sub(1)
-            .map_or(0, |before_last| before_last.saturating_mul(stride).saturating_add(line));
+        let line_bytes = order.tables.iter().map(|&table| order.tile_width(&tables[table])).sum();
+        let layout = Layout::new(order.positions, line_bytes, destination.stride, order.dtype)?;
         let priority = scheduling
             .priority_for(order.positions, order.positions_in(self.config.rows.decode_tokens, tables));
-        Ok(CheckedRows { order, stride, len, priority, scheduling })
+        Ok(CheckedRows { order, layout, priority, scheduling, destination })
     }
+}
 
-    pub(super) fn check_destination(&self, request: &CheckedRows<'_>, destination: &Buffer) -> Result<()> {
-        ensure!(
-            destination.len() >= request.len,
-            Request,
-            "the destination has {} bytes, expected at least {}",
-            destination.len(),
-            request.len
-        );
-        match destination.cuda_device() {
-            Some(ordinal) if Some(ordinal) != self.target.cuda_device() => Err(error!(
-                Request,
-                "the destination is on cuda:{ordinal}, but the engine is on {}", self.config.device
-            )),
-            _ => Ok(()),
-        }
-    }
+pub(super) fn contexts(sequences: &[Sequence<'_>], table: &Table) -> Result<Vec<Context>> {
+    let context = |(index, sequence)| {
+        Context::new(sequence, table.vocab_size())
+            .map_err(|cause| error!(Request, "sequence {index}: {cause}"))
+    };
+    sequences.iter().enumerate().map(context).collect()
 }
 
 /// The chosen indices out of `count`, or all of them.

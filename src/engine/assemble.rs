@@ -1,13 +1,13 @@
 //! Opens an engine: plans, admits, allocates, and starts the actors.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::plan::{Plan, Served};
 use super::stores::Stores;
 use super::{Engine, EngineInfo, MemoryPlan, OpenOptions};
 use crate::actor::{
-    Catalog, Counters, Decoder, Deduper, Hasher, HintCredits, LeaseKeeper, ReadLimits, Reader, Store,
-    Uploader, Workspace,
+    Catalog, Counters, Credits, Decoder, Deduper, Hasher, LeaseKeeper, MOST_GATES, MOST_HINTS, ReadLimits,
+    Reader, Store, Uploader, Urgency, Workspace,
 };
 use crate::checkpoint::Checkpoint;
 use crate::codec::Isa;
@@ -17,7 +17,6 @@ use crate::error::{ErrorKind, Result, error};
 use crate::io::plan::MergeLimits;
 use crate::io::{Disk, Files, PreadPool, Ring};
 use crate::memory::Buffer;
-use crate::memory::budget::Limit;
 use crate::runtime::numa::{Machine, block_device_path, node_of_device};
 use crate::runtime::{Capacities, Crew, Router, Shift};
 
@@ -41,9 +40,10 @@ pub(super) fn open(checkpoint: &Checkpoint, config: &Config, mut options: OpenOp
     let files = Files::open(checkpoint, served.files(), config.io.direct, &mut warnings)?;
     let plan = Plan::new(served, config, files.alignment(), options.slot_memory.is_none())?;
     plan.admit(config)?;
-    let target = Target::open(config.device)?;
-    plan.device
-        .admit("device", Limit::named("the GPU's free memory", target.free_device_bytes()?).as_ref())?;
+    let target = Target::open(config.device, options.cuda_context)?;
+    if let Some(gpu) = target.gpu() {
+        plan.admit_on(gpu)?;
+    }
 
     let drive = served.files().next().map(|file| block_device_path(checkpoint.files()[file].device()));
     let nearest = target.sysfs_path().into_iter().chain(drive).find_map(|path| node_of_device(&path));
@@ -64,6 +64,7 @@ pub(super) fn open(checkpoint: &Checkpoint, config: &Config, mut options: OpenOp
     let Workshop { reader, stores: Stores { mut warnings, .. }, .. } = workshop;
     let crew = Crew::start(&config.pipeline, actors, router, &placement, &mut warnings)?;
 
+    warnings.extend(target.take_warnings());
     warnings.dedup();
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let info = EngineInfo {
@@ -77,11 +78,21 @@ pub(super) fn open(checkpoint: &Checkpoint, config: &Config, mut options: OpenOp
         numa_node: placement.node,
         host_bytes: plan.host.total(),
         device_bytes: plan.device.total(),
+        cache_bytes: plan.rows.cache_bytes as u64,
         slot_arrays,
         warnings,
     };
-    let hints = HintCredits::new();
-    Ok(Engine { crew, catalog, config: config.clone(), experts: plan.experts, hints, info, target })
+    Ok(Engine {
+        crew,
+        catalog,
+        config: config.clone(),
+        experts: plan.experts,
+        all_heads: OnceLock::new(),
+        hints: Credits::new(MOST_HINTS),
+        gates: Credits::new(MOST_GATES),
+        info,
+        target,
+    })
 }
 
 /// Builds the actors.
@@ -104,12 +115,19 @@ impl Workshop<'_> {
         let (catalog, target, mut shift) = (self.catalog, self.stores.target, Shift::default());
         let mut workspaces = Vec::new();
         for batch in &plan.rows.batches {
-            let (staging, mirror) =
-                (self.stores.staging(batch.staging_bytes)?, target.allocate_on_gpu(batch.staging_bytes)?);
+            // A hint's rows go no further than the cache.
+            let (staging, mirror) = match batch.class {
+                Urgency::Hint => (Buffer::from_pages(self.stores.pages(batch.staging_bytes)?, None), None),
+                _ => {
+                    (self.stores.staging(batch.staging_bytes)?, target.allocate_on_gpu(batch.staging_bytes)?)
+                }
+            };
             workspaces.push(Workspace::new(batch.class, batch.tokens, batch.rows, staging, mirror));
         }
         shift.add(Role::Hasher, Hasher::new(catalog.clone(), workspaces), &router.hasher.replicas[0]);
-        shift.add(Role::Deduper, Deduper::new(catalog.clone()), &router.deduper.replicas[0]);
+        let cache = self.stores.row_cache(plan.rows.cache_bytes)?;
+        let deduper = Deduper::new(catalog.clone(), cache, self.stores.config.rows.decode_tokens);
+        shift.add(Role::Deduper, deduper, &router.deduper.replicas[0]);
         let keeper = LeaseKeeper::new(catalog.clone(), store, self.stores.shelf(&plan.experts)?);
         shift.add(Role::LeaseKeeper, keeper, &router.lease_keeper.replicas[0]);
 

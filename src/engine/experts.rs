@@ -4,7 +4,9 @@ use std::collections::HashSet;
 
 use super::{Engine, Lease, Ticket, Waves};
 use crate::actor::{AcquireJob, Job, JobSink, KeeperMessage, Message, Portion};
+use crate::device::CudaStream;
 use crate::error::{Result, ensure, error};
+use crate::memory::Buffer;
 use crate::memory::slots::Expert;
 use crate::request::{Acquire, CancelToken, Priority};
 use crate::runtime::Ticketing;
@@ -50,6 +52,20 @@ impl Engine {
         let lease = self.acquire(acquire)?;
         slots.iter_mut().zip(lease.slots()).for_each(|(out, &slot)| *out = slot as i32);
         Ok(lease)
+    }
+
+    /// The same for kernels on `stream`: the slot ids go to the start of a device buffer, as i32s, in
+    /// the stream's order. Dropping the lease [releases it on that stream](Lease::release_on).
+    pub fn acquire_on(&self, acquire: &Acquire<'_>, slots: &mut Buffer, stream: CudaStream) -> Result<Lease> {
+        let gpu = self.target.gpu_for("an acquire on a stream")?;
+        let (found, expected) = (slots.device(), self.config.device);
+        ensure!(found == expected, Request, "the buffer for slot ids is on {found}, expected {expected}");
+        let mut ids = vec![0; acquire.ids.len().min(slots.len() / size_of::<i32>())];
+        let lease = self.acquire_into(acquire, &mut ids);
+        let written = gpu.write_on(stream, ids.iter().flat_map(|id| id.to_le_bytes()).collect(), slots);
+        let mut lease = lease?;
+        lease.stream = Some(stream);
+        written.map(|()| lease)
     }
 
     /// Serves an acquire of any size as a series of leases, the resident experts first.
@@ -122,7 +138,7 @@ impl Engine {
             self.checkpoint().banks()[bank].layer()
         );
         let ticket = self.ticket(Ticketing { blocking, takes_lease: true })?;
-        let job = Job::new(ticket, priority, cancel.clone(), 1, None, self.crew.mailbox.clone());
+        let job = Job::new(ticket, priority.into(), cancel.clone(), 1, None, self.crew.mailbox.clone());
         let request = AcquireJob { bank, ids: ids.to_vec(), experts, portion, job };
         self.send(Message::LeaseKeeper(KeeperMessage::Submitted(request)), blocking);
         Ok(Ticket(ticket))

@@ -3,23 +3,39 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::actor::{Grant, KeeperMessage, Message, Outbox};
+use super::Engine;
+use crate::actor::{Drain, Grant, KeeperMessage, Message};
+use crate::device::cuda::Gpu;
+use crate::device::{CudaStream, Fence};
+use crate::error::{Result, error};
 use crate::memory::Buffer;
-use crate::runtime::{Crew, Mailbox, Router};
+use crate::runtime::{Mailbox, Router};
 
 /// Experts of one layer that stay in their slots until this is dropped.
 ///
-/// Drop it only when whatever reads the slots has finished: on a GPU, after the kernels have run,
-/// not merely been launched. It stays valid after its engine has closed.
+/// Drop it only when whatever reads the slots has finished. On a GPU, [`Self::release_on`] sees to that.
+/// It stays valid after its engine has closed.
 pub struct Lease {
     grant: Grant,
+    /// Its bank, until it is released.
+    unreleased: Option<usize>,
+    /// Where dropping it releases it.
+    pub(super) stream: Option<CudaStream>,
     router: Arc<Router>,
     mailbox: Arc<Mailbox>,
+    gpu: Option<Arc<Gpu>>,
 }
 
 impl Lease {
-    pub(super) fn new(grant: Grant, crew: &Crew) -> Self {
-        Self { grant, router: crew.router.clone(), mailbox: crew.mailbox.clone() }
+    pub(super) fn new(grant: Grant, Engine { crew, target, .. }: &Engine) -> Self {
+        Self {
+            unreleased: Some(grant.bank),
+            grant,
+            stream: None,
+            router: crew.router.clone(),
+            mailbox: crew.mailbox.clone(),
+            gpu: target.gpu().cloned(),
+        }
     }
 
     /// The expert ids that were asked for, untouched.
@@ -45,14 +61,40 @@ impl Lease {
         let held = &self.grant.held;
         held.binary_search_by_key(&slot, |(slot, _)| *slot).ok().map(|index| &held[index].1[..])
     }
+
+    /// Releases it after the work that `stream` holds now, without waiting for that. Later acquires may
+    /// choose its slots at once, and write to them only when the stream has got here.
+    ///
+    /// Call it outside any capture. The lease is released also after an error.
+    pub fn release_on(mut self, stream: CudaStream) -> Result<()> {
+        self.stream = None;
+        let gpu = self
+            .gpu
+            .as_ref()
+            .ok_or_else(|| error!(Request, "a lease on host slots has no stream to be released on"));
+        let fence = gpu?.fence(stream)?;
+        self.release_behind(fence);
+        Ok(())
+    }
+
+    /// Does nothing the second time.
+    pub(crate) fn release_behind(&mut self, fence: Option<Box<dyn Fence>>) {
+        let Some(bank) = self.unreleased.take() else { return };
+        let held = std::mem::take(&mut self.grant.held);
+        let slots = held.iter().map(|(slot, _)| *slot).collect();
+        // Without a fence the memory is let go here, before the keeper may load into it.
+        let drain = fence.map(|fence| Drain::new(fence, held));
+        self.router
+            .submit(Message::LeaseKeeper(KeeperMessage::Released { bank, slots, drain }), &self.mailbox);
+        self.mailbox.return_lease();
+    }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        // The memory is let go before the keeper hears of it, and may then be loaded into.
-        let slots = self.grant.held.drain(..).map(|(slot, _)| slot).collect();
-        self.router.send(Message::LeaseKeeper(KeeperMessage::Released { bank: self.grant.bank, slots }));
-        self.mailbox.return_lease();
+        // If not even waiting for the stream works, the context is dead and runs nothing.
+        let fence = self.stream.zip(self.gpu.as_ref()).and_then(|(stream, gpu)| gpu.fence(stream).ok()?);
+        self.release_behind(fence);
     }
 }
 

@@ -3,35 +3,35 @@
 mod admit;
 mod assemble;
 mod experts;
+mod gate;
 mod lease;
 mod opening;
 mod outcome;
 mod plan;
+mod rows;
 mod stores;
 mod waves;
 
 use std::fmt;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use admit::CheckedRows;
+pub use gate::{Gate, GateOptions, GateStep};
 pub use lease::Lease;
 pub use opening::{MemoryPlan, OpenOptions, SlotArray};
 pub use outcome::{Completion, EngineInfo, Rejected, Stats, Ticket};
 use plan::ExpertPlan;
 pub use waves::Waves;
 
-use crate::actor::{
-    Catalog, Finished, HasherMessage, HintCredit, HintCredits, Job, JobSink, Message, RowJob,
-};
+use crate::actor::{Catalog, Credit, Credits, Finished, Heads, JobSink, Message};
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::device::Target;
 use crate::error::{Result, ensure};
-use crate::memory::{Buffer, Pages, Tiler};
-use crate::request::{CancelToken, Gather, Rows};
+use crate::memory::{Buffer, Pages};
+use crate::request::CancelToken;
 use crate::runtime::{Crew, Pickup, Ticketing};
 
 /// Serves one checkpoint's rows and experts. Any thread may call it.
@@ -44,7 +44,9 @@ pub struct Engine {
     catalog: Arc<Catalog>,
     config: Config,
     experts: ExpertPlan,
-    hints: HintCredits,
+    all_heads: OnceLock<Result<Arc<Heads>>>,
+    hints: Credits,
+    gates: Credits,
     info: EngineInfo,
     target: Target,
 }
@@ -86,6 +88,7 @@ impl Engine {
         Stats {
             reads: counters.reads.load(Relaxed),
             bytes_read: counters.bytes_read.load(Relaxed),
+            rows_from_cache: counters.rows_from_cache.load(Relaxed),
             expert_requests: counters.expert_requests.load(Relaxed),
             expert_misses: counters.expert_misses.load(Relaxed),
             expert_staging_hits: counters.expert_staging_hits.load(Relaxed),
@@ -99,31 +102,6 @@ impl Engine {
             Some(buffer) => Ok(buffer),
             None => Ok(Buffer::from_pages(Pages::new(len)?, None)),
         }
-    }
-
-    /// The bytes that a destination for `gather` needs.
-    pub fn gather_len(&self, gather: &Gather<'_>) -> Result<usize> {
-        Ok(self.check_gather(gather)?.len)
-    }
-
-    /// Starts a gather. The completion returns `destination`.
-    pub fn submit_gather(&self, gather: &Gather<'_>, destination: Buffer) -> Result<Ticket, Rejected> {
-        self.start_rows(self.check_gather(gather), destination, false)
-    }
-
-    /// Starts a request for rows by id. The completion returns `destination`.
-    pub fn submit_rows(&self, rows: &Rows<'_>, destination: Buffer) -> Result<Ticket, Rejected> {
-        self.start_rows(self.check_rows(rows), destination, false)
-    }
-
-    /// Gathers into host memory, and waits.
-    pub fn gather(&self, gather: &Gather<'_>, out: &mut [u8]) -> Result<()> {
-        self.fill(self.check_gather(gather), out)
-    }
-
-    /// Fetches rows by id into host memory, and waits.
-    pub fn rows(&self, rows: &Rows<'_>, out: &mut [u8]) -> Result<()> {
-        self.fill(self.check_rows(rows), out)
     }
 
     /// The oldest completion, if one is ready.
@@ -169,43 +147,16 @@ impl Engine {
     }
 
     /// `None` if the hint is to be dropped.
-    fn hint_credit(&self, cancel: Option<&CancelToken>) -> Result<Option<HintCredit>> {
-        if self.crew.mailbox.is_stopped() {
-            return Err(self.crew.mailbox.stop_cause());
-        }
+    fn hint_credit(&self, cancel: Option<&CancelToken>) -> Result<Option<Credit>> {
+        self.crew.mailbox.check_running()?;
         Ok(self.hints.take().filter(|_| !cancel.is_some_and(CancelToken::is_cancelled)))
     }
 
     fn send(&self, message: Message, blocking: bool) {
-        self.crew.submit(message);
+        self.crew.router.submit(message, &self.crew.mailbox);
         if !blocking {
             self.crew.advance();
         }
-    }
-
-    fn start_rows(
-        &self,
-        request: Result<CheckedRows<'_>>,
-        mut buffer: Buffer,
-        blocking: bool,
-    ) -> Result<Ticket, Rejected> {
-        let admitted = request.and_then(|request| {
-            self.check_destination(&request, &buffer)?;
-            Ok((self.ticket(Ticketing { blocking, takes_lease: false })?, request))
-        });
-        let (ticket, CheckedRows { order, stride, priority, scheduling, .. }) = match admitted {
-            Ok(admitted) => admitted,
-            Err(error) => return Err(Rejected { error, buffer }),
-        };
-        let (cancel, units) = (scheduling.cancel.cloned(), order.positions * order.tables.len());
-        let job = Job::new(ticket, priority, cancel, units, Some(&mut buffer), self.crew.mailbox.clone());
-        let request = RowJob::new(Tiler::new(buffer, stride), order, job);
-        self.send(Message::Hasher(HasherMessage::Submitted(request)), blocking);
-        Ok(Ticket(ticket))
-    }
-
-    fn fill(&self, request: Result<CheckedRows<'_>>, out: &mut [u8]) -> Result<()> {
-        Buffer::lend(out, |destination| self.finish(self.start_rows(request, destination, true)?).map(drop))
     }
 
     /// Waits for a blocking call's completion, and returns it if it is a success.
@@ -217,10 +168,11 @@ impl Engine {
 
     fn take(&self, pickup: Pickup, timeout: Duration) -> Option<Completion> {
         let deadline = Instant::now().checked_add(timeout);
-        let Finished { ticket, outcome, destination, grant } =
+        let Finished { ticket, outcome, destination, grant, stream_order } =
             self.crew.wait_until(deadline, || self.crew.mailbox.take(pickup))??;
-        let lease = grant.map(|grant| Lease::new(grant, &self.crew));
-        Some(Completion { ticket: Ticket(ticket), result: outcome, buffer: destination, lease })
+        let lease = grant.map(|grant| Lease::new(grant, self));
+        let result = outcome.and(stream_order.map_or(Ok(()), |order| order.hand_over()));
+        Some(Completion { ticket: Ticket(ticket), result, buffer: destination, lease })
     }
 }
 

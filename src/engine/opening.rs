@@ -1,5 +1,6 @@
 //! What a host may learn before it opens an engine, and hand over when it does.
 
+use std::ffi::c_void;
 use std::fmt;
 
 use crate::error::Error;
@@ -48,6 +49,7 @@ pub struct OpenOptions<'a> {
     pub(super) cancel: Option<&'a CancelToken>,
     pub(super) progress: Option<&'a mut dyn FnMut(u64, u64)>,
     pub(super) slot_memory: Option<Vec<Buffer>>,
+    pub(super) cuda_context: Option<usize>,
 }
 
 impl<'a> OpenOptions<'a> {
@@ -66,6 +68,15 @@ impl<'a> OpenOptions<'a> {
     /// many there are in all.
     pub fn progress(mut self, report: &'a mut dyn FnMut(u64, u64)) -> Self {
         self.progress = Some(report);
+        self
+    }
+
+    /// Works in the host's `CUcontext` instead of the device's primary one.
+    ///
+    /// # Safety
+    /// The context must outlive the engine, and every buffer, lease and gate that comes from it.
+    pub unsafe fn cuda_context(mut self, context: *mut c_void) -> Self {
+        self.cuda_context = Some(context.expose_provenance()).filter(|&address| address != 0);
         self
     }
 

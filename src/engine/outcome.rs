@@ -12,7 +12,8 @@ use crate::memory::Buffer;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Ticket(pub(super) u64);
 
-/// The end of a request. Every write for it has finished, on the host and on a GPU.
+/// The end of a request. Every write for it has finished or, [on a stream](crate::Gather::on_stream), comes
+/// before whatever is enqueued there next.
 #[derive(Debug)]
 #[non_exhaustive]
 #[must_use]
@@ -27,7 +28,7 @@ pub struct Completion {
     pub lease: Option<Lease>,
 }
 
-/// A request for rows that was not accepted, with its destination untouched.
+/// A request for rows that was not accepted, with its destination untouched, or a blocking one that failed.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Rejected {
@@ -75,6 +76,8 @@ pub struct EngineInfo {
     pub host_bytes: u64,
     /// Device memory in the plan.
     pub device_bytes: u64,
+    /// The row cache's share of the host memory.
+    pub cache_bytes: u64,
     /// Where the expert slots are.
     pub slot_arrays: Vec<SlotArray>,
     /// Fallbacks taken, and placement that failed.
@@ -89,6 +92,8 @@ pub struct Stats {
     pub reads: u64,
     /// Bytes that those reads asked for, with their alignment padding.
     pub bytes_read: u64,
+    /// Rows that were found in the cache. Repeats within a batch count once.
+    pub rows_from_cache: u64,
     /// Experts acquired. Repeats within one acquire count once.
     pub expert_requests: u64,
     /// Those that were neither in a slot nor on their way to one.

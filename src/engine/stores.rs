@@ -9,6 +9,7 @@ use crate::device::Target;
 use crate::error::{Result, ensure};
 use crate::io::Files;
 use crate::memory::resident::{Held, Resident};
+use crate::memory::row_cache::RowCache;
 use crate::memory::slots::{Planes, SlotTable};
 use crate::memory::{Buffer, Pages};
 use crate::policy::Forecast;
@@ -34,7 +35,7 @@ impl Stores<'_> {
     }
 
     pub fn staging(&mut self, len: usize) -> Result<Buffer> {
-        self.target.staging(self.pages(len)?)
+        Ok(self.target.staging(self.pages(len)?))
     }
 
     /// Reads what the plan holds of the tables. After a failure nothing of them stays mapped.
@@ -68,7 +69,7 @@ impl Stores<'_> {
             }
             fill.run(pages.bytes_mut(), files, &mut advance)?;
             files.verify()?;
-            if pinned { self.target.staging(pages) } else { Ok(Buffer::from_pages(pages, None)) }
+            if pinned { self.target.register(pages) } else { Ok(Buffer::from_pages(pages, None)) }
         };
         let held = plan.held.iter().map(|held| match held {
             Held::Rows(_) => fill_next(true).map(Held::Rows),
@@ -78,6 +79,10 @@ impl Stores<'_> {
             }
         });
         held.collect::<Result<_>>().map(Resident)
+    }
+
+    pub fn row_cache(&mut self, len: usize) -> Result<Option<RowCache>> {
+        (len > 0).then(|| Ok(RowCache::new(Buffer::from_pages(self.pages(len)?, None)))).transpose()
     }
 
     pub fn shelf(&mut self, plan: &ExpertPlan) -> Result<Shelf> {

@@ -1,6 +1,6 @@
 //! Tokens together with what precedes them.
 
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 
 /// The longest n-gram that a table may hash.
 pub(crate) const MAX_NGRAM: usize = 16;
@@ -59,15 +59,19 @@ impl Context {
         let skipped = history.len().saturating_sub(MAX_NGRAM - 1);
         let mut checked = Vec::with_capacity(history.len() - skipped + tokens.len());
         for (position, &token) in (skipped..).zip(history[skipped..].iter().chain(tokens)) {
-            if token >= vocab_size {
-                return Err(error!(
-                    Request,
-                    "token {token} at position {position} is outside the vocabulary, expected an id below {vocab_size}"
-                ));
-            }
+            check_token(token, position, vocab_size)?;
             checked.push(mask.is_none_or(|mask| mask[position]).then_some(token));
         }
         Ok(Self { tokens: checked, history: history.len() - skipped })
+    }
+
+    /// Takes each new token from `tokens` instead. A masked position stays masked.
+    pub fn replace_new_tokens(&mut self, tokens: impl Iterator<Item = u32>, vocab_size: u32) -> Result<()> {
+        for (position, (place, token)) in self.tokens.iter_mut().skip(self.history).zip(tokens).enumerate() {
+            check_token(token, position, vocab_size)?;
+            *place = place.and(Some(token));
+        }
+        Ok(())
     }
 
     /// The number of new tokens.
@@ -79,4 +83,13 @@ impl Context {
     pub fn back(&self, position: usize, distance: usize) -> Option<u32> {
         self.tokens[(self.history + position).checked_sub(distance)?]
     }
+}
+
+fn check_token(token: u32, position: usize, vocab_size: u32) -> Result<()> {
+    ensure!(
+        token < vocab_size,
+        Request,
+        "token {token} at position {position} is outside the vocabulary, expected an id below {vocab_size}"
+    );
+    Ok(())
 }

@@ -72,8 +72,9 @@ impl Buffer {
     ///
     /// # Safety
     /// The `len` bytes from `address`, which is not 0, must be initialised memory on `device`. They must stay
-    /// allocated, and others must not touch them, while the engine has them: a destination until its
-    /// completion, and slot memory until the engine has closed and its leases are gone. Leased slots may be read.
+    /// allocated, and others must not touch them, while the engine has them. That is, for a destination,
+    /// until its completion or, on a stream, until the stream has passed that; and for slot memory, until
+    /// the engine has closed and its leases are gone. Leased slots may be read.
     pub unsafe fn from_raw_parts(address: usize, len: usize, device: Device) -> Self {
         Self::whole(address, len, Backing::Borrowed(device.cuda_ordinal()))
     }
@@ -123,6 +124,10 @@ impl Buffer {
     pub(crate) fn mapped_address(&self) -> Option<usize> {
         let Backing::Pages { pin: Some(pin), .. } = &self.allocation.backing else { return None };
         Some(pin.mapped_address() + (self.address - self.allocation.address))
+    }
+
+    pub(crate) fn is_borrowed(&self) -> bool {
+        matches!(self.allocation.backing, Backing::Borrowed(_))
     }
 
     pub(crate) fn device(&self) -> Device {

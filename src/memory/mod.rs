@@ -5,6 +5,7 @@ pub(crate) mod budget;
 mod buffer;
 mod pages;
 pub(crate) mod resident;
+pub(crate) mod row_cache;
 pub(crate) mod slots;
 
 pub use buffer::Buffer;

@@ -192,6 +192,11 @@ impl SlotTable {
         self.slots[index as usize].displaced.is_some()
     }
 
+    /// Whether a consumer of an awaiting slot's last tenant may still be reading it.
+    pub fn is_draining(&self, index: u32) -> bool {
+        self.slots[index as usize].planes.as_ref().is_some_and(|planes| Arc::strong_count(planes) > 1)
+    }
+
     /// Hands an awaiting slot's memory to an upload.
     pub fn begin_fill(&mut self, index: u32) -> Planes {
         let slot = &mut self.slots[index as usize];

@@ -1,6 +1,5 @@
 //! Runs the actors, on worker threads or on whichever caller is waiting, and stops them.
 
-use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Mutex, PoisonError, TryLockError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -8,8 +7,7 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::{Receiver, Sender, bounded};
 
 use super::numa::Placement;
-use super::{Mailbox, Router, Shift};
-use crate::actor::{Message, Outbox};
+use super::{Mailbox, Router, Shift, prepare_thread};
 use crate::config::Pipeline;
 use crate::error::{Error, Result, error};
 use crate::io::PATIENCE;
@@ -70,6 +68,7 @@ impl Crew {
                 (exit.clone(), crew.mailbox.clone(), placement.clone(), thread.pin);
             let (pinned, pinning) = bounded(1);
             let run = move || {
+                prepare_thread();
                 let actors = || exit.stopped.lock().unwrap_or_else(PoisonError::into_inner);
                 let mut shift = actors().split_off(index);
                 let _ = pinned.send(placement.pin_current_thread(pin, index));
@@ -89,16 +88,6 @@ impl Crew {
 
     pub fn is_inline(&self) -> bool {
         self.inline.is_some()
-    }
-
-    /// Hands an admitted request to its first actor.
-    pub fn submit(&self, message: Message) {
-        self.router.send(message);
-        // If the engine stopped since admission, its last sweep may have missed this message.
-        fence(Ordering::SeqCst);
-        if self.mailbox.is_stopped() {
-            self.router.discard();
-        }
     }
 
     /// In an inline pipeline, does all the work that needs no waiting.

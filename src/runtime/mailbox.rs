@@ -66,9 +66,7 @@ impl Mailbox {
     /// Reserves room for a request all the way to its completion, and returns its ticket. `None`
     /// tells a blocking call that room will come without the host's help.
     pub fn admit(&self, ticketing: Ticketing) -> Result<Option<u64>> {
-        if self.is_stopped() {
-            return Err(self.stop_cause());
-        }
+        self.check_running()?;
         let (mut state, Queues { requests, leases, .. }) = (self.lock(), self.limits);
         ensure!(
             !ticketing.takes_lease || state.leases < leases,
@@ -133,6 +131,10 @@ impl Mailbox {
     pub fn stop(&self, cause: Error) {
         self.stop_cause.get_or_init(|| cause);
         self.nudge();
+    }
+
+    pub fn check_running(&self) -> Result<()> {
+        self.stop_cause.get().map_or(Ok(()), |cause| Err(cause.clone()))
     }
 
     pub fn is_stopped(&self) -> bool {

@@ -5,8 +5,10 @@ mod mailbox;
 pub(crate) mod numa;
 mod router;
 mod stage;
+mod thread;
 
 pub(crate) use crew::Crew;
 pub(crate) use mailbox::{Mailbox, Pickup, Ticketing};
 pub(crate) use router::{Capacities, Router};
 pub(crate) use stage::Shift;
+pub(crate) use thread::{prepare_thread, spin_until};

@@ -6,7 +6,11 @@ use std::time::Duration;
 
 use crossbeam::queue::ArrayQueue;
 
-use crate::actor::{Batch, HINTS_IN_FLIGHT, HasherMessage, KeeperMessage, Message, Outbox, Reading, Upload};
+use super::Mailbox;
+use crate::actor::{
+    Batch, DeduperMessage, HasherMessage, KeeperMessage, MOST_GATES, MOST_HINTS, Message, Outbox, Reading,
+    Upload,
+};
 use crate::config::{Pipeline, Role};
 use crate::error::Result;
 use crate::io::{Signal, wait_readable};
@@ -85,7 +89,7 @@ pub(crate) struct Capacities {
 
 pub(crate) struct Router {
     pub hasher: Inboxes<HasherMessage>,
-    pub deduper: Inboxes<Batch>,
+    pub deduper: Inboxes<DeduperMessage>,
     pub lease_keeper: Inboxes<KeeperMessage>,
     pub reader: Inboxes<Reading>,
     pub decoder: Inboxes<Batch>,
@@ -96,14 +100,15 @@ pub(crate) struct Router {
 
 impl Router {
     pub fn new(pipeline: &Pipeline, Capacities { batches, loads }: Capacities) -> Result<Self> {
-        let queues = pipeline.queues();
+        // Each gate has a batch of its own.
+        let (queues, batches) = (pipeline.queues(), batches + MOST_GATES);
         let threads = pipeline.threads().iter().map(|thread| thread.replicas).sum::<usize>().max(1);
         let waker = |_| Ok(Waker { asleep: AtomicBool::new(false), signal: Signal::new()? });
         // A lease's credit returns when its release is sent, not when it is handled, so releases
         // can outnumber leases by the acquires that were admitted meanwhile.
-        let keeper_room = queues.leases + 2 * queues.requests + loads + HINTS_IN_FLIGHT;
+        let keeper_room = queues.leases + 2 * queues.requests + loads + MOST_HINTS;
         Ok(Self {
-            hasher: Inboxes::new(pipeline, Role::Hasher, queues.requests + batches),
+            hasher: Inboxes::new(pipeline, Role::Hasher, queues.requests + batches + MOST_HINTS),
             deduper: Inboxes::new(pipeline, Role::Deduper, batches),
             lease_keeper: Inboxes::new(pipeline, Role::LeaseKeeper, keeper_room),
             reader: Inboxes::new(pipeline, Role::Reader, batches + loads),
@@ -111,6 +116,16 @@ impl Router {
             uploader: Inboxes::new(pipeline, Role::Uploader, batches + loads),
             wakers: (0..threads).map(waker).collect::<Result<_>>()?,
         })
+    }
+
+    /// Hands an admitted request to its first actor.
+    pub fn submit(&self, message: Message, mailbox: &Mailbox) {
+        self.send(message);
+        // If the engine stopped since admission, its last sweep may have missed this message.
+        fence(Ordering::SeqCst);
+        if mailbox.is_stopped() {
+            self.discard();
+        }
     }
 
     pub(super) fn wake_all(&self) {
@@ -132,7 +147,7 @@ impl Outbox for Router {
     fn send(&self, message: Message) {
         let thread = match message {
             Message::Hasher(message) => self.hasher.push(message),
-            Message::Deduper(batch) => self.deduper.push(batch),
+            Message::Deduper(message) => self.deduper.push(message),
             Message::LeaseKeeper(message) => self.lease_keeper.push(message),
             Message::Reader(work) => self.reader.push(work),
             Message::Decoder(batch) => self.decoder.push(batch),

@@ -14,7 +14,7 @@
 #include <string.h>
 #include <unistd.h>
 
-static __thread struct { unsigned x; } blockIdx, threadIdx, blockDim;
+static __thread struct { unsigned x; } blockIdx, threadIdx, blockDim, gridDim;
 #define __global__ static
 #define __device__
 #include "../../src/device/cuda/expand_rows.cu"
@@ -156,6 +156,15 @@ int cuDeviceGetPCIBusId(char *text, int len, int device) { CALL; snprintf(text, 
 int cuDevicePrimaryCtxRetain(void **context, int device) { (void)device; CALL; retains++; *context = &retains; return SUCCESS; }
 int cuCtxPushCurrent_v2(void *context) { require(context == &retains, "a bad context is pushed"); contexts++; return SUCCESS; }
 int cuCtxPopCurrent_v2(void **context) { require(contexts-- > 0, "no context to pop"); *context = &retains; return SUCCESS; }
+int cuCtxGetDevice(int *device) { IN_CONTEXT; *device = 0; return SUCCESS; }
+int cuDeviceGetAttribute(int *value, int attribute, int device) { (void)attribute, (void)device; CALL; *value = 0; return SUCCESS; }
+int cuThreadExchangeStreamCaptureMode(int *mode) { (void)mode; return SUCCESS; }
+int cuCtxSynchronize(void) { return UNKNOWN; }
+int cuStreamWaitEvent(void) { return UNKNOWN; }
+int cuStreamWaitValue64_v2(void) { return UNKNOWN; }
+int cuStreamWriteValue32_v2(void) { return UNKNOWN; }
+int cuStreamWriteValue64_v2(void) { return UNKNOWN; }
+int cuEventSynchronize(void) { return UNKNOWN; }
 int cuMemGetInfo_v2(size_t *left, size_t *total) { IN_CONTEXT; *left = *total = 4ull << 30; return SUCCESS; }
 
 int cuDevicePrimaryCtxRelease_v2(int device) {

@@ -1,32 +1,33 @@
 //! Owns the expert slots and their staging. It pins an acquire's slots at once or refuses it, has the
 //! misses read into staging and then uploaded, and grants the lease when all have landed.
 
+mod drain;
 mod shelf;
 mod store;
 mod waiter;
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tracing::{Span, debug_span};
 
+pub(crate) use drain::Drain;
 pub(crate) use shelf::Shelf;
 pub(crate) use store::Store;
 use waiter::Waiter;
 pub(crate) use waiter::{AcquireJob, Grant, Portion};
 
-use super::{Actor, Backlog, Catalog, Fill, HintCredit, Load, Message, Outbox, Reading, Upload, Urgency};
+use super::{Actor, Backlog, Catalog, Credit, Fill, Load, Message, Outbox, Reading, Upload, Urgency, Wait};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::io::plan::ExpertLayout;
 use crate::memory::slots::{Expert, Shortage, State};
-use crate::request::Priority;
 
 /// Acquires and releases share one queue, so victims depend on their order and not on timing.
 pub(crate) enum KeeperMessage {
     Submitted(AcquireJob),
-    Hinted(Vec<Expert>, HintCredit),
-    Released { bank: usize, slots: Vec<u32> },
+    Hinted(Vec<Expert>, Credit),
+    Released { bank: usize, slots: Vec<u32>, drain: Option<Drain> },
     Read(Load, Result<()>),
     Filled(Fill, Result<()>),
 }
@@ -38,6 +39,10 @@ pub(crate) struct LeaseKeeper {
     hints: Vec<Expert>,
     /// Whether anything has happened that could let a read or an upload start.
     changed: bool,
+    /// Oldest first.
+    draining: VecDeque<Drain>,
+    /// Whether an upload waits for one of those.
+    awaits_drain: bool,
     // The slots go before the staging, in the order of unwinding.
     store: Store,
     shelf: Shelf,
@@ -45,16 +50,25 @@ pub(crate) struct LeaseKeeper {
 
 impl LeaseKeeper {
     pub fn new(catalog: Arc<Catalog>, store: Store, shelf: Shelf) -> Self {
-        Self { catalog, waiting: Backlog::new(), hints: Vec::new(), changed: false, store, shelf }
+        Self {
+            catalog,
+            waiting: Backlog::new(),
+            hints: Vec::new(),
+            changed: false,
+            draining: VecDeque::new(),
+            awaits_drain: false,
+            store,
+            shelf,
+        }
     }
 
     fn claim(&mut self, mut request: AcquireJob) {
         if request.job.is_abandoned() {
             return;
         }
-        let (layer, priority) = (self.catalog.checkpoint.banks()[request.bank].layer(), request.job.priority);
+        let (layer, urgency) = (self.catalog.checkpoint.banks()[request.bank].layer(), request.job.urgency);
         let span = debug_span!(parent: None, "acquire", ticket = request.job.ticket, layer, experts = request.experts.len());
-        let passing = request.portion != Portion::Whole && priority == Priority::Prefill;
+        let passing = request.portion != Portion::Whole && urgency == Urgency::Prefill;
         let absent = |expert: &&Expert| !self.store.is_mapped(**expert) && self.shelf.holds(**expert);
         let staged = request.experts.iter().filter(absent).count();
         match span.in_scope(|| self.store.claim(&mut request, passing)) {
@@ -65,7 +79,7 @@ impl LeaseKeeper {
                 counters.expert_staging_hits.fetch_add(staged.min(claim.misses) as u64, Relaxed);
                 // Of all the experts outside the slots, these are the likeliest to be wanted.
                 claim.victims.iter().filter(|_| !passing).for_each(|&victim| self.shelf.touch(victim));
-                self.waiting.push(priority, Waiter { span, claim, passing, request });
+                self.waiting.push(urgency, Waiter { span, claim, passing, request });
             }
             // Only the host can free those slots, and it may be waiting for this very acquire.
             Err(Shortage { missing, evictable }) => request.job.fail(error!(
@@ -114,18 +128,22 @@ impl LeaseKeeper {
     /// cannot hold them all.
     fn start_uploads(&mut self, outbox: &dyn Outbox) {
         for waiter in self.waiting.iter().filter(|waiter| !waiter.request.job.is_abandoned()) {
-            let (table, priority) = (self.store.table_mut(waiter.request.bank), waiter.request.job.priority);
+            let (table, urgency) = (self.store.table_mut(waiter.request.bank), waiter.request.job.urgency);
             let awaited: Vec<_> = waiter.awaited(table).collect();
             let may_evict = awaited.len() > self.shelf.capacity()
                 || awaited.iter().all(|&(expert, _)| self.shelf.has_landed(expert));
             for (expert, slot) in awaited {
-                self.shelf.demand(expert, priority.into());
+                self.shelf.demand(expert, urgency);
                 if self.shelf.has_landed(expert) && (may_evict || !table.holds_victim(slot)) {
+                    if table.is_draining(slot) {
+                        self.awaits_drain = true;
+                        continue;
+                    }
                     if !waiter.passing {
                         self.shelf.touch(expert);
                     }
                     let load = Load { span: waiter.span.clone(), ..self.shelf.begin_upload(expert) };
-                    let fill = Fill { load, slot, planes: table.begin_fill(slot), priority };
+                    let fill = Fill { load, slot, planes: table.begin_fill(slot), urgency };
                     outbox.send(Message::Uploader(Upload::Expert(fill)));
                 }
             }
@@ -161,7 +179,7 @@ impl LeaseKeeper {
             let room =
                 self.shelf.clear_room(awaited.len(), if streams { 1 } else { awaited.len() }, &reserved);
             for &expert in awaited.iter().take(room) {
-                read(&mut self.shelf, expert, waiter.request.job.priority.into(), &waiter.span);
+                read(&mut self.shelf, expert, waiter.request.job.urgency, &waiter.span);
             }
             if room < awaited.len() {
                 return;
@@ -189,7 +207,11 @@ impl Actor for LeaseKeeper {
         match message {
             KeeperMessage::Submitted(request) => self.claim(request),
             KeeperMessage::Hinted(experts, _credit) => self.hint(&experts),
-            KeeperMessage::Released { bank, slots } => self.store.table_mut(bank).unpin(&slots),
+            KeeperMessage::Released { bank, slots, drain } => {
+                self.store.table_mut(bank).unpin(&slots);
+                while self.draining.pop_front_if(Drain::is_over).is_some() {}
+                self.draining.extend(drain);
+            }
             KeeperMessage::Read(load, outcome) => {
                 // A withdrawn read is simply started again if it is wanted after all.
                 if let Some(error) =
@@ -210,11 +232,27 @@ impl Actor for LeaseKeeper {
     }
 
     fn step(&mut self, outbox: &dyn Outbox) -> Result<bool> {
+        if self.awaits_drain {
+            let before = self.draining.len();
+            self.draining.retain_mut(|drain| !drain.is_over());
+            self.changed |= self.draining.len() < before;
+        }
         let changed = self.settle() | std::mem::take(&mut self.changed);
+        self.awaits_drain &= !changed;
         if changed && !(self.waiting.is_empty() && self.hints.is_empty()) {
             self.start_uploads(outbox);
             self.start_reads(outbox);
         }
         Ok(changed)
+    }
+
+    fn waits_for(&self) -> Wait<'_> {
+        if self.awaits_drain { Wait::Device } else { Wait::Messages }
+    }
+
+    fn unwind(&mut self) -> Result<()> {
+        // One stream that is stuck would cost the whole patience for each of its releases.
+        let outcome = self.draining.iter_mut().try_for_each(Drain::wait);
+        outcome.inspect_err(|_| std::mem::forget(std::mem::take(&mut self.draining)))
     }
 }

@@ -1,9 +1,9 @@
 //! Every layer's slots, under one eviction policy.
 
 use super::{AcquireJob, Portion};
+use crate::actor::Urgency;
 use crate::memory::slots::{Claim, Expert, Shortage, SlotTable};
 use crate::policy::Forecast;
-use crate::request::Priority;
 
 pub(crate) struct Store {
     tables: Vec<SlotTable>,
@@ -37,7 +37,7 @@ impl Store {
         if let Some(forecast) = &mut self.forecast
             && matches!(request.portion, Portion::Whole | Portion::Residents)
         {
-            forecast.observe(bank, &request.ids, request.job.priority == Priority::Prefill);
+            forecast.observe(bank, &request.ids, request.job.urgency == Urgency::Prefill);
         }
         if request.portion == Portion::Residents {
             request.experts.retain(|&expert| self.is_mapped(expert));

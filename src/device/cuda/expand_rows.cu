@@ -2,12 +2,16 @@
 // Every value has the bits that src/codec gives it on the host; FP8 comes from the host's own tables.
 // It stays within plain C, because the tests' fake driver compiles it for the CPU.
 
-// Mirrors `ExpandArguments` in link.rs.
+// A graph gate's count of lines, which is known only when the graph runs. See board.rs.
+typedef struct { unsigned int lines, overflowed; } Tally;
+
+// Mirrors `ExpandArguments` in kernel.rs.
 typedef struct {
     const unsigned char *staged;
     const unsigned int *index;
     const unsigned short *values;
     unsigned char *out;
+    Tally *tally;
     unsigned long long stride;
     unsigned int heads;
     unsigned int row_bytes;
@@ -178,6 +182,11 @@ extern "C"
 #endif
 __global__ void expand_rows(ExpandArguments a) {
     unsigned int source = a.index[blockIdx.x];
+    if (a.tally) {
+        unsigned int lines = a.tally->lines;
+        if (blockIdx.x / a.heads >= lines) source = BLANK_ROW;
+        if (blockIdx.x + threadIdx.x == 0 && lines > gridDim.x / a.heads) a.tally->overflowed = 1;
+    }
     const unsigned char *row = a.staged + (unsigned long long)source * a.row_bytes;
     unsigned char *out = a.out + (blockIdx.x / a.heads) * a.stride +
                          (unsigned long long)(blockIdx.x % a.heads) * a.width * a.value_bytes;

@@ -1,7 +1,11 @@
-//! A CUDA device: its primary context, our streams, and memory on it.
+//! A CUDA device: a context on it, our streams and our kernel.
 
-mod driver;
+mod board;
+pub(crate) mod driver;
+mod event;
+mod kernel;
 mod link;
+mod memory;
 
 use std::ffi::{CStr, CString};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
@@ -9,15 +13,19 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUfunction, CUmodule, CUstream};
 
+pub(crate) use board::{Board, GateKernel, Sighting};
 use driver::{Driver, call};
+pub use event::CudaStream;
+use event::EventPool;
+pub(crate) use event::StreamOrder;
 pub(super) use link::CudaLink;
 
 use crate::error::{Result, ensure, error};
-use crate::memory::{Buffer, DeviceMemory, HostPin, Pages};
 
 const PTX: &str = include_str!("expand_rows.ptx");
 const STREAM_NON_BLOCKING: u32 = 1;
-const REGISTER_DEVICE_MAP: u32 = 2;
+const CAPTURE_MODE_RELAXED: u32 = 2;
+const ATTRIBUTE_INTEGRATED: u32 = 18;
 
 /// A stream of ours. They are separate so that a decode step does not queue behind bulk copies.
 #[derive(Clone, Copy)]
@@ -34,9 +42,12 @@ pub(crate) struct Gpu {
     driver: Driver,
     device: CUdevice,
     context: CUcontext,
+    /// The context is the device's primary one, to which we hold a reference. Otherwise it is the host's.
+    is_primary: bool,
     module: CUmodule,
     kernel: CUfunction,
     streams: [CUstream; 3],
+    events: EventPool,
 }
 
 // SAFETY: the driver's handles may be used from any thread that has made their context current.
@@ -44,20 +55,42 @@ unsafe impl Send for Gpu {}
 // SAFETY: as for `Send`; the driver does its own locking.
 unsafe impl Sync for Gpu {}
 
-/// Restores the thread's previous context on drop.
-struct Current<'a>(&'a Driver);
+/// Restores the thread's previous context and capture mode on drop.
+struct Current<'a> {
+    driver: &'a Driver,
+    capture_mode: u32,
+}
+
+impl<'a> Current<'a> {
+    /// `context` must be alive.
+    fn push(driver: &'a Driver, context: CUcontext) -> Result<Self> {
+        let mut capture_mode = CAPTURE_MODE_RELAXED;
+        // SAFETY: the context is alive, and the mode is a local. In any other mode, asking about our own
+        // events would spoil a graph that some thread of the host is capturing.
+        unsafe {
+            call!(driver, cuCtxPushCurrent_v2(context))?;
+            (driver.cuThreadExchangeStreamCaptureMode)(&mut capture_mode);
+        }
+        Ok(Self { driver, capture_mode })
+    }
+}
 
 impl Drop for Current<'_> {
     fn drop(&mut self) {
-        // SAFETY: pops the context that `Gpu::enter` pushed on this thread.
-        unsafe { (self.0.cuCtxPopCurrent_v2)(&mut null_mut()) };
+        // SAFETY: undoes what `push` did on this thread.
+        unsafe {
+            (self.driver.cuThreadExchangeStreamCaptureMode)(&mut self.capture_mode);
+            (self.driver.cuCtxPopCurrent_v2)(&mut null_mut());
+        }
     }
 }
 
 impl Gpu {
-    pub fn open(ordinal: usize) -> Result<Arc<Self>> {
+    /// `host_context` is a `CUcontext` that outlives the result.
+    pub fn open(ordinal: usize, host_context: Option<usize>) -> Result<Arc<Self>> {
         let driver = Driver::load()?;
-        let (mut count, mut device, mut context) = (0, 0, null_mut());
+        let (mut count, mut device) = (0, 0);
+        let mut context = host_context.map_or(null_mut(), with_exposed_provenance_mut);
         // SAFETY: each pointer is to a local of the type that the call writes.
         unsafe {
             call!(driver, cuInit(0))?;
@@ -68,7 +101,9 @@ impl Gpu {
                 "device is \"cuda:{ordinal}\", but the driver reports {count} devices"
             );
             call!(driver, cuDeviceGet(&mut device, ordinal as i32))?;
-            call!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
+            if host_context.is_none() {
+                call!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
+            }
         }
         // From here on, the drop releases whatever has been made.
         let mut gpu = Self {
@@ -76,15 +111,23 @@ impl Gpu {
             driver,
             device,
             context,
+            is_primary: host_context.is_none(),
             module: null_mut(),
             kernel: null_mut(),
             streams: [null_mut(); 3],
+            events: EventPool::new(),
         };
         let ptx =
             CString::new(PTX).map_err(|cause| error!(Device, "the built-in PTX is damaged: {cause}"))?;
-        let current = Self::push(&gpu.driver, context)?;
-        // SAFETY: the context is current, the strings end in NUL, and the outputs are our fields.
+        let (current, mut owner) = (Current::push(&gpu.driver, context)?, 0);
+        // SAFETY: the context is current, the strings end in NUL, and the outputs are ours.
         unsafe {
+            call!(gpu.driver, cuCtxGetDevice(&mut owner))?;
+            ensure!(
+                owner == device,
+                Config,
+                "device is \"cuda:{ordinal}\", but the given context is on device {owner}"
+            );
             call!(gpu.driver, cuModuleLoadData(&mut gpu.module, ptx.as_ptr().cast()))?;
             call!(gpu.driver, cuModuleGetFunction(&mut gpu.kernel, gpu.module, c"expand_rows".as_ptr()))?;
             for stream in &mut gpu.streams {
@@ -95,13 +138,8 @@ impl Gpu {
         Ok(Arc::new(gpu))
     }
 
-    fn push(driver: &Driver, context: CUcontext) -> Result<Current<'_>> {
-        // SAFETY: we hold a reference to the context.
-        unsafe { call!(driver, cuCtxPushCurrent_v2(context)) }.map(|()| Current(driver))
-    }
-
     fn enter(&self) -> Result<Current<'_>> {
-        Self::push(&self.driver, self.context)
+        Current::push(&self.driver, self.context)
     }
 
     fn stream(&self, lane: Lane) -> CUstream {
@@ -116,6 +154,20 @@ impl Gpu {
         enqueued.and(unsafe { call!(self.driver, cuStreamSynchronize(stream)) })
     }
 
+    /// Waits for a stream of the host's.
+    pub fn synchronize(&self, stream: CudaStream) -> Result<()> {
+        let _current = self.enter()?;
+        // SAFETY: the host vouches for the stream, and its context is current.
+        unsafe { call!(self.driver, cuStreamSynchronize(stream.handle())) }
+    }
+
+    /// Waits for all the work in the context, the host's too.
+    pub fn synchronize_all(&self) -> Result<()> {
+        let _current = self.enter()?;
+        // SAFETY: the context is current.
+        unsafe { call!(self.driver, cuCtxSynchronize()) }
+    }
+
     /// As sysfs spells it.
     pub fn pci_address(&self) -> Result<String> {
         let mut text = [0u8; 32];
@@ -124,42 +176,25 @@ impl Gpu {
         Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().to_lowercase())
     }
 
+    /// Whether its memory is the host's.
+    pub fn is_integrated(&self) -> Result<bool> {
+        let mut value = 0;
+        // SAFETY: the output is a local.
+        unsafe { call!(self.driver, cuDeviceGetAttribute(&mut value, ATTRIBUTE_INTEGRATED, self.device))? };
+        Ok(value != 0)
+    }
+
     pub fn free_bytes(&self) -> Result<u64> {
         let (_current, mut free, mut total) = (self.enter()?, 0, 0);
         // SAFETY: the context is current, and the outputs are locals.
         unsafe { call!(self.driver, cuMemGetInfo_v2(&mut free, &mut total))? };
         Ok(free as u64)
     }
-
-    /// Zeroed, like host pages.
-    pub fn allocate(self: &Arc<Self>, len: usize) -> Result<Buffer> {
-        let (_current, mut address) = (self.enter()?, 0);
-        // SAFETY: the context is current, and the output is a local.
-        unsafe { call!(self.driver, cuMemAlloc_v2(&mut address, len.max(1))) }
-            .map_err(|cause| error!(Device, "cannot allocate {len} bytes of device memory: {cause}"))?;
-        let memory = GpuMemory { gpu: self.clone(), address, len };
-        // SAFETY: clears the allocation just made.
-        self.blocking(|stream| unsafe {
-            call!(self.driver, cuMemsetD8Async(address, 0, len.max(1), stream))
-        })?;
-        Ok(Buffer::from_device(Box::new(memory)))
-    }
-
-    /// Page-locks `pages` until the result is dropped, which must happen before they are unmapped.
-    pub fn pin(self: &Arc<Self>, pages: &Pages) -> Result<Box<dyn HostPin>> {
-        let (_current, start) = (self.enter()?, with_exposed_provenance_mut(pages.address()));
-        // SAFETY: the context is current, and the range is mapped.
-        unsafe { call!(self.driver, cuMemHostRegister_v2(start, pages.len(), REGISTER_DEVICE_MAP)) }
-            .map_err(|cause| error!(Device, "cannot pin {} bytes of host memory: {cause}", pages.len()))?;
-        let mut pin = Pin { gpu: self.clone(), address: pages.address(), mapped: 0 };
-        // SAFETY: the range has just been registered, and the output is our field.
-        unsafe { call!(self.driver, cuMemHostGetDevicePointer_v2(&mut pin.mapped, start, 0))? };
-        Ok(Box::new(pin))
-    }
 }
 
 impl Drop for Gpu {
     fn drop(&mut self) {
+        self.destroy_idle_events();
         let current = self.enter();
         // SAFETY: the handles are ours, and nothing else holds this value, so nothing uses them.
         unsafe {
@@ -170,63 +205,9 @@ impl Drop for Gpu {
                 (self.driver.cuModuleUnload)(self.module);
             }
             drop(current);
-            (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device);
+            if self.is_primary {
+                (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device);
+            }
         }
-    }
-}
-
-struct Pin {
-    gpu: Arc<Gpu>,
-    address: usize,
-    mapped: u64,
-}
-
-impl HostPin for Pin {
-    fn mapped_address(&self) -> usize {
-        self.mapped as usize
-    }
-}
-
-impl Drop for Pin {
-    fn drop(&mut self) {
-        let _current = self.gpu.enter();
-        // SAFETY: registered by `Gpu::pin`. A copy in flight would still hold the buffer.
-        unsafe { (self.gpu.driver.cuMemHostUnregister)(with_exposed_provenance_mut(self.address)) };
-    }
-}
-
-struct GpuMemory {
-    gpu: Arc<Gpu>,
-    address: u64,
-    len: usize,
-}
-
-impl DeviceMemory for GpuMemory {
-    fn ordinal(&self) -> usize {
-        self.gpu.ordinal
-    }
-
-    fn address(&self) -> usize {
-        self.address as usize
-    }
-
-    fn len(&self) -> usize {
-        self.len
-    }
-
-    fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        let (to, from) = (out.as_mut_ptr().cast(), self.address + offset as u64);
-        // SAFETY: `out` stays borrowed until the copy has ended, and the driver checks the source.
-        self.gpu.blocking(|stream| unsafe {
-            call!(self.gpu.driver, cuMemcpyDtoHAsync_v2(to, from, out.len(), stream))
-        })
-    }
-}
-
-impl Drop for GpuMemory {
-    fn drop(&mut self) {
-        let _current = self.gpu.enter();
-        // SAFETY: allocated by `Gpu::allocate`. Work in flight would still hold a window onto it.
-        unsafe { (self.gpu.driver.cuMemFree_v2)(self.address) };
     }
 }

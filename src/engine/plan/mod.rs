@@ -7,9 +7,10 @@ pub(super) use experts::{ExpertPlan, SLOT_ARRAY_ALIGNMENT};
 pub(super) use rows::RowPlan;
 
 use super::{MemoryPlan, SlotArray};
-use crate::actor::Workspace;
+use crate::actor::{Urgency, Workspace};
 use crate::checkpoint::{Checkpoint, ExpertBank, Table};
 use crate::config::{Backend, Config, Device, Role};
+use crate::device::cuda::Gpu;
 use crate::error::Result;
 use crate::io::Alignment;
 use crate::memory::available::available_host_memory;
@@ -67,10 +68,10 @@ impl Plan {
         };
 
         let (mut host, mut device) = (Ledger::default(), Ledger::default());
-        let row_staging = rows.batches.iter().map(|batch| batch.staging_bytes).sum();
         let reads = config.pipeline.queues().reads * config.pipeline.replicas(Role::Reader);
-        host.add("row staging", row_staging);
+        host.add("row staging", rows.batches.iter().map(|batch| batch.staging_bytes).sum());
         host.add("row lists", rows.batches.iter().map(|batch| batch.rows * Workspace::BYTES_PER_ROW).sum());
+        host.add("row cache", rows.cache_bytes);
         host.add("reads in flight", reads * rows.sector_buffer_bytes);
         host.add("expert staging", experts.loads * experts.load_bytes);
         host.add("expert host cache", experts.cached * experts.load_bytes);
@@ -80,7 +81,8 @@ impl Plan {
             host.add("expert slots", slot_bytes);
         } else {
             device.add("expert slots", slot_bytes);
-            device.add("row staging", row_staging);
+            let mirrored = rows.batches.iter().filter(|batch| batch.class != Urgency::Hint);
+            device.add("row staging", mirrored.map(|batch| batch.staging_bytes).sum());
             device.add(
                 "decoding tables",
                 tables.iter().map(|table| size_of_val(table.codec.value_table())).sum(),
@@ -88,13 +90,21 @@ impl Plan {
         }
 
         let available = available_host_memory().map(Limit::share_of);
-        let budget = config.memory.host_budget.unwrap_or(host.total().saturating_add(UNBUDGETED_PLANE_BYTES));
-        let limit = available.as_ref().map_or(budget, |available| available.bytes.min(budget));
-        rows.hold_small_planes(tables, limit.saturating_sub(host.total()) as usize, alignment);
+        let limits = [config.memory.host_budget, available.as_ref().map(|available| available.bytes)];
+        let room = |host: &Ledger| {
+            limits.into_iter().flatten().min().unwrap_or(u64::MAX).saturating_sub(host.total())
+        };
+        let for_planes =
+            config.memory.host_budget.map_or(UNBUDGETED_PLANE_BYTES, |_| u64::MAX).min(room(&host));
+        rows.hold_small_planes(tables, for_planes as usize, alignment);
         let held = if config.backend == Backend::Pinned { "pinned tables" } else { "resident scales" };
         host.add(held, rows.fills(tables).map(|(_, bytes)| bytes).fold(0, usize::saturating_add));
         let scratch = rows.fills(tables).map(|(fill, bytes)| fill.scratch_bytes(bytes, alignment)).max();
         host.add("fill buffers", scratch.unwrap_or(0));
+        if config.rows.cache_mib.is_none() && config.backend == Backend::Disk && !tables.is_empty() {
+            rows.add_default_cache(room(&host) as usize);
+            host.add("row cache", rows.cache_bytes);
+        }
         Ok(Self { rows, experts, host, device, available })
     }
 
@@ -104,6 +114,19 @@ impl Plan {
         self.host.admit("host", self.available.as_ref())?;
         self.device
             .admit("device", Limit::named("memory.device_budget", config.memory.device_budget).as_ref())
+    }
+
+    pub fn admit_on(&self, gpu: &Gpu) -> Result<()> {
+        if !gpu.is_integrated()? {
+            return self
+                .device
+                .admit("device", Limit::named("the GPU's free memory", Some(gpu.free_bytes()?)).as_ref());
+        }
+        // The driver takes such a GPU's memory from the host's, unseen by cgroups, and does not count the
+        // page cache as free.
+        let mut both = self.host.clone();
+        both.add("device memory", self.device.total() as usize);
+        both.admit("unified", self.available.as_ref())
     }
 
     pub fn describe(&self, served: Served<'_>, config: &Config) -> MemoryPlan {

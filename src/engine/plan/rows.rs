@@ -1,6 +1,6 @@
 //! Sizes the batches, and chooses what is held in memory of each table.
 
-use crate::actor::Workspace;
+use crate::actor::{Urgency, Workspace};
 use crate::checkpoint::Table;
 use crate::codec::Dtype;
 use crate::config::{Backend, Config};
@@ -8,10 +8,14 @@ use crate::device::BLANK_ROW;
 use crate::error::{Result, ensure};
 use crate::io::{Alignment, BulkRead};
 use crate::memory::resident::Held;
-use crate::request::Priority;
+use crate::memory::row_cache::RowCache;
+
+const DEFAULT_CACHE_BYTES: usize = 256 << 20;
+/// One may hold the next chunk of a prefill while the other takes drafts.
+const HINT_BATCHES: usize = 2;
 
 pub(in crate::engine) struct BatchPlan {
-    pub class: Priority,
+    pub class: Urgency,
     pub tokens: usize,
     pub rows: usize,
     pub staging_bytes: usize,
@@ -21,6 +25,7 @@ pub(in crate::engine) struct RowPlan {
     pub batches: Vec<BatchPlan>,
     /// The buffer of one row read, or 0 if no rows are read.
     pub sector_buffer_bytes: usize,
+    pub cache_bytes: usize,
     /// For each table, in bytes.
     pub held: Vec<Held<usize>>,
 }
@@ -35,12 +40,13 @@ impl RowPlan {
                 .max((config.io.max_row_read as usize).next_multiple_of(alignment.staging_unit()))
         });
         let classes = [
+            (Urgency::Decode, config.rows.decode_tokens.min(config.rows.batch_tokens), queues.decode_batches),
+            (Urgency::Prefill, config.rows.batch_tokens, queues.prefill_batches),
             (
-                Priority::Decode,
-                config.rows.decode_tokens.min(config.rows.batch_tokens),
-                queues.decode_batches,
+                Urgency::Hint,
+                config.rows.batch_tokens,
+                if pinned || config.rows.cache_mib == Some(0) { 0 } else { HINT_BATCHES },
             ),
-            (Priority::Prefill, config.rows.batch_tokens, queues.prefill_batches),
         ];
         let batch = |class, tokens: usize| {
             let rows = tokens * tables.iter().map(Table::heads).max()?;
@@ -65,7 +71,14 @@ impl RowPlan {
             );
             Ok(Held::Rows(table.rows() as usize * table.row_bytes(Dtype::Raw)))
         };
-        Ok(Self { batches, sector_buffer_bytes, held: tables.iter().map(held).collect::<Result<_>>()? })
+        let cache_bytes =
+            if tables.is_empty() { 0 } else { (config.rows.cache_mib.unwrap_or(0) as usize) << 20 };
+        Ok(Self {
+            batches,
+            sector_buffer_bytes,
+            cache_bytes,
+            held: tables.iter().map(held).collect::<Result<_>>()?,
+        })
     }
 
     /// Holds the planes other than a table's widest, as far as `room` goes, so that a row costs one read.
@@ -84,6 +97,12 @@ impl RowPlan {
                 }
             }
         }
+    }
+
+    /// The default cache gives way to a budget, and to a machine with little memory.
+    pub fn add_default_cache(&mut self, room: usize) {
+        self.cache_bytes =
+            Some(room.min(DEFAULT_CACHE_BYTES)).filter(|&bytes| bytes >= RowCache::LEAST_BYTES).unwrap_or(0);
     }
 
     /// Every fill, in the order of the tables and their planes, with its bytes.

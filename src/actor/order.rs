@@ -1,0 +1,99 @@
+//! A checked request for rows. A position is a token, or a row id.
+
+use std::sync::Arc;
+
+use crate::checkpoint::Table;
+use crate::codec::Dtype;
+use crate::hash::{Context, NgramHash};
+
+pub(crate) struct RowOrder {
+    pub input: Input,
+    pub positions: usize,
+    pub tables: Vec<usize>,
+    pub dtype: Dtype,
+}
+
+pub(crate) enum Input {
+    Tokens { sequences: Vec<Context>, heads: Arc<Heads> },
+    RowIds(Vec<u64>),
+}
+
+/// The heads that a gather asks for.
+pub(crate) struct Heads {
+    pub count: usize,
+    /// For each order of n-gram.
+    pub(super) of_order: Vec<OrderHeads>,
+}
+
+pub(super) struct OrderHeads {
+    /// Each head, ascending, with its column in the output.
+    pub columns: Vec<(usize, usize)>,
+    /// Tells this choice from every other in the cache, if 32 bits can: 0 for all the order's heads,
+    /// and else a bit for each.
+    pub choice: Option<u32>,
+}
+
+impl Heads {
+    /// `heads` are distinct, and in the order of the output.
+    pub fn new(hash: &NgramHash, heads: &[usize]) -> Self {
+        let of_order = (0..hash.orders()).map(|order| {
+            let all = hash.heads_of(order);
+            let mut columns: Vec<_> =
+                heads.iter().copied().zip(0..).filter(|(head, _)| all.contains(head)).collect();
+            columns.sort_unstable();
+            let add = |bits: u32, &(head, _): &(usize, usize)| {
+                Some(bits | 1u32.checked_shl((head - all.start) as u32)?)
+            };
+            let choice = if columns.len() == all.len() { Some(0) } else { columns.iter().try_fold(0, add) };
+            OrderHeads { columns, choice }
+        });
+        Self { count: heads.len(), of_order: of_order.collect() }
+    }
+}
+
+impl RowOrder {
+    /// Rows for each position and table.
+    pub fn columns(&self) -> usize {
+        match &self.input {
+            Input::Tokens { heads, .. } => heads.count,
+            Input::RowIds(_) => 1,
+        }
+    }
+
+    /// Bytes for each position in one table.
+    pub fn tile_width(&self, table: &Table) -> usize {
+        self.columns() * table.row_bytes(self.dtype)
+    }
+
+    /// How many positions make `tokens` tokens' worth of rows.
+    pub fn positions_in(&self, tokens: usize, tables: &[Table]) -> usize {
+        match self.input {
+            Input::Tokens { .. } => tokens,
+            Input::RowIds(_) => tokens * tables[self.tables[0]].heads(),
+        }
+    }
+
+    /// The heads that a key of this order stands for, each with its column. A row id is one head.
+    pub(super) fn columns_of(&self, order: u32) -> &[(usize, usize)] {
+        match &self.input {
+            Input::Tokens { heads, .. } => &heads.of_order[order as usize].columns,
+            Input::RowIds(_) => &[(0, 0)],
+        }
+    }
+
+    pub(super) fn row(&self, table: &Table, head: usize, value: u64) -> u64 {
+        match self.input {
+            Input::Tokens { .. } => table.hash.row(head, value),
+            Input::RowIds(_) => value,
+        }
+    }
+
+    /// What sets keys of this table and order apart in the cache, if they can be cached.
+    pub(super) fn scope(&self, table: usize, order: u32) -> Option<u64> {
+        let (kind, choice) = match &self.input {
+            Input::Tokens { heads, .. } => (1 + order, heads.of_order[order as usize].choice?),
+            Input::RowIds(_) => (0, 0),
+        };
+        Some((table as u64) << 40 | u64::from(kind) << 32 | u64::from(choice))
+    }
+}

@@ -1,0 +1,186 @@
+//! The pinned memory in which a graph gate and the GPU meet, and the stream operations on it.
+//!
+//! The low half of one word holds a step's number and a flag. A submit has the host's stream write the
+//! number, which clears any flag that no launch took. Only then does the CPU raise the flag, by a
+//! compare-and-swap, so a late raise cannot pass for a later step's. A replay sets the high half, waits
+//! for the flag, decodes, and clears the word. Raising needs no CUDA call, so a stream that waits can
+//! never hold it up.
+
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+
+use super::driver::call;
+use super::kernel::{Expansion, TableCodec};
+use super::{CudaStream, Gpu};
+use crate::checkpoint::Table;
+use crate::codec::Dtype;
+use crate::error::Result;
+use crate::memory::{Buffer, Pages};
+
+const RAISED: u32 = 1;
+const WAIT_AND: u32 = 2;
+
+// Places, in u32s. `LINES` and `OVERFLOWED` are the kernel's `Tally`.
+const STEP: usize = 0;
+const WAITING: usize = 1;
+const LINES: usize = 16;
+const OVERFLOWED: usize = 17;
+const TOKENS: usize = 32;
+
+/// What the stream has reached.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sighting {
+    /// Nothing that needs the CPU.
+    Nothing,
+    /// The submit of this step, whose flag is not raised yet.
+    Step(u32),
+    /// A replay that no submit came before.
+    UnannouncedReplay,
+}
+
+pub(crate) struct Board {
+    memory: Buffer,
+    /// Whether the stream can wait for the flag. If not, rows are in place before the launch.
+    pub can_wait: bool,
+    gpu: Arc<Gpu>,
+}
+
+/// What a gate's kernel reads. The host's graphs hold these addresses.
+pub(crate) struct GateKernel {
+    codec: TableCodec,
+    rows: usize,
+    index: usize,
+    heads: usize,
+    dtype: Dtype,
+}
+
+impl GateKernel {
+    /// `rows` and `index` are the device's addresses of registered memory.
+    pub fn new(
+        gpu: &Arc<Gpu>,
+        table: &Table,
+        (rows, index): (usize, usize),
+        heads: usize,
+        dtype: Dtype,
+    ) -> Result<Self> {
+        Ok(Self { codec: TableCodec::upload(gpu, table)?, rows, index, heads, dtype })
+    }
+}
+
+impl Board {
+    /// Steps are numbered from 1 to this, and then from 1 again.
+    pub const LAST_STEP: u32 = u32::MAX >> 1;
+
+    pub fn new(gpu: &Arc<Gpu>, tokens: usize, may_wait: bool) -> Result<Self> {
+        let pages = Pages::new((TOKENS + tokens) * size_of::<u32>())?;
+        let pin = gpu.pin(&pages)?;
+        let mut board =
+            Self { memory: Buffer::from_pages(pages, Some(pin)), can_wait: false, gpu: gpu.clone() };
+        board.can_wait = may_wait && board.probe().is_ok();
+        board.cell(STEP).store(0, Relaxed);
+        Ok(board)
+    }
+
+    /// Some devices and drivers refuse operations on memory from a stream.
+    fn probe(&self) -> Result<()> {
+        // SAFETY: the word is registered, and `blocking` waits. The write satisfies the wait.
+        self.gpu.blocking(|stream| unsafe {
+            call!(self.gpu.driver, cuStreamWriteValue32_v2(stream, self.mapped(WAITING), 1, 0))?;
+            call!(self.gpu.driver, cuStreamWriteValue64_v2(stream, self.mapped(STEP), RAISED.into(), 0))?;
+            call!(self.gpu.driver, cuStreamWaitValue64_v2(stream, self.mapped(STEP), RAISED.into(), WAIT_AND))
+        })
+    }
+
+    fn cell(&self, place: usize) -> &AtomicU32 {
+        assert!(place < self.memory.len() / size_of::<u32>(), "the cell is on the board");
+        // SAFETY: the cell is aligned and in bounds, and the CPU reaches this memory only through atomics.
+        unsafe {
+            AtomicU32::from_ptr(with_exposed_provenance_mut(self.memory.address() + place * size_of::<u32>()))
+        }
+    }
+
+    fn mapped(&self, place: usize) -> u64 {
+        (self.memory.mapped_address().expect("the board is registered") + place * size_of::<u32>()) as u64
+    }
+
+    /// Puts a replay's part into `stream`, which is usually being captured.
+    ///
+    /// # Safety
+    /// `out` has room for `lines` lines. It, the kernel's memory and the board outlive every replay.
+    pub unsafe fn record(
+        &self,
+        kernel: &GateKernel,
+        stream: CudaStream,
+        out: usize,
+        lines: usize,
+        stride: usize,
+    ) -> Result<()> {
+        let (_current, driver, stream) = (self.gpu.enter()?, &self.gpu.driver, stream.handle());
+        let GateKernel { rows, index, heads, dtype, .. } = *kernel;
+        let work =
+            Expansion { rows, index, tally: self.mapped(LINES) as usize, out, stride, lines, heads, dtype };
+        // SAFETY: the context is current, and the caller keeps the memory.
+        unsafe {
+            if !self.can_wait {
+                kernel.codec.launch(&self.gpu, &work, stream)?;
+                // A replay that no submit came before then gets zeros, and not these rows again.
+                return call!(driver, cuMemsetD8Async(self.mapped(LINES), 0, size_of::<u32>(), stream));
+            }
+            call!(driver, cuStreamWriteValue32_v2(stream, self.mapped(WAITING), 1, 0))?;
+            call!(driver, cuStreamWaitValue64_v2(stream, self.mapped(STEP), RAISED.into(), WAIT_AND))?;
+            let launched = kernel.codec.launch(&self.gpu, &work, stream);
+            launched.and(call!(driver, cuStreamWriteValue64_v2(stream, self.mapped(STEP), 0, 0)))
+        }
+    }
+
+    /// Makes `step` show once `stream` has finished all that it holds now.
+    pub fn announce(&self, step: u32, stream: CudaStream) -> Result<()> {
+        if !self.can_wait {
+            return self.gpu.synchronize(stream).map(|()| self.cell(STEP).store(step << 1, Relaxed));
+        }
+        let (_current, word) = (self.gpu.enter()?, u64::from(step << 1));
+        // SAFETY: the context is current, and the gate waits for the device before it frees the board.
+        unsafe {
+            call!(self.gpu.driver, cuStreamWriteValue64_v2(stream.handle(), self.mapped(STEP), word, 0))
+        }
+    }
+
+    pub fn look(&self) -> Sighting {
+        // One load, because the halves belong to different replays if the stream moves on between two.
+        // SAFETY: the word is aligned and in bounds.
+        let word = unsafe { with_exposed_provenance_mut::<u64>(self.memory.address()).read_volatile() };
+        std::sync::atomic::fence(Acquire);
+        match (word as u32, word >> 32) {
+            (0, 0) => Sighting::Nothing,
+            (0, _) => Sighting::UnannouncedReplay,
+            (step, _) if step & RAISED == 0 => Sighting::Step(step >> 1),
+            _ => Sighting::Nothing,
+        }
+    }
+
+    /// Lets the replay of `step`, or of no step if that is 0, decode `lines` lines and zero the rest.
+    pub fn raise(&self, step: u32, lines: usize) {
+        self.cell(LINES).store(lines as u32, Relaxed);
+        // It fails if the step's launch was left out, and the stream has gone on to the next submit.
+        let _ = self.cell(STEP).compare_exchange(step << 1, step << 1 | RAISED, AcqRel, Relaxed);
+    }
+
+    /// Whether a replay has had fewer lines than its step, since this was last asked.
+    pub fn take_overflow(&self) -> bool {
+        self.cell(OVERFLOWED).swap(0, Relaxed) != 0
+    }
+
+    pub fn token_address(&self) -> usize {
+        self.memory.address() + TOKENS * size_of::<u32>()
+    }
+
+    pub fn tokens(&self) -> impl Iterator<Item = u32> {
+        (TOKENS..self.memory.len() / size_of::<u32>()).map(|place| self.cell(place).load(Relaxed))
+    }
+
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+}

@@ -1,0 +1,122 @@
+//! Memory on a CUDA device, and host memory that is registered with it.
+
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUstream;
+
+use super::driver::call;
+use super::{CudaStream, Gpu};
+use crate::error::{Result, error};
+use crate::memory::{Buffer, DeviceMemory, HostPin, Pages};
+
+const REGISTER_DEVICE_MAP: u32 = 2;
+
+impl Gpu {
+    /// Zeroed, like host pages.
+    pub fn allocate(self: &Arc<Self>, len: usize) -> Result<Buffer> {
+        let (_current, mut address) = (self.enter()?, 0);
+        // SAFETY: the context is current, and the output is a local.
+        unsafe { call!(self.driver, cuMemAlloc_v2(&mut address, len.max(1))) }
+            .map_err(|cause| error!(Device, "cannot allocate {len} bytes of device memory: {cause}"))?;
+        let memory = GpuMemory { gpu: self.clone(), address, len };
+        // SAFETY: clears the allocation just made.
+        self.blocking(|stream| unsafe {
+            call!(self.driver, cuMemsetD8Async(address, 0, len.max(1), stream))
+        })?;
+        Ok(Buffer::from_device(Box::new(memory)))
+    }
+
+    /// Page-locks `pages` until the result is dropped, which must happen before they are unmapped.
+    pub fn pin(self: &Arc<Self>, pages: &Pages) -> Result<Box<dyn HostPin>> {
+        let (_current, start) = (self.enter()?, with_exposed_provenance_mut(pages.address()));
+        // SAFETY: the context is current, and the range is mapped.
+        unsafe { call!(self.driver, cuMemHostRegister_v2(start, pages.len(), REGISTER_DEVICE_MAP)) }
+            .map_err(|cause| error!(Device, "cannot pin {} bytes of host memory: {cause}", pages.len()))?;
+        let mut pin = Pin { gpu: self.clone(), address: pages.address(), mapped: 0 };
+        // SAFETY: the range has just been registered, and the output is our field.
+        unsafe { call!(self.driver, cuMemHostGetDevicePointer_v2(&mut pin.mapped, start, 0))? };
+        Ok(Box::new(pin))
+    }
+
+    /// Copies a few bytes in the order of a stream of the host's. The driver has taken its own copy of
+    /// them when this returns, as they are not pinned.
+    pub fn write_on(&self, stream: CudaStream, from: Vec<u8>, to: &mut Buffer) -> Result<()> {
+        let _current = self.enter()?;
+        if from.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the context is current. The host vouches for the stream, and freeing the destination
+        // waits for the device.
+        unsafe { self.copy(&from, to, stream.handle()) }
+    }
+
+    /// # Safety
+    /// The context is current, and both ends are kept untouched until the stream has passed the copy.
+    pub(super) unsafe fn copy(&self, from: &[u8], to: &mut Buffer, stream: CUstream) -> Result<()> {
+        assert!(from.len() <= to.len(), "a copy fits its destination");
+        // SAFETY: the bounds hold, and the caller keeps both ends.
+        unsafe {
+            call!(
+                self.driver,
+                cuMemcpyHtoDAsync_v2(to.address() as u64, from.as_ptr().cast(), from.len(), stream)
+            )
+        }
+    }
+}
+
+struct Pin {
+    gpu: Arc<Gpu>,
+    address: usize,
+    mapped: u64,
+}
+
+impl HostPin for Pin {
+    fn mapped_address(&self) -> usize {
+        self.mapped as usize
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        let _current = self.gpu.enter();
+        // SAFETY: registered by `Gpu::pin`. A copy in flight would still hold the buffer.
+        unsafe { (self.gpu.driver.cuMemHostUnregister)(with_exposed_provenance_mut(self.address)) };
+    }
+}
+
+struct GpuMemory {
+    gpu: Arc<Gpu>,
+    address: u64,
+    len: usize,
+}
+
+impl DeviceMemory for GpuMemory {
+    fn ordinal(&self) -> usize {
+        self.gpu.ordinal
+    }
+
+    fn address(&self) -> usize {
+        self.address as usize
+    }
+
+    fn len(&self) -> usize {
+        self.len
+    }
+
+    fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let (to, from) = (out.as_mut_ptr().cast(), self.address + offset as u64);
+        // SAFETY: `out` stays borrowed until the copy has ended, and the driver checks the source.
+        self.gpu.blocking(|stream| unsafe {
+            call!(self.gpu.driver, cuMemcpyDtoHAsync_v2(to, from, out.len(), stream))
+        })
+    }
+}
+
+impl Drop for GpuMemory {
+    fn drop(&mut self) {
+        let _current = self.gpu.enter();
+        // SAFETY: allocated by `Gpu::allocate`. Work in flight would still hold a window onto it.
+        unsafe { (self.gpu.driver.cuMemFree_v2)(self.address) };
+    }
+}
