@@ -49,6 +49,11 @@ class Cli:
         # The temporary folder's own name could hold a number that a test looks for.
         return result.stderr.replace(str(self.scratch.parent), "")
 
+    def assert_refused(self, checkpoint, *phrases):
+        """Opening it must fail with a message that has all these phrases."""
+        message = self.refusal("inspect", checkpoint)
+        assert [phrase for phrase in phrases if str(phrase) not in message] == [], message
+
     def gather_arguments(self, checkpoint, tokens, mask=None, **options):
         """`tokens` is a list of ids, or a file of them."""
         if not isinstance(tokens, Path):

@@ -59,6 +59,11 @@ def cuda_cli(cli, fake_driver):
     return cli
 
 
+@pytest.fixture(params=["cli", "cuda_cli"], ids=["host", "cuda"])
+def any_cli(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture(params=["inline", "fused", "staged"])
 def pipeline(request):
     return ROOT / "pipelines" / f"{request.param}.toml"

@@ -11,6 +11,7 @@ import reference
 
 INDEX = "model.safetensors.index.json"
 PUBLISHED_SCALE = np.array([0x3951], np.uint16).view(bfloat16)
+JOINED = "per_layer_token_embd.weight"
 CONSTANT_TENSORS = {
     "layer_multipliers": "multipliers",
     "ngram_heads_vocab_sizes": "sizes",
@@ -102,8 +103,57 @@ class Qwen:
         text_config = {"model_type": "qwen4_exp_text", **self.config}
         return {"model_type": "qwen4_exp", "text_config": text_config}
 
+    def gguf_keys(self, width=160):
+        [(layer, constants)] = self.constants.items()
+        return {
+            "vocab_size": self.config["vocab_size"],
+            "embedding_length_per_layer_input": width,
+            "ple.layers": [layer],
+            "ple.ngram_size": self.config["ngram_size"],
+            "ple.heads_per_ngram": self.config["heads_per_ngram"],
+            "ple.eos_token_id": self.config["eos_token_id"],
+            "ple.layer_multipliers": constants.multipliers,
+            "ple.head_vocab_sizes": constants.sizes,
+            "ple.head_offsets": constants.offsets,
+            # An ordinary token to the hash.
+            "tokenizer.ggml.eos_token_id": 11,
+        }
+
     def save(self, folder, files=1, **layout):
         return save_folder(folder, self.config_json(), self.tensors(**layout), files)
+
+
+def head_tensors(constants, stored, kind):
+    """A GGUF table as one tensor for each head."""
+    return {
+        f"ple_ngram_embd.{head}.weight": (stored[offset : offset + size], kind)
+        for head, (offset, size) in enumerate(zip(constants.offsets, constants.sizes))
+    }
+
+
+def nvfp4_tensors(module, packed, scales, scale_2, parts):
+    """`parts` is None for one tensor."""
+    table = f"{module}.ngram_embedding"
+    stems = [f"{table}.shard_{shard}" for shard in range(parts)] if parts else [table]
+    tensors = {f"{table}.weight_scale_2": np.array(scale_2, np.float32)}
+    for name, plane in {"weight": packed, "weight_scale": scales.view(float8_e4m3fn)}.items():
+        tensors.update(zip((f"{stem}.{name}" for stem in stems), np.split(plane, len(stems))))
+    return tensors
+
+
+def changed(entries, changes):
+    """A change to None removes the entry."""
+    return {name: value for name, value in {**entries, **changes}.items() if value is not None}
+
+
+def edit_header(path, edit):
+    """Rewrites a safetensors header. `edit` changes the parsed one, or returns its new bytes."""
+    content = path.read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:start])
+    text = edit(header)
+    text = text if isinstance(text, bytes) else json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + content[start:])
 
 
 def save_folder(folder, config, tensors, files=1):

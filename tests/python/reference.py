@@ -1,14 +1,16 @@
-"""Both hashes, both decoders and LRU, written plainly and apart from the Rust.
+"""Both hashes, the token map, the decoders and LRU, written plainly and apart from the Rust.
 
 The number formats are left to ml_dtypes. test_reference.py holds all this to the vectors.
 """
 
+import re
+import unicodedata
 from dataclasses import dataclass
 from itertools import count, islice
 from math import isqrt
 
 import numpy as np
-from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
+from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e8m0fnu
 
 BF16_NAN = 0x7FC0
 U64 = 2**64
@@ -83,6 +85,49 @@ def qwen_row_ids(config, constants, tokens, mask=None):
     return constants.row_ids(window)
 
 
+def engram_constants(config):
+    """Layer number to the constants that config.json implies, in the order listed."""
+    ngram = config["engram_max_ngram_size"]
+    bound = (2**63 - 1) // config["engram_compressed_vocab_size"] // 2
+    primes = _primes_from(config["engram_vocab_size"])
+    return {
+        layer: Constants.packed(
+            2 * np.random.default_rng(10007 * layer).integers(0, bound, ngram) + 1,
+            list(islice(primes, (ngram - 1) * config["engram_n_heads"])),
+        )
+        for layer in config["engram_layer_ids"]
+    }
+
+
+def byte_symbols():
+    """The character that byte-level BPE writes for each byte."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    others = count(256)
+    return [chr(byte if byte in printable else next(others)) for byte in range(256)]
+
+
+def engram_token_map(tokenizer):
+    """The compressed id of each token in the content of a tokenizer.json."""
+    tokens = {token_id: token for token, token_id in tokenizer["model"]["vocab"].items()}
+    tokens.update((added["id"], added["content"]) for added in tokenizer["added_tokens"])
+    byte_of = {symbol: byte for byte, symbol in enumerate(byte_symbols())}
+
+    def key(token):
+        is_bytes = all(symbol in byte_of for symbol in token)
+        text = bytes(map(byte_of.get, token)).decode(errors="replace") if is_bytes else token
+        if "\ufffd" in text:
+            return token
+        letters = unicodedata.normalize("NFD", unicodedata.normalize("NFKC", text))
+        plain = "".join(c.lower() for c in letters if unicodedata.category(c)[0] != "M")
+        plain = re.sub("[ \t\r\n]+", " ", plain)
+        # Python counts four separators as white space that Unicode does not.
+        trimmed = re.sub(r"\A[^\S\x1c-\x1f]+|[^\S\x1c-\x1f]+\Z", "", plain)
+        return (plain if plain == " " else trimmed).replace("\ue000", " ") or text
+
+    ids = {}
+    return np.array([ids.setdefault(key(tokens[token]), len(ids)) for token in range(len(tokens))])
+
+
 def engram_row_ids(token_map, pad, constants, tokens, mask=None):
     """[token, head]"""
     dead = -1
@@ -105,10 +150,19 @@ def decode_qwen(stored, scale):
 
 
 def decode_engram(stored):
-    """Rows of 256 codes and 8 scales to BF16 bits."""
-    blocks = stored[..., :256].reshape(*stored.shape[:-1], 8, 32)
-    scales = stored[..., 256:, None].view(float8_e8m0fnu)
-    return _product_bits(blocks, scales).reshape(*stored.shape[:-1], 256)
+    """Rows of codes, and then a scale for every 32, to BF16 bits."""
+    width = stored.shape[-1] // 33 * 32
+    blocks = stored[..., :width].reshape(*stored.shape[:-1], -1, 32)
+    scales = stored[..., width:, None].view(float8_e8m0fnu)
+    return _product_bits(blocks, scales).reshape(*stored.shape[:-1], width)
+
+
+def decode_nvfp4(packed, scales, scale_2):
+    """f32 values. The low nibble is the even column."""
+    codes = np.stack([packed & 15, packed >> 4], axis=-1).reshape(*scales.shape, 16)
+    factors = scales.view(float8_e4m3fn).astype(np.float32) * scale_2
+    values = codes.view(float4_e2m1fn).astype(np.float32) * factors[..., None]
+    return values.reshape(*scales.shape[:-1], -1)
 
 
 def as_dtype(stored, decode, dtype):

@@ -1,4 +1,4 @@
-"""`gather` on checkpoints saved by transformers equals that model's own embedding output."""
+"""What is served from checkpoints saved by transformers equals what that model holds."""
 
 import copy
 import json
@@ -8,6 +8,7 @@ import pytest
 from safetensors import safe_open
 
 import bundled
+import expert_files
 from cli import assert_same
 
 pytestmark = pytest.mark.full
@@ -102,3 +103,28 @@ def test_fp8_table(cli, tmp_path):
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
     check_gather(cli, tmp_path)
+
+
+@pytest.mark.parametrize("per_expert", [True, False], ids=["per expert", "fused"])
+@pytest.mark.parametrize("family", ["qwen4_exp_text", "qwen4_moe_text", "mixtral", "llama4_text"])
+def test_experts(cli, tmp_path, family, per_expert):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    qwen = {**bundled.vectors("qwen-tiny-config")["text_config"], "model_type": family}
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 24, "num_hidden_layers": 2}
+    other = {**sizes, "intermediate_size_mlp": 24, "num_local_experts": 4, "model_type": family}
+    if family == "qwen4_moe_text":
+        del qwen["layer_types"]
+    config = AutoConfig.for_model(**(qwen if family.startswith("qwen") else other))
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    banks = {}
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            planes = [module.gate_up_proj.data.normal_(), module.down_proj.data.normal_()]
+            banks[name] = (
+                torch.hstack([plane.flatten(1) for plane in planes]).view(torch.uint8).numpy()
+            )
+    model.save_pretrained(tmp_path, save_original_format=per_expert)
+    expert_files.check_served(cli, tmp_path, banks)
+    assert len(cli.report("inspect", tmp_path)["tables"]) == family.startswith("qwen")

@@ -184,7 +184,10 @@ impl Gguf {
         let Some(codec) = Codec::ggml(tensor.kind.name) else {
             return Err(self.mismatch(&tensor, "a type whose rows can be decoded, such as F16, Q8_0 or Q4_K"));
         };
-        let width = width.unwrap_or(tensor.dims[0]).min(MAX_WIDTH);
+        if tensor.dims[0] > MAX_WIDTH {
+            return Err(self.mismatch(&tensor, format_args!("rows of at most {MAX_WIDTH} values")));
+        }
+        let width = width.unwrap_or(tensor.dims[0]);
         match tensor.dims[..] {
             [columns, rows] | [columns, rows, 1] | [columns, rows, 1, 1]
                 if columns == width && rows >= least_rows =>
