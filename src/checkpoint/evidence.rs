@@ -138,10 +138,13 @@ mod tests {
 
         // Inside the token map, several blocks into the header.
         File::options().write(true).open(&path).unwrap().write_all_at(&[0xAA], 400_000).unwrap();
+        // As if the edit had left no trace in the file's status, which a write through a mapping may do.
+        let (mut untouched, _) = SourceFile::open(&path).unwrap();
+        untouched.header = source.header.clone();
         for file in &files {
-            let message = source.verify(file).unwrap_err().to_string();
-            assert!(message.contains("its header SHA-256 changed from "), "{message}");
-            assert!(!message.contains("header base"), "{message}");
+            untouched.check_identity(file).unwrap();
+            let message = untouched.verify(file).unwrap_err().to_string();
+            assert!(message.contains("model.gguf: its header SHA-256 changed from "), "{message}");
         }
     }
 

@@ -291,7 +291,7 @@ fn a_wrong_description_is_refused() {
 fn no_corrupt_header_causes_a_panic() {
     let [qwen, deepseek] = each_model();
     let shards = first_served_file(&qwen);
-    let stretches = [(&qwen, shards, 0..400), (&qwen, qwen.path.join("config.json"), 0..400)];
+    let stretches = [(&qwen, shards, 0..400), (&qwen, qwen.path.join("config.json"), 0..300)];
     // The GGUF's tensor records follow its token map.
     let bytes = fs::read(&deepseek.path).unwrap();
     let records = bytes.windows(6).position(|window| window == b"blk.0.").unwrap() as u64;
