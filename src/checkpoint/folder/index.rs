@@ -1,7 +1,6 @@
 //! The index of a sharded checkpoint, matched with the headers of the files that it names.
 
 use std::borrow::Cow;
-use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
@@ -13,7 +12,7 @@ use serde::Deserialize;
 use super::header::{Checked, Header};
 use super::json::{self, Members, Text};
 use crate::checkpoint::SourceFile;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 const MAX_FILES: usize = 1 << 16;
@@ -21,17 +20,24 @@ const MAX_FILES: usize = 1 << 16;
 const MAX_THREADS: usize = 8;
 const FILES_PER_THREAD: usize = 8;
 
-/// Every tensor of a folder. A tensor's id is its position in `tensors` and `layouts`.
+/// Every tensor of a folder. A tensor's id is its position in `tensors`.
 pub(super) struct Listing<'a> {
-    /// Each name, and the position of its file in `homes`.
-    pub tensors: Vec<(Cow<'a, str>, usize)>,
-    /// Unset if the tensor's file does not list it.
-    pub layouts: Vec<OnceLock<Checked>>,
+    pub tensors: Vec<Listed<'a>>,
     /// A file that cannot be read matters only if it should hold something that is served.
-    pub homes: Vec<Result<SourceFile>>,
-    /// For a tensor that is also in a file other than its own, that file.
-    pub twins: BTreeMap<usize, PathBuf>,
+    pub homes: Vec<Result<(SourceFile, Layouts)>>,
+    /// Tensors that are in a file where the index does not put them, with that file's place in `homes`.
+    pub strays: BTreeMap<String, usize>,
 }
+
+pub(super) struct Listed<'a> {
+    pub name: Cow<'a, str>,
+    /// Its file's place in `homes`, and its own in that file's layouts.
+    pub home: usize,
+    pub place: usize,
+}
+
+/// `None` for a tensor that the file should hold and does not.
+pub(super) type Layouts = Vec<Option<Checked>>;
 
 #[derive(Deserialize)]
 struct Index<'a> {
@@ -42,76 +48,85 @@ struct Index<'a> {
 impl<'a> Listing<'a> {
     pub fn of_file(path: &Path) -> Result<Self> {
         let header = Header::read(path)?;
-        let (tensors, layouts): (Vec<_>, _) = header
-            .tensors()?
-            .into_iter()
-            .map(|(name, layout)| ((Cow::Owned(name.into_owned()), 0), OnceLock::from(layout)))
-            .unzip();
-        ids_by_name(&tensors, path)?;
-        Ok(Self { tensors, layouts, homes: vec![Ok(header.source)], twins: BTreeMap::new() })
+        let listed = |(place, (name, layout)): (usize, (Cow<'_, str>, _))| {
+            (Listed { name: name.into_owned().into(), home: 0, place }, Some(layout))
+        };
+        let (tensors, layouts): (Vec<_>, _) = header.tensors()?.into_iter().enumerate().map(listed).unzip();
+        refuse_repeats(&tensors, path)?;
+        Ok(Self { tensors, homes: vec![Ok((header.source, layouts))], strays: BTreeMap::new() })
     }
 
     pub fn of_index(folder: &Path, text: &'a str) -> Result<Self> {
         let index_path = folder.join(INDEX);
         let Index { weight_map } = json::parse(&index_path, text)?;
-        let (mut tensors, mut paths) = (Vec::with_capacity(weight_map.0.len()), Vec::new());
+        let mut tensors = Vec::with_capacity(weight_map.0.len());
+        // Each file's path, and the ids of its tensors.
+        let mut files: Vec<(PathBuf, Vec<usize>)> = Vec::new();
         let (mut homes, mut latest) = (HashMap::new(), None);
         for (name, Text(file)) in weight_map.0 {
             let home = match &latest {
                 Some((same, home)) if *same == file => *home,
                 _ => *homes.entry(path_inside(&index_path, &name, &file)?).or_insert_with_key(|path| {
-                    paths.push(folder.join(path));
-                    paths.len() - 1
+                    files.push((folder.join(path), Vec::new()));
+                    files.len() - 1
                 }),
             };
             ensure!(
-                paths.len() <= MAX_FILES,
+                files.len() <= MAX_FILES,
                 Checkpoint,
                 "{}: it names more than {MAX_FILES} files",
                 index_path.display()
             );
             latest = Some((file, home));
-            tensors.push((name, home));
+            let (id, ids) = (tensors.len(), &mut files[home].1);
+            tensors.push(Listed { name, home, place: ids.len() });
+            ids.push(id);
         }
+        refuse_repeats(&tensors, &index_path)?;
 
-        let ids = ids_by_name(&tensors, &index_path)?;
-        let layouts: Vec<_> = tensors.iter().map(|_| OnceLock::new()).collect();
-        let read = in_parallel(paths.len(), |home| -> Result<_> {
-            let (header, mut strays) = (Header::read(&paths[home])?, Vec::new());
-            for (name, layout) in header.tensors()? {
-                match ids.get(&*name) {
-                    Some(&id) if tensors[id].1 != home => strays.push(id),
-                    Some(&id) => layouts[id]
-                        .set(layout)
-                        .map_err(|_| header.source.invalid(format_args!("tensor {name} is listed twice")))?,
-                    None => {}
-                }
-            }
-            Ok((header.source, strays))
+        let read = in_parallel(files.len(), |home| {
+            let (path, ids) = &files[home];
+            read_file(path, ids.iter().map(|&id| &*tensors[id].name))
         });
-        let mut twins = BTreeMap::new();
-        let homes = read.into_iter().map(|outcome| {
-            let (source, strays) = outcome?;
-            twins.extend(strays.into_iter().map(|id| (id, source.path.clone())));
-            Ok(source)
+        let mut strays = BTreeMap::new();
+        let homes = read.into_iter().enumerate().map(|(home, outcome)| {
+            let (source, layouts, unlisted) = outcome?;
+            strays.extend(unlisted.into_iter().map(|name| (name, home)));
+            Ok((source, layouts))
         });
-        Ok(Self { homes: homes.collect(), tensors, layouts, twins })
+        Ok(Self { homes: homes.collect(), tensors, strays })
     }
 }
 
-fn ids_by_name<'a>(tensors: &'a [(Cow<'_, str>, usize)], origin: &Path) -> Result<HashMap<&'a str, usize>> {
-    let mut ids = HashMap::with_capacity(tensors.len());
-    for (id, (name, _)) in tensors.iter().enumerate() {
-        let entry = ids.entry(&**name);
-        ensure!(
-            matches!(entry, Entry::Vacant(_)),
-            Checkpoint,
-            "{}: tensor {name} is listed twice",
-            origin.display()
-        );
-        entry.or_insert(id);
+/// The file, the layouts of the `expected` tensors, and the names of any others.
+fn read_file<'a>(
+    path: &Path,
+    expected: impl Iterator<Item = &'a str>,
+) -> Result<(SourceFile, Layouts, Vec<String>)> {
+    let header = Header::read(path)?;
+    // One file's map stays in the processor's cache, as a whole model's would not.
+    let places: HashMap<&str, usize> = expected.zip(0..).collect();
+    let (mut layouts, mut unlisted) = (vec![None; places.len()], Vec::new());
+    for (name, layout) in header.tensors()? {
+        let Some(&place) = places.get(&*name) else {
+            unlisted.push(name.into_owned());
+            continue;
+        };
+        if layouts[place].replace(layout).is_some() {
+            return Err(header.source.invalid(format_args!("tensor {name} is listed twice")));
+        }
     }
-    Ok(ids)
+    Ok((header.source, layouts, unlisted))
+}
+
+fn refuse_repeats(tensors: &[Listed<'_>], origin: &Path) -> Result<()> {
+    // Names mostly come in order, or in long runs of it, and this sort then costs one pass.
+    let mut names: Vec<&str> = tensors.iter().map(|tensor| &*tensor.name).collect();
+    names.sort();
+    match names.windows(2).find(|pair| pair[0] == pair[1]) {
+        Some(pair) => Err(error!(Checkpoint, "{}: tensor {} is listed twice", origin.display(), pair[0])),
+        None => Ok(()),
+    }
 }
 
 /// The one spelling of a path that stays inside the folder.

@@ -5,15 +5,13 @@ mod header;
 mod index;
 pub(super) mod json;
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::path::Path;
 
 pub(crate) use config::ModelConfig;
-use header::{Checked, Layout, Shape};
-use index::{INDEX, Listing};
+use header::{Layout, Shape};
+use index::{INDEX, Layouts, Listed, Listing};
 use safetensors::Dtype;
 
 use super::{Extent, SourceFile, decimal};
@@ -29,12 +27,10 @@ pub(super) struct Folder<'a> {
     pub path: &'a Path,
     pub config: ModelConfig,
     pub files: Vec<SourceFile>,
-    /// Each name, and the position of its file in `homes`.
-    tensors: Vec<(Cow<'a, str>, usize)>,
-    layouts: Vec<OnceLock<Checked>>,
-    /// Positions in `files`, or why a file is not there.
-    homes: Vec<Result<usize>>,
-    twins: BTreeMap<TensorId, PathBuf>,
+    tensors: Vec<Listed<'a>>,
+    /// Each file's position in `files` and its tensors' layouts, or why it could not be read.
+    homes: Vec<Result<(usize, Layouts)>>,
+    strays: BTreeMap<String, usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -66,26 +62,27 @@ pub(super) fn read_index(folder: &Path) -> Result<Option<String>> {
 
 impl<'a> Folder<'a> {
     pub fn open(path: &'a Path, config: ModelConfig, index: Option<&'a str>) -> Result<Self> {
-        let Listing { tensors, layouts, homes, twins } = match index {
+        let Listing { tensors, homes, strays } = match index {
             Some(index) => Listing::of_index(path, index)?,
             None => Listing::of_file(&path.join(SINGLE_FILE))?,
         };
         let mut files = Vec::new();
         let homes = homes.into_iter().map(|home| {
-            files.push(home?);
-            Ok(files.len() - 1)
+            let (source, layouts) = home?;
+            files.push(source);
+            Ok((files.len() - 1, layouts))
         });
         let homes = homes.collect();
-        Ok(Self { path, config, files, tensors, layouts, homes, twins })
+        Ok(Self { path, config, files, tensors, homes, strays })
     }
 
     /// All tensors, in no particular order.
     pub fn names(&self) -> impl Iterator<Item = (TensorId, &str)> {
-        self.tensors.iter().map(|(name, _)| &**name).enumerate()
+        self.tensors.iter().map(|tensor| &*tensor.name).enumerate()
     }
 
     pub fn name(&self, id: TensorId) -> &str {
-        &self.tensors[id].0
+        &self.tensors[id].name
     }
 
     /// The tensors under `layers.L.{module}`, for each layer L but a draft one. A layer may have one such module.
@@ -116,20 +113,21 @@ impl<'a> Folder<'a> {
     }
 
     pub fn tensor(&self, id: TensorId) -> Result<Tensor<'_>> {
-        let (name, home) = &self.tensors[id];
-        let file = match &self.homes[*home] {
-            Ok(file) => *file,
+        let Listed { name, home, place } = &self.tensors[id];
+        let (file, layout) = match &self.homes[*home] {
+            Ok((file, layouts)) => (*file, &layouts[*place]),
             Err(cause) => {
                 return Err(Error::new(cause.kind(), format_args!("{cause}; it should hold tensor {name}")));
             }
         };
         let invalid =
             |fault: &dyn fmt::Display| self.files[file].invalid(format_args!("tensor {name} {fault}"));
-        match (self.layouts[id].get(), self.twins.get(&id)) {
+        let twin = self.strays.get(&**name).and_then(|&home| self.homes[home].as_ref().ok());
+        match (layout, twin.map(|(file, _)| &self.files[*file].path)) {
             (None, _) => Err(invalid(&format_args!("is missing, though {INDEX} puts it here"))),
             (Some(Err(fault)), _) => Err(invalid(fault)),
             (_, Some(twin)) => Err(invalid(&format_args!("has a duplicate in {}", twin.display()))),
-            (Some(&Ok(Layout { dtype, shape, offset, len })), None) => {
+            (&Some(Ok(Layout { dtype, shape, offset, len })), None) => {
                 Ok(Tensor { name, dtype, shape, len, file, offset })
             }
         }
