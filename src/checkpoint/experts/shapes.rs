@@ -48,35 +48,33 @@ impl Storage {
                 _ if inputs.len() == 1 => &[1, 2],
                 _ => &[1],
             };
-            let fits = |&own: &u64| {
-                let mut packings =
-                    self.packings(plane).iter().filter(|&&each| hidden.div_ceil(each) == columns);
-                let shares_packing = plane.encoding == down.encoding && plane.encoding.ends_with('8');
-                width.is_none_or(|width| width == own)
-                    && packings.any(|&each| {
-                        let allowed = |&&other: &&u64| !shares_packing || other == each;
-                        self.packings(down)
-                            .iter()
-                            .filter(allowed)
-                            .any(|&other| own.div_ceil(other) == down_columns)
-                    })
+            let packing = packing_of(self.packings(plane), hidden, columns);
+            let down_packings = match &packing {
+                // Bytes of one type hold values of one size. Wider integers may mix sizes.
+                Some(same) if plane.encoding == down.encoding && is_byte(down) => std::slice::from_ref(same),
+                _ => self.packings(down),
             };
-            let widths =
+            let fits = |&own: &u64| {
+                packing.is_some()
+                    && width.is_none_or(|width| width == own)
+                    && packing_of(down_packings, own, down_columns).is_some()
+            };
+            let mut widths =
                 fusings.iter().filter(|&&fused| rows.is_multiple_of(fused)).map(|fused| rows / fused);
-            width = Some(widths.into_iter().find(fits).ok_or_else(|| {
-                let packing = self.packings(down).iter().find(|&&each| hidden.div_ceil(each) == columns);
-                let packing = packing.copied().unwrap_or(1);
-                let rows = width.unwrap_or(down_columns.saturating_mul(packing)).saturating_mul(fusings[0]);
-                plane.invalid(
+            let Some(own) = widths.find(fits) else {
+                let expected = width.unwrap_or(down_columns.saturating_mul(down_packings[0]));
+                return Err(plane.invalid(
                     files,
                     format_args!(
-                        "has experts of shape {:?}, expected {rows} rows of {hidden} values to match {:?} of {}",
+                        "has experts of shape {:?}, expected {} rows of {hidden} values to match {:?} of {}",
                         plane.shape,
+                        expected.saturating_mul(fusings[0]),
                         down.shape,
                         down.tensor()
                     ),
-                )
-            })?);
+                ));
+            };
+            width = Some(own);
             sizes.push([rows, hidden]);
         }
         sizes.extend(width.map(|width| [hidden, width]));
@@ -86,7 +84,7 @@ impl Storage {
     /// How many values one stored element may hold.
     fn packings(self, plane: &Plane) -> &'static [u64] {
         match &*plane.encoding {
-            "U8" | "I8" if self.packed => &[1, 2],
+            _ if self.packed && is_byte(plane) => &[1, 2],
             "U32" | "I32" if self.packed => &[2, 4, 8, 16],
             _ => &[1],
         }
@@ -136,4 +134,13 @@ impl Storage {
             ),
         ))
     }
+}
+
+/// The one of `packings` under which `columns` elements hold `values`.
+fn packing_of(packings: &[u64], values: u64, columns: u64) -> Option<u64> {
+    packings.iter().copied().find(|&each| values.div_ceil(each) == columns)
+}
+
+fn is_byte(plane: &Plane) -> bool {
+    matches!(&*plane.encoding, "U8" | "I8")
 }
