@@ -61,12 +61,16 @@ mod engine;
 mod error;
 mod hash;
 mod io;
+#[cfg(feature = "cli")]
+mod lab;
 mod memory;
 #[cfg(any(test, feature = "cli"))]
 mod oracle;
 mod policy;
 mod request;
 mod runtime;
+#[cfg(feature = "cli")]
+mod selftest;
 #[cfg(any(test, feature = "cli"))]
 mod synth;
 #[cfg(test)]
@@ -95,6 +99,16 @@ pub use request::{Acquire, CancelToken, Gather, Priority, Rows};
 #[doc(hidden)]
 pub mod unstable {
     pub use crate::oracle::Oracle;
+
+    #[cfg(feature = "cli")]
+    pub mod lab {
+        pub use crate::lab::*;
+    }
+
+    #[cfg(feature = "cli")]
+    pub mod selftest {
+        pub use crate::selftest::*;
+    }
 
     pub mod synth {
         pub use crate::synth::{Blueprint, DeepSeek, Qwen};

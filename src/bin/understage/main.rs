@@ -1,11 +1,14 @@
 //! The `understage` command line.
 
+mod bench;
 mod demo;
+mod doctor;
 mod gather;
 mod input;
 mod inspect;
 mod output;
 mod replay;
+mod selftest;
 mod serving;
 mod synth;
 mod terminal;
@@ -29,6 +32,12 @@ enum Command {
     Replay(replay::Arguments),
     /// Write a checkpoint with a published layout and random contents
     Synth(synth::Arguments),
+    /// Measure prefill and decode against the disk's limit and other ways of reading
+    Bench(bench::Arguments),
+    /// Report what this machine gives, and how to fix what is slow
+    Doctor(doctor::Arguments),
+    /// Check every path against the oracle, on the host or a GPU
+    Selftest(selftest::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -38,6 +47,9 @@ fn main() -> ExitCode {
         Command::Gather(arguments) => gather::run(&arguments),
         Command::Replay(arguments) => replay::run(&arguments),
         Command::Synth(arguments) => synth::run(&arguments),
+        Command::Bench(arguments) => bench::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Selftest(arguments) => selftest::run(&arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

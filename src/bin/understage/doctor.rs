@@ -1,0 +1,8 @@
+//! `understage doctor`.
+
+#[derive(clap::Args)]
+pub struct Arguments {}
+
+pub fn run(_: &Arguments) -> anyhow::Result<()> {
+    anyhow::bail!("this build has no doctor")
+}

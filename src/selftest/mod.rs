@@ -1,0 +1,1 @@
+//! Plays a host engine against the oracle.
