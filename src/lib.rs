@@ -72,6 +72,8 @@ mod request;
 mod runtime;
 #[cfg(feature = "cli")]
 mod selftest;
+#[cfg(test)]
+mod sim;
 #[cfg(any(test, feature = "cli"))]
 mod synth;
 #[cfg(test)]

@@ -59,6 +59,8 @@ impl<T: Cargo> Link<T> for HostLink<T> {
     }
 
     fn close(&mut self) -> Result<()> {
+        #[cfg(test)]
+        crate::sim::with(|world| world.reach(crate::sim::Phase::TransfersAwaited));
         Ok(())
     }
 }

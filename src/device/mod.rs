@@ -94,6 +94,7 @@ fn wait_patiently(mut has_happened: impl FnMut() -> bool) -> bool {
 
 /// An opened [`Device`].
 pub(crate) struct Target {
+    device: Device,
     gpu: Option<Arc<cuda::Gpu>>,
     /// Set once the driver has refused to pin staging.
     is_pageable: OnceLock<()>,
@@ -108,8 +109,11 @@ impl Target {
             Config,
             "a CUDA context is given, but device is \"host\""
         );
-        let gpu = device.cuda_ordinal().map(|ordinal| cuda::Gpu::open(ordinal, host_context)).transpose()?;
-        Ok(Self { gpu, is_pageable: OnceLock::new(), warnings: Mutex::default() })
+        let ordinal = device.cuda_ordinal();
+        #[cfg(test)]
+        let ordinal = ordinal.filter(|_| !crate::sim::is_active());
+        let gpu = ordinal.map(|ordinal| cuda::Gpu::open(ordinal, host_context)).transpose()?;
+        Ok(Self { device, gpu, is_pageable: OnceLock::new(), warnings: Mutex::default() })
     }
 
     pub fn gpu(&self) -> Option<&Arc<cuda::Gpu>> {
@@ -122,7 +126,7 @@ impl Target {
     }
 
     pub fn cuda_device(&self) -> Option<usize> {
-        self.gpu().map(|gpu| gpu.ordinal)
+        self.device.cuda_ordinal()
     }
 
     /// The GPU's folder in sysfs.
@@ -132,6 +136,10 @@ impl Target {
 
     /// Memory on the GPU, if there is one.
     pub fn allocate_on_gpu(&self, len: usize) -> Result<Option<Buffer>> {
+        #[cfg(test)]
+        if crate::sim::is_active() {
+            return self.cuda_device().map(|_| crate::sim::device::allocate(len)).transpose();
+        }
         self.gpu().map(|gpu| gpu.allocate(len)).transpose()
     }
 
@@ -154,6 +162,10 @@ impl Target {
     /// A link for up to `capacity` transfers at once, which can decode rows of `tables`. It is made
     /// after the staging.
     pub fn link<T: Cargo>(&self, capacity: usize, tables: &[Table]) -> Result<Box<dyn Link<T>>> {
+        #[cfg(test)]
+        if crate::sim::is_active() && self.device != Device::Host {
+            return Ok(Box::new(crate::sim::device::SimulatedLink::new(capacity, tables)));
+        }
         let Some(gpu) = self.gpu() else { return Ok(Box::new(host::HostLink::new())) };
         let capacity = if self.is_pageable.get().is_some() { 0 } else { capacity };
         Ok(Box::new(cuda::CudaLink::new(gpu, capacity, tables, |warning| self.warn(warning))?))

@@ -182,6 +182,10 @@ impl Workshop<'_> {
     }
 
     fn disk(&mut self, depth: usize) -> Result<Box<dyn Disk>> {
+        #[cfg(test)]
+        if crate::sim::is_active() {
+            return Ok(Box::new(crate::io::simulated::SimulatedDisk { depth, reads: Vec::new() }));
+        }
         let io = &self.stores.config.io;
         if self.reader != ReaderKind::Pread {
             match Ring::new(depth) {

@@ -153,7 +153,7 @@ impl Engine {
 }
 
 /// Ascending.
-pub(super) fn distinct(ids: &[u32]) -> Vec<u32> {
+pub(crate) fn distinct(ids: &[u32]) -> Vec<u32> {
     let mut ids = ids.to_vec();
     ids.sort_unstable();
     ids.dedup();

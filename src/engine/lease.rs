@@ -85,8 +85,7 @@ impl Lease {
         let slots = held.iter().map(|(slot, _)| *slot).collect();
         // Without a fence the memory is let go here, before the keeper may load into it.
         let drain = fence.map(|fence| Drain::new(fence, held));
-        self.router
-            .submit(Message::LeaseKeeper(KeeperMessage::Released { bank, slots, drain }), &self.mailbox);
+        self.router.submit(Message::LeaseKeeper(KeeperMessage::Released { bank, slots, drain }));
         self.mailbox.return_lease();
     }
 }

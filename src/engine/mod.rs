@@ -18,6 +18,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+#[cfg(test)]
+pub(crate) use experts::distinct;
 pub use gate::{Gate, GateOptions, GateStep};
 pub use lease::Lease;
 pub use opening::{MemoryPlan, OpenOptions, SlotArray};
@@ -172,7 +174,7 @@ impl Engine {
     }
 
     fn send(&self, message: Message, blocking: bool) {
-        self.crew.router.submit(message, &self.crew.mailbox);
+        self.crew.router.submit(message);
         if !blocking {
             self.crew.advance();
         }

@@ -88,6 +88,8 @@ impl Files {
                 None => (source.reopen_buffered()?, 1),
             };
             source.verify(&file)?;
+            #[cfg(test)]
+            let alignment = crate::sim::with(|world| world.alignment).unwrap_or(alignment);
             let flags = if alignment > 1 { OFlag::O_DIRECT } else { OFlag::empty() };
             let handle = Handle::new(file, flags, rank < allowance.kept);
             let (source, has_been_read) = (source.clone(), AtomicBool::new(false));

@@ -7,6 +7,8 @@ pub(crate) mod plan;
 mod pool;
 mod ring;
 mod signal;
+#[cfg(test)]
+pub(crate) mod simulated;
 
 use std::io;
 use std::os::fd::BorrowedFd;

@@ -25,6 +25,8 @@ unsafe impl Sync for Pages {}
 
 impl Pages {
     pub fn new(len: usize) -> Result<Self> {
+        #[cfg(test)]
+        crate::sim::with(|world| world.map(len)).transpose()?;
         let mapped = NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN);
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
@@ -87,6 +89,8 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
+        #[cfg(test)]
+        crate::sim::with(|world| world.unmap(self.len));
         // SAFETY: our own mapping, and the buffers that point into it are gone.
         let _ = unsafe { munmap(self.start, self.len.max(1)) };
     }

@@ -38,7 +38,7 @@ struct Exit {
 impl Drop for Exit {
     fn drop(&mut self) {
         let outcome = self.stopped.get_mut().unwrap_or_else(PoisonError::into_inner).unwind();
-        self.router.discard();
+        self.router.close();
         let _ = self.unwound.send(outcome);
     }
 }
@@ -156,7 +156,7 @@ impl Crew {
             let is_stopped = self.mailbox.is_stopped();
             if is_stopped {
                 let _ = shift.unwind();
-                self.router.discard();
+                self.router.close();
             }
             if let Some(found) = look() {
                 return Some(found);
@@ -210,7 +210,7 @@ impl Crew {
                 let _ = worker.join();
             }
         }
-        self.router.discard();
+        self.router.close();
         self.mailbox.discard();
         outcome
     }

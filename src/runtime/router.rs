@@ -1,12 +1,12 @@
 //! The actors' inboxes: bounded lock-free queues, with one wake-up for each thread.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, fence};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use crossbeam::queue::ArrayQueue;
 
-use super::Mailbox;
+use super::handshake::{ClosedFlag, SleepFlag};
 use crate::actor::{
     Batch, DeduperMessage, HasherMessage, KeeperMessage, MOST_GATES, MOST_HINTS, Message, Outbox, Reading,
     Upload,
@@ -15,17 +15,14 @@ use crate::config::{Pipeline, Role};
 use crate::error::Result;
 use crate::io::{Signal, wait_readable};
 
-/// Costs a sender a system call only if the thread is asleep.
 pub(super) struct Waker {
-    asleep: AtomicBool,
+    asleep: SleepFlag,
     signal: Signal,
 }
 
 impl Waker {
     pub fn wake(&self) {
-        // Pairs with the fence in `sleep`: either the sleeper sees the work, or this sees the flag.
-        fence(Ordering::SeqCst);
-        if self.asleep.load(Ordering::Relaxed) && self.asleep.swap(false, Ordering::Relaxed) {
+        if self.asleep.needs_waking() {
             self.signal.raise();
         }
     }
@@ -37,12 +34,11 @@ impl Waker {
         disk: Option<std::os::fd::BorrowedFd<'_>>,
         timeout: Option<Duration>,
     ) {
-        self.asleep.store(true, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
-        if !has_work() && wait_readable(self.signal.fd(), disk, timeout) {
-            self.signal.clear();
-        }
-        self.asleep.store(false, Ordering::Relaxed);
+        self.asleep.sleep_unless(has_work, || {
+            if wait_readable(self.signal.fd(), disk, timeout) {
+                self.signal.clear();
+            }
+        });
     }
 }
 
@@ -96,6 +92,7 @@ pub(crate) struct Router {
     pub uploader: Inboxes<Upload>,
     /// One for each thread, or one for whichever caller is driving.
     pub(super) wakers: Vec<Waker>,
+    closed: ClosedFlag,
 }
 
 impl Router {
@@ -103,7 +100,7 @@ impl Router {
         // Each gate has a batch of its own.
         let (queues, batches) = (pipeline.queues(), batches + MOST_GATES);
         let threads = pipeline.thread_count().max(1);
-        let waker = |_| Ok(Waker { asleep: AtomicBool::new(false), signal: Signal::new()? });
+        let waker = |_| Ok(Waker { asleep: SleepFlag::default(), signal: Signal::new()? });
         // A lease's credit returns when its release is sent, not when it is handled, so releases
         // can outnumber leases by the acquires that were admitted meanwhile.
         let keeper_room = queues.leases + 2 * queues.requests + loads + MOST_HINTS;
@@ -115,15 +112,14 @@ impl Router {
             decoder: Inboxes::new(pipeline, Role::Decoder, batches),
             uploader: Inboxes::new(pipeline, Role::Uploader, batches + loads),
             wakers: (0..threads).map(waker).collect::<Result<_>>()?,
+            closed: ClosedFlag::default(),
         })
     }
 
     /// Hands an admitted request to its first actor.
-    pub fn submit(&self, message: Message, mailbox: &Mailbox) {
+    pub fn submit(&self, message: Message) {
         self.send(message);
-        // If the engine stopped since admission, its last sweep may have missed this message.
-        fence(Ordering::SeqCst);
-        if mailbox.is_stopped() {
+        if self.closed.needs_sweeping() {
             self.discard();
         }
     }
@@ -132,8 +128,14 @@ impl Router {
         self.wakers.iter().for_each(Waker::wake);
     }
 
-    /// Drops every queued message. None of them has I/O in flight.
-    pub(super) fn discard(&self) {
+    /// Drops every message from now on, once the actors are gone.
+    pub(super) fn close(&self) {
+        self.closed.close();
+        self.discard();
+    }
+
+    /// No queued message has I/O in flight.
+    fn discard(&self) {
         self.lease_keeper.discard();
         self.uploader.discard();
         self.decoder.discard();

@@ -79,6 +79,13 @@ impl Shift {
     pub(super) fn step(&mut self, router: &Router) -> Result<bool> {
         let mut progressed = false;
         for Stage { role, actor, .. } in &mut self.stages {
+            #[cfg(test)]
+            if crate::sim::is_active() {
+                progressed = true;
+                if crate::sim::dawdles(*role) {
+                    continue;
+                }
+            }
             // After a panic the actor is only unwound and dropped.
             progressed |=
                 catch_unwind(AssertUnwindSafe(|| actor.step(router))).unwrap_or_else(|payload| {

@@ -195,7 +195,7 @@ impl Server {
         let output = Output::Gate(self.home.0.clone());
         let batch =
             Batch::hashed(space, (*table, catalog.checkpoint.tables()), (order, 0..positions), output, job);
-        self.router.submit(Message::Deduper(DeduperMessage::Hashed(batch)), &self.mailbox);
+        self.router.submit(Message::Deduper(DeduperMessage::Hashed(batch)));
         self.receive(&outcomes, deadline)?.map(|()| positions)
     }
 

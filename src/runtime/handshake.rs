@@ -1,0 +1,48 @@
+//! The two places where threads agree through bare atomics, rather than through a queue or a lock.
+//!
+//! Each side stores, fences, and loads what the other stores, so at least one of them sees the other.
+//! tests/interleavings.rs compiles this file against loom's atomics.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use super::atomic::{AtomicBool, fence};
+
+/// Spares a sender the system call unless the receiver is asleep.
+#[derive(Default)]
+pub(super) struct SleepFlag(AtomicBool);
+
+impl SleepFlag {
+    /// Call it after sending.
+    pub fn needs_waking(&self) -> bool {
+        fence(SeqCst);
+        self.0.load(Relaxed) && self.0.swap(false, Relaxed)
+    }
+
+    /// Calls `sleep` unless `has_work`. A wake-up that comes before it must not be lost.
+    pub fn sleep_unless(&self, has_work: impl FnOnce() -> bool, sleep: impl FnOnce()) {
+        self.0.store(true, Relaxed);
+        fence(SeqCst);
+        if !has_work() {
+            sleep();
+        }
+        self.0.store(false, Relaxed);
+    }
+}
+
+/// Sees to it that a message which is sent while the receivers go away is swept up by somebody.
+#[derive(Default)]
+pub(super) struct ClosedFlag(AtomicBool);
+
+impl ClosedFlag {
+    /// Sweep after calling it.
+    pub fn close(&self) {
+        self.0.store(true, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// Call it after sending.
+    pub fn needs_sweeping(&self) -> bool {
+        fence(SeqCst);
+        self.0.load(Relaxed)
+    }
+}

@@ -1,0 +1,143 @@
+//! Small checkpoints, with the oracle's answers, and engines on them.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use tempfile::TempDir;
+
+use super::{Phase, world};
+use crate::oracle::Oracle;
+use crate::synth::DeepSeek;
+use crate::{Checkpoint, Config, Device, DirectIo, Dtype, Engine, ExpertConfig, Lease, Pipeline};
+use crate::{RawBank, RawCheckpoint, RawPlane, RawTable, Result};
+
+pub(super) const EXPERTS: u32 = 10;
+pub(super) const TOP_K: usize = 2;
+
+pub(super) struct Fixture {
+    pub checkpoint: Checkpoint,
+    oracle: Oracle,
+    rows: RefCell<HashMap<(usize, u64, Dtype), Vec<u8>>>,
+    /// By layer and id.
+    experts: Vec<Vec<Vec<u8>>>,
+    _folder: TempDir,
+}
+
+impl Fixture {
+    fn new(checkpoint: Checkpoint, folder: TempDir) -> Self {
+        let oracle = Oracle::open(&checkpoint).unwrap();
+        let banks = checkpoint.expert_banks().iter();
+        let experts =
+            banks.map(|bank| (0..EXPERTS).map(|id| oracle.expert(bank, id).unwrap()).collect()).collect();
+        Self { checkpoint, oracle, rows: RefCell::default(), experts, _folder: folder }
+    }
+
+    /// Two hashed tables, and experts of three planes.
+    pub fn deepseek() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let model = DeepSeek {
+            table_bytes: Some(200_000),
+            experts: EXPERTS,
+            top_k: TOP_K as u32,
+            ..DeepSeek::small()
+        };
+        model.blueprint().write(&folder.path().join("model"), false, &mut |_| true).unwrap();
+        Self::new(Checkpoint::open(folder.path().join("model")).unwrap(), folder)
+    }
+
+    /// A table in two shards, and tiny experts of two sizes, none of it aligned.
+    pub fn ragged() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, mut random) = (folder.path().join("model"), fastrand::Rng::with_seed(1));
+        std::fs::write(&path, (0..330_000).map(|_| random.u8(..)).collect::<Vec<u8>>()).unwrap();
+        let table = RawTable::new(0, 34).encoding("Q8_0").extent(&path, 20_001, 300).extent(&path, 7, 500);
+        let bank = |layer: u32, bytes: usize| {
+            let plane = |name, bytes, at| {
+                RawPlane::new(name, bytes).extent(&path, at + 100_000 * u64::from(layer), EXPERTS)
+            };
+            RawBank::new(layer)
+                .top_k(TOP_K as u32)
+                .plane(plane("up", bytes, 41_003))
+                .plane(plane("scale", 4, 40_900))
+        };
+        let description =
+            RawCheckpoint::new().table(table).bank(bank(0, 5001)).bank(bank(1, 5001)).bank(bank(2, 700));
+        Self::new(description.open().unwrap(), folder)
+    }
+
+    pub fn append_row(&self, out: &mut Vec<u8>, table: usize, row: u64, dtype: Dtype) {
+        let mut rows = self.rows.borrow_mut();
+        out.extend_from_slice(
+            rows.entry((table, row, dtype)).or_insert_with(|| self.oracle.row(table, row, dtype).unwrap()),
+        );
+    }
+
+    pub fn expert(&self, layer: u32, id: u32) -> &[u8] {
+        &self.experts[layer as usize][id as usize]
+    }
+
+    /// Each of a lease's planes: its address and its right bytes.
+    pub fn planes<'a>(
+        &'a self,
+        layer: u32,
+        lease: &'a Lease,
+    ) -> impl Iterator<Item = (&'a crate::Buffer, &'a [u8])> {
+        lease.ids().iter().zip(lease.slots()).flat_map(move |(&id, &slot)| {
+            let mut rest = self.expert(layer, id);
+            lease
+                .planes(slot)
+                .unwrap()
+                .iter()
+                .map(move |plane| (plane, rest.split_off(..plane.len()).unwrap()))
+        })
+    }
+
+    pub fn check_lease(&self, layer: u32, lease: &Lease) {
+        assert!(
+            self.planes(layer, lease).all(|(plane, right)| holds(plane, right)),
+            "layer {layer}: {lease:?} is wrong"
+        );
+    }
+
+    pub fn open(&self, config: &Config) -> Result<Engine> {
+        let engine = Engine::open(&self.checkpoint, config)?;
+        let (host, device) = world(|world| {
+            world.phase = Phase::Running;
+            (world.host_bytes, world.device_memory.values().map(Vec::len).sum::<usize>())
+        });
+        assert!(
+            host as u64 <= engine.info().host_bytes && device as u64 <= engine.info().device_bytes,
+            "over the plan"
+        );
+        Ok(engine)
+    }
+
+    /// Fails unless every slot of every layer can be taken over, which a lost pin or slot prevents.
+    pub fn check_all_slots(&self, engine: &Engine, slots: usize) {
+        for layer in 0..self.experts.len() as u32 {
+            for first in [0, EXPERTS - slots as u32] {
+                let ids: Vec<u32> = (first..).take(slots).collect();
+                self.check_lease(layer, &engine.acquire(&crate::Acquire::new(layer, &ids)).unwrap());
+            }
+        }
+    }
+}
+
+pub(super) fn holds(buffer: &crate::Buffer, bytes: &[u8]) -> bool {
+    match buffer.as_slice() {
+        Some(host) => host == bytes,
+        None => world(|world| {
+            world.device_bytes(buffer.address(), buffer.len()).is_some_and(|found| found == bytes)
+        }),
+    }
+}
+
+/// `queues` is the inside of a TOML table.
+pub(super) fn config(device: Device, slots: usize, queues: &str) -> Config {
+    let pipeline = Pipeline::from_toml(&format!("driver = \"caller\"\nqueues = {{ {queues} }}")).unwrap();
+    let mut config =
+        Config { pipeline, device, experts: Some(ExpertConfig::new(slots, 2)), ..Config::default() };
+    (config.io.direct, config.io.expert_read, config.io.max_row_read) = (DirectIo::Off, 4096, 1024);
+    (config.rows.batch_tokens, config.rows.decode_tokens, config.rows.cache_mib) = (4, 1, Some(0));
+    config
+}
