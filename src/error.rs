@@ -4,6 +4,8 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
+const LONGEST_MESSAGE: usize = 4096;
+
 /// The result of any fallible call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -44,9 +46,14 @@ pub struct Error {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        // Messages quote names from files, which must not steer a terminal.
-        let message = message.to_string().replace(char::is_control, " ").into();
-        Self { kind, message }
+        // Messages quote names from files, which must not steer a terminal or fill a log.
+        let mut message = message.to_string().replace(char::is_control, " ");
+        if message.len() > LONGEST_MESSAGE {
+            let ends = [LONGEST_MESSAGE / 2, message.len() - LONGEST_MESSAGE / 2];
+            let [head, tail] = ends.map(|at| message.floor_char_boundary(at));
+            message.replace_range(head..tail, "...");
+        }
+        Self { kind, message: message.into() }
     }
 
     /// The class of this error.

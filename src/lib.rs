@@ -67,6 +67,7 @@ mod memory;
 #[cfg(any(test, feature = "cli"))]
 mod oracle;
 mod policy;
+mod profile;
 mod request;
 mod runtime;
 #[cfg(feature = "cli")]
@@ -92,6 +93,7 @@ pub use engine::{
 pub use error::{Error, ErrorKind, Result};
 pub use hash::Sequence;
 pub use memory::Buffer;
+pub use profile::{Histogram, StageProfile};
 pub use request::{Acquire, CancelToken, Gather, Priority, Rows};
 
 /// For this package's own binary and tests. It is not part of the API, and may change at any time.

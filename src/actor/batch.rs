@@ -12,6 +12,7 @@ use crate::codec::Dtype;
 use crate::hash::{Context, NgramHash};
 use crate::io::plan::WantedRow;
 use crate::memory::{Buffer, Tile};
+use crate::profile::Clock;
 
 /// What some position looks up: an n-gram's mix and its order, or a row id.
 #[derive(Clone, Copy)]
@@ -121,6 +122,7 @@ pub(super) struct Part {
     pub table: usize,
     /// Another batch that waits for this one's reads may raise it.
     pub demand: Demand,
+    pub clock: Clock,
     pub span: Span,
     /// Last, so that the tile is gone when this completes the request.
     pub job: Arc<Job>,
@@ -153,7 +155,16 @@ impl Batch {
         }
         Self {
             space,
-            part: Part { output, lines, order, table, demand: Demand::new(job.urgency), span, job },
+            part: Part {
+                output,
+                lines,
+                order,
+                table,
+                demand: Demand::new(job.urgency),
+                clock: Clock::queued_now(),
+                span,
+                job,
+            },
         }
     }
 

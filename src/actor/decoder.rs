@@ -8,6 +8,7 @@ use tracing::{Span, debug_span};
 use super::batch::Part;
 use super::{Actor, Backlog, Batch, Catalog, Message, Outbox, Output, Upload};
 use crate::codec::{Dtype, InvalidCode, Isa};
+use crate::config::Role;
 use crate::device::BLANK_ROW;
 use crate::error::{Error, Result, error};
 
@@ -110,7 +111,12 @@ impl Actor for Decoder {
             return Ok(true);
         }
         let is_uploaded = matches!(&task.batch.part.output, Output::Tile(tile) if tile.is_on_device());
-        match task.stage.clone().in_scope(|| task.advance(&self.catalog, self.isa)) {
+        task.batch.part.clock.start();
+        let done = task.stage.clone().in_scope(|| task.advance(&self.catalog, self.isa));
+        if done != Ok(false) {
+            task.batch.part.clock.stop(Role::Decoder, &self.catalog.profiler);
+        }
+        match done {
             Ok(false) => self.waiting.lane(task.batch.job().urgency).push_front(task),
             Ok(true) if is_uploaded => outbox.send(Message::Uploader(Upload::Rows(task.batch))),
             Ok(true) => task.batch.finish(outbox),

@@ -16,6 +16,7 @@ use super::batch::{Lookup, Progress};
 use super::{Actor, Backlog, Batch, Catalog, Demand, Message, Outbox, Output, Reading, Urgency, Workspace};
 use crate::checkpoint::Table;
 use crate::codec::Dtype;
+use crate::config::Role;
 use crate::device::BLANK_ROW;
 use crate::error::Result;
 use crate::io::plan::WantedRow;
@@ -186,6 +187,7 @@ impl Actor for Deduper {
         let is_new = matches!(message, DeduperMessage::Hashed(_));
         let (DeduperMessage::Hashed(mut batch) | DeduperMessage::Read(mut batch)) = message;
         let _stage = debug_span!(parent: &batch.part.span, "dedupe").entered();
+        batch.part.clock.start();
         if is_new {
             let (Catalog { checkpoint, resident, .. }, table) = (&*self.catalog, batch.part.table);
             dedupe(&mut batch, &checkpoint.tables()[table], resident.rows(table).is_some());
@@ -197,6 +199,7 @@ impl Actor for Deduper {
             return Ok(true);
         }
         let joined = self.resolve(&mut batch);
+        batch.part.clock.stop(Role::Deduper, &self.catalog.profiler);
         if !batch.space.wanted.is_empty() {
             outbox.send(Message::Reader(Reading::Rows(batch)));
         } else if joined {

@@ -9,8 +9,10 @@ use super::{
     Workspace,
 };
 use crate::checkpoint::Table;
+use crate::config::Role;
 use crate::error::Result;
 use crate::memory::Tiler;
+use crate::profile::Clock;
 
 pub(crate) enum HasherMessage {
     Submitted(RowJob),
@@ -25,13 +27,21 @@ pub(crate) struct RowJob {
     order: Arc<RowOrder>,
     band: Range<usize>,
     next_table: usize,
+    clock: Clock,
     /// Last, so that the tiler is gone when this completes the request.
     job: Arc<Job>,
 }
 
 impl RowJob {
     pub fn new(tiler: Option<Tiler>, order: RowOrder, job: Job) -> Self {
-        Self { tiler, order: Arc::new(order), band: 0..0, next_table: 0, job: Arc::new(job) }
+        Self {
+            tiler,
+            order: Arc::new(order),
+            band: 0..0,
+            next_table: 0,
+            clock: Clock::queued_now(),
+            job: Arc::new(job),
+        }
     }
 
     /// The positions of the next batch or, at the start of a band, all that are left.
@@ -84,7 +94,10 @@ impl Hasher {
             let own = self.idle.lane(urgency).pop_front_if(|space| urgency != Urgency::Decode || fits(space));
             let large = || self.idle.lane(Urgency::Prefill).pop_front_if(|_| urgency == Urgency::Decode);
             if let Some(space) = own.or_else(large) {
-                return Some(request.cut(space, tables));
+                request.clock.start();
+                let batch = request.cut(space, tables);
+                request.clock.stop(Role::Hasher, &self.catalog.profiler);
+                return Some(batch);
             }
         }
         None
@@ -103,6 +116,9 @@ impl Actor for Hasher {
     }
 
     fn step(&mut self, outbox: &dyn Outbox) -> Result<bool> {
+        if self.waiting.is_empty() {
+            return Ok(false);
+        }
         let is_live = |request: &mut RowJob| request.next_positions() > 0 && !request.job.is_abandoned();
         let dropped = self.waiting.retain(is_live);
         let Some(batch) = self.next_batch() else { return Ok(dropped) };

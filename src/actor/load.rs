@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::io::plan::ExpertLayout;
 use crate::memory::Buffer;
 use crate::memory::slots::{Expert, Planes};
+use crate::profile::Clock;
 
 /// It belongs to no request: every acquire that needs the expert waits for the same load.
 pub(crate) struct Load {
@@ -14,6 +15,7 @@ pub(crate) struct Load {
     pub(super) demand: Demand,
     pub(super) layout: ExpertLayout,
     pub(super) staging: Buffer,
+    pub(super) clock: Clock,
     pub(super) span: Span,
 }
 

@@ -16,6 +16,7 @@ mod urgency;
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicU64;
+use std::time::Instant;
 
 pub(crate) use batch::{Batch, Output, Workspace};
 pub(crate) use credit::{Credit, Credits, MOST_GATES, MOST_HINTS};
@@ -26,7 +27,7 @@ pub(crate) use job::{Finished, Job, JobSink};
 pub(crate) use lease_keeper::{AcquireJob, Drain, Grant, KeeperMessage, LeaseKeeper, Portion, Shelf, Store};
 pub(crate) use load::{Fill, Load};
 pub(crate) use order::{Heads, Input, RowOrder};
-pub(crate) use reader::{ReadLimits, Reader, Reading};
+pub(crate) use reader::{KeepAlive, ReadLimits, Reader, Reading};
 pub(crate) use uploader::{Upload, Uploader};
 use urgency::Backlog;
 pub(crate) use urgency::{Demand, Urgency};
@@ -35,6 +36,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::io::Files;
 use crate::memory::resident::Resident;
+use crate::profile::Profiler;
 
 pub(crate) trait Actor: Send + 'static {
     type Input: Send;
@@ -61,6 +63,7 @@ pub(crate) enum Wait<'a> {
     Readable(BorrowedFd<'a>),
     /// Something that can only be polled.
     Device,
+    Until(Instant),
 }
 
 /// A message, under the actor that it is for.
@@ -84,12 +87,14 @@ pub(crate) struct Catalog {
     pub files: Files,
     pub resident: Resident,
     pub counters: Counters,
+    pub profiler: Profiler,
 }
 
 #[derive(Default)]
 pub(crate) struct Counters {
     pub reads: AtomicU64,
     pub bytes_read: AtomicU64,
+    pub keep_alive_reads: AtomicU64,
     pub rows_from_cache: AtomicU64,
     pub expert_requests: AtomicU64,
     pub expert_misses: AtomicU64,

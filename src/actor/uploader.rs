@@ -10,8 +10,10 @@ use super::{
     Actor, Backlog, Batch, Catalog, Fill, HasherMessage, Message, Outbox, Output, Urgency, Wait, Workspace,
 };
 use crate::checkpoint::Table;
+use crate::config::Role;
 use crate::device::{Cargo, Link, RowTransfer, Target, Transfer};
 use crate::error::Result;
+use crate::profile::Clock;
 
 pub(crate) enum Upload {
     Rows(Batch),
@@ -37,6 +39,7 @@ pub(crate) struct Uploader {
 
 struct Shipment {
     _stage: Span,
+    clock: Clock,
     is_urgent: bool,
     contents: Contents,
     catalog: Arc<Catalog>,
@@ -101,6 +104,11 @@ impl Uploader {
 
     fn start(&mut self, upload: Upload) {
         let is_urgent = upload.urgency() == Urgency::Decode;
+        let mut clock = match &upload {
+            Upload::Expert(fill) => fill.load.clock,
+            Upload::Rows(batch) => batch.part.clock,
+        };
+        clock.start();
         let (stage, contents) = match upload {
             Upload::Expert(fill) => (debug_span!(parent: &fill.load.span, "upload"), Contents::Expert(fill)),
             Upload::Rows(batch) => {
@@ -111,7 +119,13 @@ impl Uploader {
         };
         let _entered = stage.clone().entered();
         self.in_flight += 1;
-        self.link.start(Shipment { _stage: stage, is_urgent, contents, catalog: self.catalog.clone() });
+        self.link.start(Shipment {
+            _stage: stage,
+            clock,
+            is_urgent,
+            contents,
+            catalog: self.catalog.clone(),
+        });
     }
 }
 
@@ -134,7 +148,8 @@ impl Actor for Uploader {
             progressed |= self.link.advance(&mut self.ended);
         }
         self.in_flight -= self.ended.len();
-        for (shipment, outcome) in self.ended.drain(..) {
+        for (mut shipment, outcome) in self.ended.drain(..) {
+            shipment.clock.stop(Role::Uploader, &self.catalog.profiler);
             match (shipment.contents, outcome) {
                 (Contents::Expert(fill), outcome) => fill.end(outcome, outbox),
                 (Contents::Rows { space, part: Some(part), .. }, Ok(())) => {

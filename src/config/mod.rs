@@ -106,6 +106,9 @@ pub struct IoConfig {
     /// bandwidth, and makes a decode token's rows wait longer.
     #[serde(deserialize_with = "size")]
     pub expert_window: u64,
+    /// Reads a sector of each drive this often, for 30 s after the last real read, so that a drive does
+    /// not fall asleep between steps. 0 turns it off.
+    pub keep_alive_ms: u64,
 }
 
 /// The system interface that reads.
@@ -194,7 +197,13 @@ impl Config {
 
     pub(crate) fn validate(&self) -> Result<()> {
         self.check().map_err(|fault| error!(Config, "{}", fault.message))?;
-        // These are no faults of a file, whose device and backend a flag may yet override.
+        // These are no faults of a file, whose pipeline, device and backend a flag may yet override.
+        ensure!(
+            self.io.keep_alive_ms == 0 || !self.pipeline.threads().is_empty(),
+            Config,
+            "io.keep_alive_ms is set, but pipeline {} has no thread to read between calls; use fused or staged",
+            self.pipeline.name()
+        );
         ensure!(
             self.backend == Backend::Disk || self.rows.cache_mib.unwrap_or(0) == 0,
             Config,
@@ -216,6 +225,7 @@ impl Config {
         Fault::unless_within("io.max_row_gap", io.max_row_gap, 0..=io.max_row_read)?;
         Fault::unless_within("io.expert_read", io.expert_read, 4096..=1 << 30)?;
         Fault::unless_within("io.expert_window", io.expert_window, 4096..=1 << 40)?;
+        Fault::unless_within("io.keep_alive_ms", io.keep_alive_ms, 0..=10_000)?;
         Fault::unless_within("rows.batch_tokens", rows.batch_tokens, 1..=2048)?;
         Fault::unless_within("rows.decode_tokens", rows.decode_tokens, 1..=2048)?;
         Fault::unless_within("rows.cache_mib", rows.cache_mib.unwrap_or(0), 0..=100_000)?;
@@ -253,6 +263,7 @@ impl Default for IoConfig {
             max_row_gap: 0,
             expert_read: 1 << 20,
             expert_window: 4 << 20,
+            keep_alive_ms: 0,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::Path;
+use std::time::Duration;
 
 use serde::Deserialize;
 
@@ -29,11 +30,15 @@ impl Role {
     /// In the order of the flow, so that one pass over a thread's actors takes work furthest.
     pub const ALL: [Self; 6] =
         [Self::Hasher, Self::Deduper, Self::LeaseKeeper, Self::Reader, Self::Decoder, Self::Uploader];
+
+    pub fn name(self) -> &'static str {
+        ["hasher", "deduper", "lease-keeper", "reader", "decoder", "uploader"][self as usize]
+    }
 }
 
 impl fmt::Display for Role {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["hasher", "deduper", "lease-keeper", "reader", "decoder", "uploader"][*self as usize])
+        f.write_str(self.name())
     }
 }
 
@@ -90,10 +95,16 @@ struct Topology {
     name: Option<String>,
     #[serde(default)]
     driver: Driver,
+    #[serde(default = "default_spin_us")]
+    spin_us: u64,
     #[serde(default)]
     queues: Queues,
     #[serde(default)]
     thread: Vec<Thread>,
+}
+
+fn default_spin_us() -> u64 {
+    300
 }
 
 /// A checked topology. The default is `fused`.
@@ -155,6 +166,15 @@ impl Pipeline {
         self.0.name.as_deref().unwrap_or("custom")
     }
 
+    /// How long a thread with nothing to do keeps looking before it sleeps.
+    pub(crate) fn spin(&self) -> Duration {
+        Duration::from_micros(self.0.spin_us)
+    }
+
+    pub(crate) fn thread_count(&self) -> usize {
+        self.threads().iter().map(|thread| thread.replicas).sum()
+    }
+
     pub(crate) fn queues(&self) -> Queues {
         self.0.queues
     }
@@ -177,6 +197,10 @@ impl Default for Pipeline {
 
 impl Topology {
     fn check(&self) -> Result<(), Fault> {
+        if self.name.as_ref().is_some_and(|name| name.contains(char::is_control)) {
+            return Err(Fault::new("name", "name has a control character; use printable text"));
+        }
+        Fault::unless_within("spin_us", self.spin_us, 0..=1_000_000)?;
         let Queues { requests, leases, prefill_batches, decode_batches, reads } = self.queues;
         Fault::unless_within("queues.requests", requests, 1..=65_536)?;
         Fault::unless_within("queues.leases", leases, 1..=65_536)?;

@@ -1,13 +1,14 @@
 //! Opens an engine: plans, admits, allocates, and starts the actors.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use super::plan::{Plan, Served};
 use super::stores::Stores;
 use super::{Engine, EngineInfo, MemoryPlan, OpenOptions};
 use crate::actor::{
-    Catalog, Counters, Credits, Decoder, Deduper, Hasher, LeaseKeeper, MOST_GATES, MOST_HINTS, ReadLimits,
-    Reader, Store, Uploader, Urgency, Workspace,
+    Catalog, Counters, Credits, Decoder, Deduper, Hasher, KeepAlive, LeaseKeeper, MOST_GATES, MOST_HINTS,
+    ReadLimits, Reader, Store, Uploader, Urgency, Workspace,
 };
 use crate::checkpoint::Checkpoint;
 use crate::codec::Isa;
@@ -17,13 +18,16 @@ use crate::error::{ErrorKind, Result, error};
 use crate::io::plan::MergeLimits;
 use crate::io::{Disk, Files, PreadPool, Ring};
 use crate::memory::Buffer;
+use crate::profile::Profiler;
 use crate::runtime::numa::{Machine, block_device_path, node_of_device};
-use crate::runtime::{Capacities, Crew, Router, Shift};
+use crate::runtime::{Capacities, Crew, Router, Shift, prepare_thread};
 
 pub(super) fn plan(checkpoint: &Checkpoint, config: &Config) -> Result<MemoryPlan> {
     config.validate()?;
     let served = Served::new(checkpoint, config);
-    let open = |mode| Files::open(checkpoint, served.files(), mode, &mut Vec::new());
+    // The files on one drive share an alignment.
+    let drives = served.file_on_each_drive(checkpoint);
+    let open = |mode| Files::open(checkpoint, drives.iter().copied(), mode, &mut Vec::new());
     // What a model would need is worth knowing also where it cannot be served.
     let files = match open(config.io.direct) {
         Err(error) if error.kind() == ErrorKind::DirectIo => open(DirectIo::Off),
@@ -53,8 +57,13 @@ pub(super) fn open(checkpoint: &Checkpoint, config: &Config, mut options: OpenOp
     let mut slot_arrays = plan.describe(served, config).slot_arrays;
     let store = stores.slots(served, &plan.experts, &mut slot_arrays, options.slot_memory.take())?;
     let resident = stores.resident(served.tables, &plan.rows, &files, &mut options)?;
-    let catalog =
-        Arc::new(Catalog { checkpoint: checkpoint.clone(), files, resident, counters: Counters::default() });
+    let catalog = Arc::new(Catalog {
+        checkpoint: checkpoint.clone(),
+        files,
+        resident,
+        counters: Counters::default(),
+        profiler: Profiler::new(),
+    });
 
     let capacities =
         Capacities { batches: plan.rows.batches.len(), loads: plan.experts.loads + plan.experts.cached };
@@ -131,8 +140,9 @@ impl Workshop<'_> {
         let keeper = LeaseKeeper::new(catalog.clone(), store, self.stores.shelf(&plan.experts)?);
         shift.add(Role::LeaseKeeper, keeper, &router.lease_keeper.replicas[0]);
 
+        let mut keep_alive = self.keep_alive(served)?;
         for inbox in &router.reader.replicas {
-            shift.add(Role::Reader, self.reader(plan.rows.sector_buffer_bytes)?, inbox);
+            shift.add(Role::Reader, self.reader(plan.rows.sector_buffer_bytes, keep_alive.take())?, inbox);
         }
         for inbox in &router.decoder.replicas {
             shift.add(Role::Decoder, Decoder::new(catalog.clone(), isa), inbox);
@@ -143,7 +153,21 @@ impl Workshop<'_> {
         Ok(shift)
     }
 
-    fn reader(&mut self, sector_buffer_bytes: usize) -> Result<Reader> {
+    fn keep_alive(&mut self, served: Served<'_>) -> Result<Option<KeepAlive>> {
+        let interval = Duration::from_millis(self.stores.config.io.keep_alive_ms);
+        if interval.is_zero() {
+            return Ok(None);
+        }
+        let buffer = Buffer::from_pages(self.stores.pages(self.catalog.files.staging_unit())?, None);
+        let checkpoint = &self.catalog.checkpoint;
+        let drives = served
+            .file_on_each_drive(checkpoint)
+            .into_iter()
+            .map(|file| (file, checkpoint.files()[file].size()));
+        Ok(Some(KeepAlive::new(interval, drives.collect(), buffer)))
+    }
+
+    fn reader(&mut self, sector_buffer_bytes: usize, keep_alive: Option<KeepAlive>) -> Result<Reader> {
         let Config { io, pipeline, .. } = self.stores.config;
         let depth = pipeline.queues().reads;
         let mut memory = Buffer::from_pages(self.stores.pages(depth * sector_buffer_bytes)?, None);
@@ -154,7 +178,7 @@ impl Workshop<'_> {
             expert_read: (io.expert_read as usize).next_multiple_of(self.catalog.files.staging_unit()),
             expert_window: (io.expert_window as usize).div_ceil(pipeline.replicas(Role::Reader)),
         };
-        Ok(Reader::new(self.catalog.clone(), self.disk(depth)?, limits, sector_buffers))
+        Ok(Reader::new(self.catalog.clone(), self.disk(depth)?, limits, sector_buffers, keep_alive))
     }
 
     fn disk(&mut self, depth: usize) -> Result<Box<dyn Disk>> {
@@ -179,6 +203,7 @@ impl Workshop<'_> {
         self.reader = ReaderKind::Pread;
         let placement = self.stores.placement.clone();
         let pin = move || {
+            prepare_thread();
             if let Err(cause) = placement.pin_current_thread(Pin::Node, 0) {
                 tracing::warn!("a pread thread is not pinned: {cause}");
             }

@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 
-use super::{Engine, Lease, Ticket, Waves};
+use super::{Completion, Engine, Lease, Ticket, Waves};
 use crate::actor::{AcquireJob, Job, JobSink, KeeperMessage, Message, Portion};
 use crate::device::CudaStream;
 use crate::error::{Result, ensure, error};
 use crate::memory::Buffer;
 use crate::memory::slots::Expert;
+use crate::profile::Clock;
 use crate::request::{Acquire, CancelToken, Priority};
 use crate::runtime::Ticketing;
 
@@ -139,13 +140,15 @@ impl Engine {
         );
         let ticket = self.ticket(Ticketing { blocking, takes_lease: true })?;
         let job = Job::new(ticket, priority.into(), cancel.clone(), 1, None, self.crew.mailbox.clone());
-        let request = AcquireJob { bank, ids: ids.to_vec(), experts, portion, job };
+        let request =
+            AcquireJob { bank, ids: ids.to_vec(), experts, portion, clock: Clock::queued_now(), job };
         self.send(Message::LeaseKeeper(KeeperMessage::Submitted(request)), blocking);
         Ok(Ticket(ticket))
     }
 
     pub(super) fn finish_acquire(&self, ticket: Ticket) -> Result<Lease> {
-        self.finish(ticket)?.lease.ok_or_else(|| self.crew.mailbox.stop_cause())
+        let Completion { result, lease, .. } = self.finish(ticket)?;
+        result.and_then(|()| lease.ok_or_else(|| self.crew.mailbox.stop_cause()))
     }
 }
 

@@ -68,6 +68,7 @@ impl Lease {
     /// Call it outside any capture. The lease is released also after an error.
     pub fn release_on(mut self, stream: CudaStream) -> Result<()> {
         self.stream = None;
+        self.mailbox.check_process()?;
         let gpu = self
             .gpu
             .as_ref()
@@ -79,7 +80,7 @@ impl Lease {
 
     /// Does nothing the second time.
     pub(crate) fn release_behind(&mut self, fence: Option<Box<dyn Fence>>) {
-        let Some(bank) = self.unreleased.take() else { return };
+        let Some(bank) = self.unreleased.take().filter(|_| !self.mailbox.is_inherited()) else { return };
         let held = std::mem::take(&mut self.grant.held);
         let slots = held.iter().map(|(slot, _)| *slot).collect();
         // Without a fence the memory is let go here, before the keeper may load into it.
@@ -92,6 +93,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
+        self.stream.take_if(|_| self.mailbox.is_inherited());
         // If not even waiting for the stream works, the context is dead and runs nothing.
         let fence = self.stream.zip(self.gpu.as_ref()).and_then(|(stream, gpu)| gpu.fence(stream).ok()?);
         self.release_behind(fence);

@@ -31,6 +31,7 @@ use crate::config::Config;
 use crate::device::Target;
 use crate::error::{Result, ensure};
 use crate::memory::{Buffer, Pages};
+use crate::profile::StageProfile;
 use crate::request::CancelToken;
 use crate::runtime::{Crew, Pickup, Ticketing};
 
@@ -38,6 +39,8 @@ use crate::runtime::{Crew, Pickup, Ticketing};
 ///
 /// A `submit_` call returns at once, and each ticket gets exactly one [`Completion`]. The blocking
 /// calls wait for their own, which nothing else sees. Dropping the engine is [`Self::close`].
+///
+/// In a child made by `fork` every request fails, and dropping it leaves the parent's alone. Open a new one.
 pub struct Engine {
     // The actors unwind first, and the device is released last.
     crew: Crew,
@@ -69,6 +72,7 @@ impl Engine {
 
     /// Checks that the files which it reads have not changed since the checkpoint was opened.
     pub fn verify(&self) -> Result<()> {
+        self.crew.mailbox.check_running()?;
         self.catalog.files.verify()
     }
 
@@ -88,6 +92,7 @@ impl Engine {
         Stats {
             reads: counters.reads.load(Relaxed),
             bytes_read: counters.bytes_read.load(Relaxed),
+            keep_alive_reads: counters.keep_alive_reads.load(Relaxed),
             rows_from_cache: counters.rows_from_cache.load(Relaxed),
             expert_requests: counters.expert_requests.load(Relaxed),
             expert_misses: counters.expert_misses.load(Relaxed),
@@ -96,8 +101,14 @@ impl Engine {
         }
     }
 
+    /// How long work has waited for each actor, and taken in it, since it opened.
+    pub fn profile(&self) -> Vec<StageProfile> {
+        if self.crew.mailbox.is_inherited() { Vec::new() } else { self.catalog.profiler.snapshot() }
+    }
+
     /// A zeroed destination on the engine's device. It is the caller's, and outside the budget.
     pub fn buffer(&self, len: usize) -> Result<Buffer> {
+        self.crew.mailbox.check_running()?;
         match self.target.allocate_on_gpu(len)? {
             Some(buffer) => Ok(buffer),
             None => Ok(Buffer::from_pages(Pages::new(len)?, None)),
@@ -109,14 +120,15 @@ impl Engine {
         self.wait(Duration::ZERO)
     }
 
-    /// The oldest completion, or `None` after `timeout`. `Duration::MAX` waits for ever.
+    /// The oldest completion, or `None` after `timeout`. `Duration::MAX` waits for ever, or until the
+    /// engine has stopped and has none left.
     pub fn wait(&self, timeout: Duration) -> Option<Completion> {
         self.take(Pickup::Any, timeout)
     }
 
     /// The completion of `ticket`, or `None` after `timeout` or if it has been taken already.
     pub fn wait_for(&self, ticket: Ticket, timeout: Duration) -> Option<Completion> {
-        self.take(Pickup::Ticket(ticket.0), timeout)
+        self.take(Pickup::Ticket { number: ticket.0, blocking: false }, timeout)
     }
 
     /// An eventfd that is readable while [`Self::poll`] has a completion. Watch it; do not read it.
@@ -129,7 +141,14 @@ impl Engine {
             "pipeline {} has no threads and so no eventfd; use fused or staged",
             self.info.pipeline
         );
+        self.crew.mailbox.check_process()?;
         self.crew.mailbox.fd()
+    }
+
+    /// Refuses all later requests and ends the open ones, without waiting. Their completions can still be
+    /// taken, and blocking calls on other threads return.
+    pub fn shutdown(&self) {
+        self.crew.shut_down();
     }
 
     /// Drops the work that has not started, waits for what has, and frees everything.
@@ -159,11 +178,10 @@ impl Engine {
         }
     }
 
-    /// Waits for a blocking call's completion, and returns it if it is a success.
+    /// Waits for a blocking call's completion.
     fn finish(&self, ticket: Ticket) -> Result<Completion> {
-        let completion =
-            self.wait_for(ticket, Duration::MAX).ok_or_else(|| self.crew.mailbox.stop_cause())?;
-        completion.result.clone().map(|()| completion)
+        let pickup = Pickup::Ticket { number: ticket.0, blocking: true };
+        self.take(pickup, Duration::MAX).ok_or_else(|| self.crew.mailbox.stop_cause())
     }
 
     fn take(&self, pickup: Pickup, timeout: Duration) -> Option<Completion> {
@@ -173,6 +191,15 @@ impl Engine {
         let lease = grant.map(|grant| Lease::new(grant, self));
         let result = outcome.and(stream_order.map_or(Ok(()), |order| order.hand_over()));
         Some(Completion { ticket: Ticket(ticket), result, buffer: destination, lease })
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        // A child lacks some of the catalog's pages, and may have mapped others in their place.
+        if self.crew.mailbox.is_inherited() {
+            std::mem::forget((self.catalog.clone(), self.target.gpu().cloned()));
+        }
     }
 }
 

@@ -12,6 +12,20 @@ use crate::memory::Buffer;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Ticket(pub(super) u64);
 
+impl From<Ticket> for u64 {
+    /// It is never 0.
+    fn from(ticket: Ticket) -> Self {
+        ticket.0
+    }
+}
+
+impl From<u64> for Ticket {
+    /// A number that no submit gave has no completion.
+    fn from(number: u64) -> Self {
+        Self(number)
+    }
+}
+
 /// The end of a request. Every write for it has finished or, [on a stream](crate::Gather::on_stream), comes
 /// before whatever is enqueued there next.
 #[derive(Debug)]
@@ -92,6 +106,8 @@ pub struct Stats {
     pub reads: u64,
     /// Bytes that those reads asked for, with their alignment padding.
     pub bytes_read: u64,
+    /// Reads for `io.keep_alive_ms`, which are not among the others.
+    pub keep_alive_reads: u64,
     /// Rows that were found in the cache. Repeats within a batch count once.
     pub rows_from_cache: u64,
     /// Experts acquired. Repeats within one acquire count once.

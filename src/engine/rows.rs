@@ -96,6 +96,7 @@ impl Engine {
 
     fn stream_order(&self, request: &CheckedRows<'_>, destination: &Buffer) -> Result<Option<StreamOrder>> {
         let Some(stream) = request.destination.stream else { return Ok(None) };
+        self.crew.mailbox.check_running()?;
         let gpu = self.target.gpu_for("a request on a stream")?;
         ensure!(
             destination.cuda_device().is_some(),
@@ -107,13 +108,13 @@ impl Engine {
     }
 
     fn fill(&self, request: Result<CheckedRows<'_>>, out: &mut [u8]) -> Result<()> {
-        Buffer::lend(out, |destination| self.finish(self.start_rows(request, destination, true)?).map(drop))
+        Buffer::lend(out, |destination| self.finish(self.start_rows(request, destination, true)?)?.result)
     }
 
     fn take_back(&self, ticket: Ticket) -> Result<Buffer, Rejected> {
-        let (result, buffer) = match self.wait_for(ticket, std::time::Duration::MAX) {
-            Some(completion) => (completion.result, completion.buffer),
-            None => (self.crew.mailbox.check_running(), None),
+        let (result, buffer) = match self.finish(ticket) {
+            Ok(completion) => (completion.result, completion.buffer),
+            Err(error) => (Err(error), None),
         };
         let buffer = buffer.unwrap_or_else(|| Vec::new().into());
         match result {

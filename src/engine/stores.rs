@@ -24,7 +24,12 @@ pub(super) struct Stores<'a> {
 }
 
 impl Stores<'_> {
+    /// Memory that only the actors see.
     pub fn pages(&mut self, len: usize) -> Result<Pages> {
+        self.placed_pages(len).inspect(Pages::keep_from_children)
+    }
+
+    fn placed_pages(&mut self, len: usize) -> Result<Pages> {
         let (pages, node) = (Pages::new(len)?, self.placement.node);
         if self.placement.binds_memory
             && let Err(cause) = pages.prefer_node(node)
@@ -120,7 +125,7 @@ impl Stores<'_> {
         }
         let mut all = match self.target.allocate_on_gpu(len)? {
             Some(memory) => memory,
-            None => Buffer::from_pages(self.pages(len)?, None),
+            None => Buffer::from_pages(self.placed_pages(len)?, None),
         };
         Ok(arrays
             .iter()

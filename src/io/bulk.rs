@@ -99,7 +99,7 @@ impl<'a> BulkRead<'a> {
                 let (extent, start) = plane.locate(row);
                 let Run { file, offset, needed } =
                     Run::covering(extent.file, start, rows * plane.bytes, files);
-                let mut read = Read::new(files.get(file).clone(), offset, needed, bounce, 0);
+                let mut read = Read::new(files.open_at_once(file)?, offset, needed, bounce, 0);
                 read.run()?;
                 bounce = read.buffer;
 

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::fcntl::OFlag;
 
+use super::descriptor::{Allowance, Descriptor, Handle};
 use crate::checkpoint::{Checkpoint, SourceFile};
 use crate::config::DirectIo;
 use crate::error::{Result, ensure};
@@ -17,24 +18,21 @@ use crate::memory::{Buffer, Pages};
 /// Buffers start on a multiple of this, whatever the files need.
 const MEMORY_ALIGNMENT: usize = 4096;
 const SECTOR_SIZES: [usize; 8] = [512, 1 << 10, 2 << 10, 4 << 10, 8 << 10, 16 << 10, 32 << 10, 64 << 10];
+/// An odd number, so that the length is a multiple of no larger sector.
+const PROBE_SECTORS: usize = 3;
 
 pub(crate) struct DataFile {
-    pub(super) file: File,
+    handle: Handle,
     pub(super) source: SourceFile,
     /// Offsets and lengths of reads are multiples of this. It is 1 for buffered reads.
     pub alignment: usize,
     has_been_read: AtomicBool,
 }
 
-impl DataFile {
-    /// An engine may stand open for a long time before it first needs a file.
-    pub fn check_before_first_read(&self) -> Result<()> {
-        if !self.has_been_read.load(Ordering::Relaxed) {
-            self.source.check_identity(&self.file)?;
-            self.has_been_read.store(true, Ordering::Relaxed);
-        }
-        Ok(())
-    }
+/// A file with a descriptor to read it through.
+pub(crate) struct OpenFile {
+    pub(super) data: Arc<DataFile>,
+    pub(super) descriptor: Arc<Descriptor>,
 }
 
 /// The coarsest alignment of some files' reads.
@@ -57,6 +55,7 @@ impl Alignment {
 pub(crate) struct Files {
     open: Vec<Option<Arc<DataFile>>>,
     alignment: Alignment,
+    allowance: Allowance,
 }
 
 impl Files {
@@ -68,10 +67,12 @@ impl Files {
     ) -> Result<Self> {
         let mut files = vec![None; checkpoint.files().len()];
         let mut refusals = Vec::new();
-        for index in wanted {
-            if files[index].is_some() {
-                continue;
-            }
+        // The first to be named stay open: the tables', whose reads are the most frequent.
+        let mut is_named = vec![false; files.len()];
+        let wanted: Vec<usize> =
+            wanted.filter(|&index| !std::mem::replace(&mut is_named[index], true)).collect();
+        let allowance = Allowance::for_files(wanted.len());
+        for (rank, index) in wanted.into_iter().enumerate() {
             let source = &checkpoint.files()[index];
             let mut direct = None;
             if mode != DirectIo::Off {
@@ -87,8 +88,10 @@ impl Files {
                 None => (source.reopen_buffered()?, 1),
             };
             source.verify(&file)?;
+            let flags = if alignment > 1 { OFlag::O_DIRECT } else { OFlag::empty() };
+            let handle = Handle::new(file, flags, rank < allowance.kept);
             let (source, has_been_read) = (source.clone(), AtomicBool::new(false));
-            files[index] = Some(Arc::new(DataFile { file, source, alignment, has_been_read }));
+            files[index] = Some(Arc::new(DataFile { handle, source, alignment, has_been_read }));
         }
         if let Some(refusal) = refusals.first() {
             ensure!(
@@ -104,11 +107,29 @@ impl Files {
             ));
         }
         let alignment = Alignment(files.iter().flatten().map(|file| file.alignment).max().unwrap_or(1));
-        Ok(Self { open: files, alignment })
+        Ok(Self { open: files, alignment, allowance })
     }
 
     pub fn get(&self, index: usize) -> &Arc<DataFile> {
         self.open[index].as_ref().expect("every served file was opened")
+    }
+
+    /// `None` if it needs a descriptor and has to wait for one, which it does not if `at_once`.
+    pub fn open_for_read(&self, index: usize, at_once: bool) -> Result<Option<OpenFile>> {
+        let data = self.get(index);
+        let descriptor =
+            data.handle.get(&data.source, &self.allowance, at_once || !self.allowance.is_used_up())?;
+        let Some(descriptor) = descriptor else { return Ok(None) };
+        // An engine may stand open for a long time before it first needs a file.
+        if !data.has_been_read.load(Ordering::Relaxed) {
+            data.source.check_identity(&descriptor.file)?;
+            data.has_been_read.store(true, Ordering::Relaxed);
+        }
+        Ok(Some(OpenFile { data: data.clone(), descriptor }))
+    }
+
+    pub fn open_at_once(&self, index: usize) -> Result<OpenFile> {
+        Ok(self.open_for_read(index, true)?.expect("it does not wait"))
     }
 
     pub fn all_direct(&self) -> bool {
@@ -125,7 +146,10 @@ impl Files {
 
     /// Checks the change evidence again, on the descriptors that are read.
     pub fn verify(&self) -> Result<()> {
-        self.open.iter().flatten().try_for_each(|file| file.source.verify(&file.file))
+        (0..self.open.len()).filter(|&index| self.open[index].is_some()).try_for_each(|index| {
+            let OpenFile { data, descriptor } = self.open_at_once(index)?;
+            data.source.verify(&descriptor.file)
+        })
     }
 }
 
@@ -140,11 +164,12 @@ fn open_direct(source: &SourceFile) -> Result<io::Result<(File, usize)>> {
         Some(0) => return Ok(Err(io::Error::other("its file system reports no support for it"))),
         reported => reported.unwrap_or(0),
     };
-    let mut probe = Buffer::from_pages(Pages::new(SECTOR_SIZES[SECTOR_SIZES.len() - 1])?, None);
+    let mut probe =
+        Buffer::from_pages(Pages::new(PROBE_SECTORS * SECTOR_SIZES[SECTOR_SIZES.len() - 1])?, None);
     let mut refusal = io::Error::other(format!("it needs an alignment of {least} bytes"));
     for size in SECTOR_SIZES.into_iter().filter(|&size| size >= least) {
         // The start of a file is never a hole, which would accept any alignment.
-        match file.read_at(&mut probe.host_mut()[..size], 0) {
+        match file.read_at(&mut probe.host_mut()[..PROBE_SECTORS * size], 0) {
             Ok(0) => refusal = io::ErrorKind::UnexpectedEof.into(),
             Ok(_) => return Ok(Ok((file, size))),
             Err(cause) => refusal = cause,

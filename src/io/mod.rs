@@ -1,6 +1,7 @@
 //! Reading from checkpoint files: one trait, over io_uring or a pool of `pread` threads.
 
 mod bulk;
+mod descriptor;
 mod file;
 pub(crate) mod plan;
 mod pool;
@@ -9,11 +10,10 @@ mod signal;
 
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use bulk::BulkRead;
-pub(crate) use file::{Alignment, DataFile, Files};
+pub(crate) use file::{Alignment, Files, OpenFile};
 pub(crate) use pool::PreadPool;
 pub(crate) use ring::Ring;
 pub(crate) use signal::{Signal, wait_readable};
@@ -42,7 +42,7 @@ pub(crate) trait Disk: Send {
 
 /// One aligned read into the start of a buffer.
 pub(crate) struct Read {
-    file: Arc<DataFile>,
+    file: OpenFile,
     offset: u64,
     /// The bytes that must arrive. The padding after them may lie past the end of the file.
     needed: usize,
@@ -53,18 +53,18 @@ pub(crate) struct Read {
 }
 
 impl Read {
-    pub fn new(file: Arc<DataFile>, offset: u64, needed: usize, buffer: Buffer, tag: usize) -> Self {
+    pub fn new(file: OpenFile, offset: u64, needed: usize, buffer: Buffer, tag: usize) -> Self {
         Self { file, offset, needed, arrived: 0, buffer, tag }
     }
 
     /// The bytes asked of the kernel.
     pub fn len(&self) -> usize {
-        self.needed.next_multiple_of(self.file.alignment)
+        self.needed.next_multiple_of(self.file.data.alignment)
     }
 
     /// After a short read, direct I/O can only go on from a sector's start.
     fn resume_at(&self) -> usize {
-        self.arrived - self.arrived % self.file.alignment
+        self.arrived - self.arrived % self.file.data.alignment
     }
 
     /// The file offset and the memory for the next attempt.
@@ -75,7 +75,7 @@ impl Read {
 
     /// Takes an attempt's result, and returns `None` if another attempt is needed.
     fn record(&mut self, attempt: io::Result<usize>) -> Option<Result<()>> {
-        let path = self.file.source.path.display();
+        let path = self.file.data.source.path.display();
         let reached = match attempt {
             Ok(count) => self.resume_at() + count,
             // io_uring cancels the reads of a thread that exits, as an inline caller may.
@@ -98,10 +98,10 @@ impl Read {
     /// Runs the read on this thread.
     fn run(&mut self) -> Result<()> {
         use std::os::unix::fs::FileExt;
-        let file = self.file.clone();
+        let descriptor = self.file.descriptor.clone();
         loop {
             let (offset, memory) = self.remainder();
-            let attempt = file.file.read_at(memory, offset);
+            let attempt = descriptor.file.read_at(memory, offset);
             if let Some(outcome) = self.record(attempt) {
                 return outcome;
             }

@@ -36,7 +36,7 @@ impl Ring {
 
     fn queue(&mut self, key: usize) {
         let read = &mut self.reads[key];
-        let fd = types::Fd(read.file.file.as_raw_fd());
+        let fd = types::Fd(read.file.descriptor.file.as_raw_fd());
         let (offset, memory) = read.remainder();
         let entry = opcode::Read::new(fd, memory.as_mut_ptr(), memory.len() as u32).offset(offset).build();
         // SAFETY: the read keeps its file and memory alive, and stays in `reads` until it completes.

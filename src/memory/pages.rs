@@ -48,6 +48,13 @@ impl Pages {
         Errno::result(status).map(drop)
     }
 
+    /// Leaves the pages out of a forked child, which must then never use them. A fork is quicker for it,
+    /// and our next writes copy nothing.
+    pub fn keep_from_children(&self) {
+        // SAFETY: advice on our own mapping, which changes nothing in this process. It may be refused.
+        let _ = unsafe { madvise(self.start, self.len, MmapAdvise::MADV_DONTFORK) };
+    }
+
     /// Keeps each page out of swap from its first touch until it is unmapped.
     pub fn lock(&self) -> Result<()> {
         // SAFETY: locks our own mapping, which changes no contents.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::{Receiver, Sender, bounded};
 
 use super::numa::Placement;
-use super::{Mailbox, Router, Shift, prepare_thread};
+use super::{Mailbox, Router, Shift, prepare_thread, spin_until};
 use crate::config::Pipeline;
 use crate::error::{Error, Result, error};
 use crate::io::PATIENCE;
@@ -22,6 +22,7 @@ pub(crate) struct Crew {
     /// The actors of an inline pipeline. Whoever holds the lock drives them.
     inline: Option<Mutex<Shift>>,
     workers: Vec<JoinHandle<()>>,
+    spin: Duration,
     /// Hears from the last worker out. `None` once that has happened.
     unwound: Option<Receiver<Result<()>>>,
 }
@@ -51,7 +52,10 @@ impl Crew {
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
         let mailbox = Arc::new(Mailbox::new(pipeline.queues()));
-        let mut crew = Self { router, mailbox, inline: None, workers: Vec::new(), unwound: None };
+        let (spin, cores) = (pipeline.spin(), thread::available_parallelism().map_or(1, usize::from));
+        // Threads that spin must not keep those with work, or the caller, from a core.
+        let spin = if cores > pipeline.thread_count() { spin } else { Duration::ZERO };
+        let mut crew = Self { router, mailbox, inline: None, workers: Vec::new(), spin, unwound: None };
         if pipeline.threads().is_empty() {
             crew.inline = Some(Mutex::new(actors));
             return Ok(crew);
@@ -72,7 +76,7 @@ impl Crew {
                 let actors = || exit.stopped.lock().unwrap_or_else(PoisonError::into_inner);
                 let mut shift = actors().split_off(index);
                 let _ = pinned.send(placement.pin_current_thread(pin, index));
-                work(&mut shift, index, &exit.router, &mailbox);
+                work(&mut shift, index, &exit.router, &mailbox, spin);
                 actors().merge(shift);
             };
             let name = format!("us-{}", thread.actors[0]);
@@ -99,6 +103,9 @@ impl Crew {
 
     /// Waits until `look` finds something or the deadline passes, driving an inline pipeline.
     pub fn wait_until<T>(&self, deadline: Option<Instant>, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+        if self.mailbox.is_inherited() {
+            return None;
+        }
         loop {
             let generation = self.mailbox.generation();
             if let Some(found) = look() {
@@ -116,11 +123,20 @@ impl Crew {
                 self.mailbox.nudge();
                 return found;
             }
-            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            let left = time_left(deadline);
+            if left.is_some_and(|left| left.is_zero()) {
                 return None;
             }
-            self.mailbox.sleep(generation, deadline);
+            if spin_until(self.spin_within(left), || (self.mailbox.generation() != generation).then_some(()))
+                .is_none()
+            {
+                self.mailbox.sleep(generation, deadline);
+            }
         }
+    }
+
+    fn spin_within(&self, left: Option<Duration>) -> Duration {
+        left.map_or(self.spin, |left| left.min(self.spin))
     }
 
     fn drive<T>(
@@ -131,36 +147,55 @@ impl Crew {
     ) -> Option<T> {
         // One pass takes a batch as far as the disk; the rest bounds how far a deadline is overrun.
         const PASSES_AFTER_DEADLINE: u32 = 16;
-        let mut late_passes = 0;
+        let (mut late_passes, mut spin) = (0, Duration::ZERO);
         loop {
-            let progressed = shift.step(&self.router).unwrap_or_else(|cause| {
+            let progressed = shift.step_patiently(&self.router, spin).unwrap_or_else(|cause| {
                 stop(&self.mailbox, &self.router, failure(&cause));
-                let _ = shift.unwind();
-                self.router.discard();
                 true
             });
+            let is_stopped = self.mailbox.is_stopped();
+            if is_stopped {
+                let _ = shift.unwind();
+                self.router.discard();
+            }
             if let Some(found) = look() {
                 return Some(found);
             }
-            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let (left, has_spun) = (time_left(deadline), !std::mem::take(&mut spin).is_zero());
             if left.is_some_and(|left| left.is_zero()) {
                 late_passes += 1;
                 if !progressed || late_passes == PASSES_AFTER_DEADLINE {
                     return None;
                 }
+            } else if !progressed && !has_spun && !self.spin.is_zero() && shift.has_work_in_flight() {
+                spin = self.spin_within(left);
             } else if !progressed {
+                let has_stopped_since = || self.mailbox.is_stopped() != is_stopped;
                 shift.sleep(
                     &self.router.wakers[0],
-                    || false,
-                    if self.mailbox.is_stopped() { Some(STOPPED_POLL) } else { left },
+                    has_stopped_since,
+                    if is_stopped { Some(STOPPED_POLL) } else { left },
                 );
             }
         }
     }
 
+    /// Stops admitting, and has the actors unwind.
+    pub fn shut_down(&self) {
+        if !self.mailbox.is_inherited() {
+            stop(&self.mailbox, &self.router, error!(Stopped, "the engine was closed"));
+            self.advance();
+        }
+    }
+
     /// Stops admitting, unwinds the actors and ends the threads. The error says what was leaked.
     pub fn close(&mut self) -> Result<()> {
-        stop(&self.mailbox, &self.router, error!(Stopped, "the engine was closed"));
+        if self.mailbox.is_inherited() {
+            let threads = (std::mem::take(&mut self.workers), self.unwound.take());
+            std::mem::forget((self.inline.take(), threads, self.router.clone(), self.mailbox.clone()));
+            return Ok(());
+        }
+        self.shut_down();
         let mut outcome = Ok(());
         if let Some(shift) = &mut self.inline {
             outcome = shift.get_mut().unwrap_or_else(PoisonError::into_inner).unwind();
@@ -189,14 +224,18 @@ impl Drop for Crew {
     }
 }
 
-fn work(shift: &mut Shift, thread: usize, router: &Router, mailbox: &Mailbox) {
+fn work(shift: &mut Shift, thread: usize, router: &Router, mailbox: &Mailbox, spin: Duration) {
     while !mailbox.is_stopped() {
-        match shift.step(router) {
+        match shift.step_patiently(router, spin) {
             Ok(true) => {}
             Ok(false) => shift.sleep(&router.wakers[thread], || mailbox.is_stopped(), None),
             Err(cause) => stop(mailbox, router, failure(&cause)),
         }
     }
+}
+
+fn time_left(deadline: Option<Instant>) -> Option<Duration> {
+    deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
 }
 
 fn failure(cause: &Error) -> Error {

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
@@ -22,13 +23,16 @@ pub(crate) struct Ticketing {
 #[derive(Clone, Copy)]
 pub(crate) enum Pickup {
     Any,
-    Ticket(u64),
+    Ticket { number: u64, blocking: bool },
 }
 
 pub(crate) struct Mailbox {
     limits: Queues,
     state: Mutex<State>,
     changed: Condvar,
+    /// Counts changes, so that a waiter cannot miss one. It moves only under the lock.
+    generation: AtomicU64,
+    process: u32,
     stop_cause: OnceLock<Error>,
     /// Made on request, so that only those who watch it pay for it.
     signal: OnceLock<Signal>,
@@ -43,8 +47,6 @@ struct State {
     /// For blocking calls.
     private: VecDeque<Finished>,
     leases: usize,
-    /// Counts changes, so that a waiter cannot miss one.
-    generation: u64,
     sleepers: usize,
 }
 
@@ -54,6 +56,8 @@ impl Mailbox {
             limits,
             state: Mutex::default(),
             changed: Condvar::new(),
+            generation: AtomicU64::new(0),
+            process: std::process::id(),
             stop_cause: OnceLock::new(),
             signal: OnceLock::new(),
         }
@@ -90,17 +94,24 @@ impl Mailbox {
         self.lock().leases -= 1;
     }
 
-    /// The outer `None` means "not yet", and the inner one that the ticket has nothing to come.
+    /// The outer `None` means "not yet", and the inner one that nothing is to come.
     pub fn take(&self, pickup: Pickup) -> Option<Option<Finished>> {
         let mut guard = self.lock();
         let state = &mut *guard;
         let was_ready = !state.public.is_empty();
         let taken = match pickup {
+            Pickup::Any if self.is_stopped() && state.running.is_empty() => state.public.pop_front(),
             Pickup::Any => Some(state.public.pop_front()?),
-            Pickup::Ticket(ticket) if state.running.contains_key(&ticket) => return None,
-            Pickup::Ticket(ticket) => [&mut state.private, &mut state.public]
-                .into_iter()
-                .find_map(|queue| queue.remove(queue.iter().position(|finished| finished.ticket == ticket)?)),
+            Pickup::Ticket { number, blocking } => {
+                if state.running.get(&number).is_some_and(|ticketing| ticketing.blocking == blocking) {
+                    return None;
+                }
+                let queue = if blocking { &mut state.private } else { &mut state.public };
+                queue
+                    .iter()
+                    .position(|finished| finished.ticket == number)
+                    .and_then(|place| queue.remove(place))
+            }
         };
         if let Some(signal) = self.signal.get().filter(|_| was_ready && state.public.is_empty()) {
             signal.clear();
@@ -133,7 +144,24 @@ impl Mailbox {
         self.nudge();
     }
 
+    /// Whether this is a forked child's copy. Its threads are gone, its locks may be held for good, and
+    /// its ring and descriptors are the parent's.
+    pub fn is_inherited(&self) -> bool {
+        std::process::id() != self.process
+    }
+
+    pub fn check_process(&self) -> Result<()> {
+        ensure!(
+            !self.is_inherited(),
+            Stopped,
+            "the engine belongs to process {}, from which this one was forked; open a new one here",
+            self.process
+        );
+        Ok(())
+    }
+
     pub fn check_running(&self) -> Result<()> {
+        self.check_process()?;
         self.stop_cause.get().map_or(Ok(()), |cause| Err(cause.clone()))
     }
 
@@ -142,7 +170,7 @@ impl Mailbox {
     }
 
     pub(super) fn generation(&self) -> u64 {
-        self.lock().generation
+        self.generation.load(Ordering::Acquire)
     }
 
     /// Makes every waiter look again.
@@ -150,8 +178,8 @@ impl Mailbox {
         self.announce(self.lock());
     }
 
-    fn announce(&self, mut state: MutexGuard<'_, State>) {
-        state.generation += 1;
+    fn announce(&self, state: MutexGuard<'_, State>) {
+        self.generation.fetch_add(1, Ordering::Release);
         let sleepers = state.sleepers;
         drop(state);
         if sleepers > 0 {
@@ -162,7 +190,7 @@ impl Mailbox {
     /// Sleeps if nothing has changed since `generation`. It may wake early.
     pub(super) fn sleep(&self, generation: u64, deadline: Option<Instant>) {
         let mut state = self.lock();
-        if state.generation == generation {
+        if self.generation() == generation {
             state.sleepers += 1;
             state = match deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())) {
                 None => self.changed.wait(state).unwrap_or_else(PoisonError::into_inner),
@@ -193,9 +221,8 @@ impl JobSink for Mailbox {
 
     fn stop_cause(&self) -> Error {
         // A panic drops the work in hand before its message is known.
-        self.stop_cause
-            .get()
-            .cloned()
+        self.check_running()
+            .err()
             .unwrap_or_else(|| error!(Stopped, "an actor panicked while it held this request"))
     }
 }

@@ -102,7 +102,7 @@ impl Router {
     pub fn new(pipeline: &Pipeline, Capacities { batches, loads }: Capacities) -> Result<Self> {
         // Each gate has a batch of its own.
         let (queues, batches) = (pipeline.queues(), batches + MOST_GATES);
-        let threads = pipeline.threads().iter().map(|thread| thread.replicas).sum::<usize>().max(1);
+        let threads = pipeline.thread_count().max(1);
         let waker = |_| Ok(Waker { asleep: AtomicBool::new(false), signal: Signal::new()? });
         // A lease's credit returns when its release is sent, not when it is handled, so releases
         // can outnumber leases by the acquires that were admitted meanwhile.

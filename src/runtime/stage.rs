@@ -2,13 +2,13 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::Router;
 use super::router::{Inbox, Waker};
+use super::{Router, spin_until};
 use crate::actor::{Actor, Wait};
 use crate::config::Role;
-use crate::error::{Result, error, panic_message};
+use crate::error::{Error, Result, error, panic_message};
 
 /// How often an idle thread asks a GPU whether it has finished.
 const DEVICE_POLL: Duration = Duration::from_micros(10);
@@ -55,26 +55,30 @@ struct Stage {
 
 /// Some actors that one thread runs in turn. Dropping it unwinds them in order.
 #[derive(Default)]
-pub(crate) struct Shift(Vec<Stage>);
+pub(crate) struct Shift {
+    stages: Vec<Stage>,
+    /// What its unwinding had to leak.
+    leak: Option<Error>,
+}
 
 impl Shift {
     pub fn add<A: Actor>(&mut self, role: Role, actor: A, inbox: &Arc<Inbox<A::Input>>) {
-        self.0.push(Stage { role, thread: inbox.thread, actor: Box::new((actor, inbox.clone())) });
+        self.stages.push(Stage { role, thread: inbox.thread, actor: Box::new((actor, inbox.clone())) });
     }
 
     /// Takes out the actors that belong to `thread`.
     pub(super) fn split_off(&mut self, thread: usize) -> Self {
-        Self(self.0.extract_if(.., |stage| stage.thread == thread).collect())
+        Self { stages: self.stages.extract_if(.., |stage| stage.thread == thread).collect(), leak: None }
     }
 
     pub(super) fn merge(&mut self, mut other: Self) {
-        self.0.append(&mut other.0);
+        self.stages.append(&mut other.stages);
     }
 
     /// Steps each actor once, and says whether any did something.
     pub(super) fn step(&mut self, router: &Router) -> Result<bool> {
         let mut progressed = false;
-        for Stage { role, actor, .. } in &mut self.0 {
+        for Stage { role, actor, .. } in &mut self.stages {
             // After a panic the actor is only unwound and dropped.
             progressed |=
                 catch_unwind(AssertUnwindSafe(|| actor.step(router))).unwrap_or_else(|payload| {
@@ -82,6 +86,17 @@ impl Shift {
                 })?;
         }
         Ok(progressed)
+    }
+
+    /// The same, again and again for up to `limit` until one does.
+    pub(super) fn step_patiently(&mut self, router: &Router, limit: Duration) -> Result<bool> {
+        spin_until(limit, || Some(self.step(router)).filter(|step| !matches!(step, Ok(false))))
+            .unwrap_or(Ok(false))
+    }
+
+    /// Whether the disk or a device has something of these actors'.
+    pub(super) fn has_work_in_flight(&self) -> bool {
+        self.stages.iter().any(|stage| matches!(stage.actor.waits_for(), Wait::Readable(_) | Wait::Device))
     }
 
     /// Sleeps until an actor may have work. Call it only after a step that did nothing.
@@ -92,25 +107,34 @@ impl Shift {
         mut timeout: Option<Duration>,
     ) {
         let mut disk = None;
-        for stage in &self.0 {
-            match stage.actor.waits_for() {
-                Wait::Messages => {}
-                Wait::Readable(fd) => disk = Some(fd),
-                Wait::Device => timeout = Some(timeout.unwrap_or(DEVICE_POLL).min(DEVICE_POLL)),
-            }
+        for stage in &self.stages {
+            let limit = match stage.actor.waits_for() {
+                Wait::Messages => continue,
+                Wait::Readable(fd) => {
+                    disk = Some(fd);
+                    continue;
+                }
+                Wait::Device => DEVICE_POLL,
+                Wait::Until(due) => due.saturating_duration_since(Instant::now()),
+            };
+            timeout = Some(timeout.unwrap_or(limit).min(limit));
         }
-        waker.sleep(|| interrupted() || self.0.iter().any(|stage| stage.actor.has_mail()), disk, timeout);
+        waker.sleep(
+            || interrupted() || self.stages.iter().any(|stage| stage.actor.has_mail()),
+            disk,
+            timeout,
+        );
     }
 
     /// Unwinds and drops every actor. The error says what had to be leaked.
     pub(super) fn unwind(&mut self) -> Result<()> {
-        self.0.sort_by_key(|stage| UNWINDING.iter().position(|&role| role == stage.role));
-        let mut outcome = Ok(());
-        for stage in &mut self.0 {
-            outcome = outcome.and(stage.actor.unwind());
+        self.stages.sort_by_key(|stage| UNWINDING.iter().position(|&role| role == stage.role));
+        for leak in self.stages.iter_mut().filter_map(|stage| stage.actor.unwind().err()) {
+            tracing::error!("{leak}");
+            self.leak.get_or_insert(leak);
         }
-        self.0.clear();
-        outcome.inspect_err(|leak| tracing::error!("{leak}"))
+        self.stages.clear();
+        self.leak.clone().map_or(Ok(()), Err)
     }
 }
 

@@ -98,7 +98,11 @@ fn sizes_may_have_units() {
 #[test]
 fn a_plan_over_budget_is_refused_with_its_numbers() {
     let (model, mut config) = (Model::qwen(false), Config::default());
-    let needed = model.engine(&config).info().host_bytes;
+    let info = model.engine(&config).info().clone();
+    let needed = info.host_bytes - info.cache_bytes;
+    // The default cache gives way.
+    config.memory.host_budget = Some(needed + (1 << 20));
+    assert_eq!((info.cache_bytes, model.engine(&config).info().cache_bytes), (256 << 20, 1 << 20));
     config.memory.host_budget = Some(needed);
     model.engine(&config);
     config.memory.host_budget = Some(needed - 1);

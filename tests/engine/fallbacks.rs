@@ -23,8 +23,9 @@ const PINNING: Denial = Denial { call: libc::SYS_sched_setaffinity, ..RING_SETUP
 const DIRECT_OPEN: Denial =
     Denial { call: libc::SYS_openat, only: Some((BPF_JSET, libc::O_DIRECT as u32)), errno: libc::EINVAL };
 
-const fn reads_of(len: u32) -> Denial {
-    Denial { call: libc::SYS_pread64, only: Some((BPF_JEQ, len)), errno: libc::EINVAL }
+/// The probe for sectors of 2^`bits` bytes.
+const fn probe_of(bits: u32) -> Denial {
+    Denial { call: libc::SYS_pread64, only: Some((BPF_JEQ, 3 << bits)), errno: libc::EINVAL }
 }
 
 /// Installs a seccomp filter in the child alone.
@@ -92,7 +93,7 @@ fn without_io_uring_the_pread_pool_serves() {
 #[test]
 fn without_direct_io_only_deepseek_is_refused() {
     let (qwen, deepseek) = (Model::qwen(false), Model::deepseek());
-    let failing_probe: Vec<Denial> = (9..=16).map(|bits| reads_of(1 << bits)).collect();
+    let failing_probe: Vec<Denial> = (9..=16).map(probe_of).collect();
     for denials in [&[DIRECT_OPEN][..], &failing_probe] {
         let output = gather(&qwen, denials, "");
         assert_eq!(engine_report(&output)["direct_io"], false);
@@ -111,7 +112,7 @@ fn without_direct_io_only_deepseek_is_refused() {
 fn the_probe_finds_a_coarser_alignment() {
     let model = Model::qwen(false);
     if engine_report(&gather(&model, &[], ""))["direct_io"] == true {
-        let small_reads: Vec<Denial> = (9..14).map(|bits| reads_of(1 << bits)).collect();
+        let small_reads: Vec<Denial> = (9..14).map(probe_of).collect();
         assert_eq!(engine_report(&gather(&model, &small_reads, "io.reader = \"pread\""))["alignment"], 16384);
     }
 }

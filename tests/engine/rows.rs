@@ -92,7 +92,9 @@ fn rows_by_id_reach_every_row_and_leave_the_gaps_alone() {
 #[test]
 fn repeats_and_masked_positions_cost_no_reads() {
     let model = Model::deepseek();
-    let engine = model.engine(&Config::default());
+    let mut config = Config::default();
+    config.rows.cache_mib = Some(0);
+    let engine = model.engine(&config);
     let reads = |tokens: &[u32], text: bool| {
         let (before, mask, mut out) =
             (engine.stats().reads, vec![text; tokens.len()], vec![UNTOUCHED; tokens.len() * 48 * 264]);

@@ -19,9 +19,11 @@ use waiter::Waiter;
 pub(crate) use waiter::{AcquireJob, Grant, Portion};
 
 use super::{Actor, Backlog, Catalog, Credit, Fill, Load, Message, Outbox, Reading, Upload, Urgency, Wait};
+use crate::config::Role;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::io::plan::ExpertLayout;
 use crate::memory::slots::{Expert, Shortage, State};
+use crate::profile::Clock;
 
 /// Acquires and releases share one queue, so victims depend on their order and not on timing.
 pub(crate) enum KeeperMessage {
@@ -71,7 +73,10 @@ impl LeaseKeeper {
         let passing = request.portion != Portion::Whole && urgency == Urgency::Prefill;
         let absent = |expert: &&Expert| !self.store.is_mapped(**expert) && self.shelf.holds(**expert);
         let staged = request.experts.iter().filter(absent).count();
-        match span.in_scope(|| self.store.claim(&mut request, passing)) {
+        request.clock.start();
+        let claimed = span.in_scope(|| self.store.claim(&mut request, passing));
+        request.clock.stop(Role::LeaseKeeper, &self.catalog.profiler);
+        match claimed {
             Ok(claim) => {
                 let counters = &self.catalog.counters;
                 counters.expert_requests.fetch_add(claim.slots.len() as u64, Relaxed);
@@ -142,7 +147,11 @@ impl LeaseKeeper {
                     if !waiter.passing {
                         self.shelf.touch(expert);
                     }
-                    let load = Load { span: waiter.span.clone(), ..self.shelf.begin_upload(expert) };
+                    let load = Load {
+                        span: waiter.span.clone(),
+                        clock: Clock::queued_now(),
+                        ..self.shelf.begin_upload(expert)
+                    };
                     let fill = Fill { load, slot, planes: table.begin_fill(slot), urgency };
                     outbox.send(Message::Uploader(Upload::Expert(fill)));
                 }

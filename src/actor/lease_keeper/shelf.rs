@@ -9,6 +9,7 @@ use crate::actor::{Demand, Load, Urgency};
 use crate::io::plan::ExpertLayout;
 use crate::memory::Buffer;
 use crate::memory::slots::Expert;
+use crate::profile::Clock;
 
 enum Place {
     Reading(Demand),
@@ -152,7 +153,7 @@ impl Shelf {
         let entry =
             Entry { place: Place::Reading(demand.clone()), hinted: urgency == Urgency::Hint, last_use: 0 };
         self.entries.insert(expert, entry);
-        Load { expert, demand, layout, staging, span }
+        Load { expert, demand, layout, staging, clock: Clock::queued_now(), span }
     }
 
     pub(super) fn end_read(&mut self, load: Load, landed: bool) {

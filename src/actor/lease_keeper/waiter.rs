@@ -6,6 +6,7 @@ use tracing::Span;
 
 use crate::actor::Job;
 use crate::memory::slots::{Claim, Expert, Planes, SlotTable, State};
+use crate::profile::Clock;
 
 /// Which part of a host's request an acquire is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,6 +24,7 @@ pub(crate) struct AcquireJob {
     /// The distinct ones, ascending.
     pub experts: Vec<Expert>,
     pub portion: Portion,
+    pub clock: Clock,
     pub job: Job,
 }
 

@@ -39,6 +39,12 @@ pub struct Arguments {
     serving: serving::Options,
 }
 
+impl Arguments {
+    fn inputs(&self) -> Vec<&Path> {
+        self.serving.inputs([&self.checkpoint, &self.tokens].into_iter().chain(&self.mask))
+    }
+}
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum DtypeName {
     Bf16,
@@ -85,15 +91,16 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         .map(|path| create_output(path, arguments, &checkpoint, tokens.len()))
         .transpose()?;
     let text = Text { tokens: &tokens, mask: mask.as_deref() };
-    let timing =
+    let timing = arguments.serving.traced(&arguments.inputs(), || {
         drive(&engine, text, arguments.chunk.get(), arguments.dtype.describe().0, |_, rows, len| {
             output.as_mut().map_or(Ok(()), |output| output.write_buffer(rows, len))
-        })?;
+        })
+    })?;
     output.map_or(Ok(()), Output::commit)?;
 
     let (count, seconds, p50, p99) =
         (tokens.len(), timing.seconds, timing.percentile_us(50), timing.percentile_us(99));
-    let figures = json!({ "tokens": count, "seconds": seconds, "p50_us": p50, "p99_us": p99, "open_seconds": open_seconds });
+    let figures = json!({ "tokens": count, "seconds": seconds, "p50_us": p50, "p99_us": p99, "open_seconds": open_seconds, "rows_from_cache": engine.stats().rows_from_cache });
     let summary = format!("{count} tokens in {seconds:.3} s; each request p50 {p50:.0} us, p99 {p99:.0} us");
     arguments.serving.report(&engine, figures, &summary)
 }
@@ -127,8 +134,7 @@ fn create_output(
     checkpoint: &Checkpoint,
     tokens: usize,
 ) -> Result<Output> {
-    let inputs = [&arguments.checkpoint, &arguments.tokens].into_iter().chain(&arguments.mask);
-    let mut output = Output::create(path, &inputs.map(PathBuf::as_path).collect::<Vec<_>>())?;
+    let mut output = Output::create(path, &arguments.inputs())?;
     if path.extension().is_some_and(|extension| extension == "npy") {
         let (tables, (dtype, descr, value_bytes)) = (checkpoint.tables(), arguments.dtype.describe());
         let row_bytes = tables[0].row_bytes(dtype);

@@ -7,6 +7,7 @@ mod gather;
 mod input;
 mod inspect;
 mod output;
+mod profile;
 mod replay;
 mod selftest;
 mod serving;

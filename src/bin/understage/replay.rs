@@ -72,7 +72,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let trace = input::read(&arguments.trace, |text| trace_for(banks, text))?;
 
     let engine = serving::open(&checkpoint, &config)?;
-    let inputs = [arguments.checkpoint.as_path(), &arguments.trace];
+    let inputs = arguments.serving.inputs([&arguments.checkpoint, &arguments.trace]);
     let mut output = arguments.out.as_deref().map(|path| Output::create(path, &inputs)).transpose()?;
     let mut write = |_: &ExpertBank, _, planes: &[Buffer]| match &mut output {
         Some(output) => planes.iter().try_for_each(|plane| output.write_buffer(plane, plane.len())),
@@ -84,8 +84,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         .by_ref()
         .take(arguments.prefill.saturating_mul(layers))
         .for_each(|(index, ids)| prompt[index].extend(ids));
-    let seconds =
-        prefill(&engine, &prompt, &mut write)?.seconds + drive(&engine, acquires, &mut write)?.seconds;
+    let seconds = arguments.serving.traced(&inputs, || {
+        Ok(prefill(&engine, &prompt, &mut write)?.seconds + drive(&engine, acquires, &mut write)?.seconds)
+    })?;
     output.map_or(Ok(()), Output::commit)?;
 
     let stats = engine.stats();

@@ -1,12 +1,14 @@
 //! What the commands that open an engine have in common.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 use understage::{Checkpoint, Config, Device, Engine, OpenOptions, Pipeline};
 
+use crate::output::Output;
+use crate::profile::{Recorder, stages_json, stages_table};
 use crate::terminal;
 
 #[derive(clap::Args)]
@@ -20,6 +22,9 @@ pub struct Options {
     /// Where the bytes go: host, cuda or cuda:N
     #[arg(long)]
     device: Option<Device>,
+    /// Write a trace that Perfetto opens, and print each stage's queue wait and service time
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
     /// Print the result as one JSON object
     #[arg(long)]
     json: bool,
@@ -35,10 +40,28 @@ impl Options {
         Ok(config)
     }
 
+    /// The files that these options name, and `others`. No output may replace one.
+    pub fn inputs<'a>(&'a self, others: impl IntoIterator<Item = &'a PathBuf>) -> Vec<&'a Path> {
+        others.into_iter().chain(&self.config).chain(&self.pipeline).map(PathBuf::as_path).collect()
+    }
+
+    /// Runs `work`, and traces it if that was asked for.
+    pub fn traced<T>(&self, inputs: &[&Path], work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let Some(path) = &self.profile else { return work() };
+        let (output, recorder) = (Output::create(path, inputs)?, Recorder::install()?);
+        let outcome = work()?;
+        recorder.write(output).map(|()| outcome)
+    }
+
     /// Prints `figures` with the engine's own, or else `summary` on standard error, which leaves
     /// standard output free for `--out`.
     pub fn report(&self, engine: &Engine, mut figures: Value, summary: &str) -> Result<()> {
         let (info, stats) = (engine.info(), engine.stats());
+        if self.profile.is_some() {
+            let stages = engine.profile();
+            terminal::note(stages_table(&stages));
+            figures["stages"] = stages_json(&stages);
+        }
         if !self.json {
             let read = format!("{} reads, {}; {}", stats.reads, ByteSize(stats.bytes_read), modes(engine));
             terminal::note(format_args!("{summary}\n{read}"));
@@ -57,6 +80,7 @@ impl Options {
             "decoder": info.decoder.to_string(),
             "numa_node": info.numa_node,
             "host_bytes": info.host_bytes,
+            "cache_bytes": info.cache_bytes,
             "device_bytes": info.device_bytes,
             "warnings": info.warnings,
         });

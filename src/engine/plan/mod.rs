@@ -3,6 +3,8 @@
 mod experts;
 mod rows;
 
+use std::collections::BTreeSet;
+
 pub(super) use experts::{ExpertPlan, SLOT_ARRAY_ALIGNMENT};
 pub(super) use rows::RowPlan;
 
@@ -43,6 +45,11 @@ impl<'a> Served<'a> {
         let shards = planes.flat_map(|plane| &plane.shards).map(|(_, extent)| extent);
         let experts = self.banks.iter().flat_map(ExpertBank::planes).flat_map(|plane| plane.extents());
         shards.chain(experts).map(|extent| extent.file)
+    }
+
+    pub fn file_on_each_drive(self, checkpoint: &Checkpoint) -> Vec<usize> {
+        let mut drives = BTreeSet::new();
+        self.files().filter(|&file| drives.insert(checkpoint.files()[file].device())).collect()
     }
 }
 
