@@ -154,7 +154,7 @@ impl Files {
 }
 
 /// The file and its alignment. The inner error says why it has no direct I/O.
-fn open_direct(source: &SourceFile) -> Result<io::Result<(File, usize)>> {
+pub(crate) fn open_direct(source: &SourceFile) -> Result<io::Result<(File, usize)>> {
     let file = match source.reopen(OFlag::O_DIRECT)? {
         Ok(file) => file,
         Err(cause) => return Ok(Err(cause)),

@@ -13,6 +13,8 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 pub(crate) use bulk::BulkRead;
+#[cfg(feature = "cli")]
+pub(crate) use file::open_direct;
 pub(crate) use file::{Alignment, Files, OpenFile};
 pub(crate) use pool::PreadPool;
 pub(crate) use ring::Ring;

@@ -1,1 +1,12 @@
 //! What measurements need of the insides: baselines, probes of the machine, and single stages.
+
+mod baseline;
+mod drive;
+mod mapped;
+mod queue;
+mod stages;
+
+pub use baseline::{Baseline, Method};
+pub use drive::{Drive, Load};
+pub use queue::io_uring_refusal;
+pub use stages::Fp8Rows;

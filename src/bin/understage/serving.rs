@@ -27,7 +27,7 @@ pub struct Options {
     profile: Option<PathBuf>,
     /// Print the result as one JSON object
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 impl Options {

@@ -1,0 +1,112 @@
+//! The arithmetic of the report.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+/// How long some requests took.
+#[derive(Default)]
+pub struct Latencies(pub Vec<Duration>);
+
+impl Latencies {
+    /// What the caller does between requests is not counted.
+    pub fn seconds(&self) -> f64 {
+        self.0.iter().sum::<Duration>().as_secs_f64()
+    }
+
+    pub fn percentile_us(&self, percent: usize) -> f64 {
+        let (mut sorted, rank) = (self.0.clone(), (self.0.len() * percent).div_ceil(100));
+        sorted.sort_unstable();
+        sorted.get(rank.saturating_sub(1)).map_or(f64::NAN, |latency| latency.as_nanos() as f64 / 1e3)
+    }
+
+    pub fn summary(&self, tokens_each: usize) -> Value {
+        let tokens = self.0.len() * tokens_each;
+        json!({
+            "tokens": tokens,
+            "tokens_per_second": tokens as f64 / self.seconds(),
+            "p50_us": self.percentile_us(50),
+            "p99_us": self.percentile_us(99),
+        })
+    }
+}
+
+/// NaN where there is none, which JSON shows as null.
+pub fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or(f64::NAN)
+}
+
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The first of some values of one shape, with each number replaced by its median over all of them.
+pub fn medians(values: &[&Value]) -> Value {
+    let at = |pick: &dyn Fn(&Value) -> &Value| {
+        medians(&values.iter().map(|&value| pick(value)).collect::<Vec<_>>())
+    };
+    match values[0] {
+        Value::Object(fields) => fields.keys().map(|key| (key.clone(), at(&|value| &value[key]))).collect(),
+        Value::Array(elements) => (0..elements.len()).map(|index| at(&|value| &value[index])).collect(),
+        Value::Number(first) => {
+            let mut sorted: Vec<f64> = values.iter().map(|value| number(value)).collect();
+            sorted.sort_by(f64::total_cmp);
+            let (lower, upper) = (sorted[(sorted.len() - 1) / 2], sorted[sorted.len() / 2]);
+            // A count stays one that was seen.
+            if first.is_u64() { (lower as u64).into() } else { lower.midpoint(upper).into() }
+        }
+        other => other.clone(),
+    }
+}
+
+/// Any change of one word changes it. Four lanes keep the pause between two requests short.
+pub fn checksum(bytes: &[u8]) -> u64 {
+    let mix = |sum: u64, word: u64| (sum ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15).rotate_left(29);
+    let ((blocks, rest), mut lanes) = (bytes.as_chunks::<32>(), [1; 4]);
+    for block in blocks {
+        for (lane, word) in lanes.iter_mut().zip(block.as_chunks().0) {
+            *lane = mix(*lane, u64::from_le_bytes(*word));
+        }
+    }
+    lanes.into_iter().chain(rest.iter().map(|&byte| byte.into())).fold(0, mix)
+}
+
+/// What follows the colon on a line of a file in /proc.
+pub fn proc_field(path: &str, key: &str) -> Option<String> {
+    let text = std::fs::read_to_string(path).ok()?;
+    Some(text.lines().find_map(|line| line.strip_prefix(key))?.split_once(':')?.1.trim().to_owned())
+}
+
+pub fn machine() -> Value {
+    let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").ok();
+    json!({
+        "processor": proc_field("/proc/cpuinfo", "model name"),
+        "cores": std::thread::available_parallelism().ok(),
+        "kernel": kernel.as_deref().map(str::trim),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_figure_gets_its_own_median() {
+        let round =
+            |reads: u64, rate: f64| json!({ "text": "code", "sides": [{ "reads": reads, "rate": rate }] });
+        let rounds = [round(9, 1.0), round(1, 2.0), round(5, 8.0), round(7, 4.0)];
+        assert_eq!(medians(&rounds[..3].iter().collect::<Vec<_>>()), round(5, 2.0));
+        assert_eq!(medians(&rounds.each_ref()), round(5, 3.0));
+    }
+
+    #[test]
+    fn a_checksum_sees_every_byte_and_their_order() {
+        let bytes: Vec<u8> = (0..100).collect();
+        for at in 0..bytes.len() {
+            let (mut changed, mut swapped) = (bytes.clone(), bytes.clone());
+            changed[at] ^= 0x80;
+            swapped.swap(at, (at + 32) % 100);
+            assert!(checksum(&changed) != checksum(&bytes) && checksum(&swapped) != checksum(&bytes), "{at}");
+        }
+    }
+}

@@ -1,0 +1,236 @@
+//! `understage bench`: the engine against the disk's limit and against other ways of reading.
+
+mod compare;
+mod figures;
+mod limit;
+mod micro;
+mod mixed;
+mod report;
+mod scale;
+mod subject;
+mod targets;
+mod texts;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use clap::{ValueEnum, value_parser};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::{serving, terminal};
+use subject::{Shelf, Subject};
+use texts::TEXT_TOKENS;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A Hugging Face folder or a GGUF file [default: write tables of both families]
+    #[arg(conflicts_with_all = ["dir", "size", "keep", "family"])]
+    checkpoint: Option<PathBuf>,
+    /// Where to write the tables, on the drive to measure [default: the temporary folder]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// About how large each family's tables are
+    #[arg(long, default_value = "4GiB", value_parser = table_size)]
+    size: u64,
+    /// Leave the tables in --dir, and use those that are there
+    #[arg(long, requires = "dir")]
+    keep: bool,
+    /// Only these families
+    #[arg(long, value_delimiter = ',')]
+    family: Vec<Family>,
+    /// Only these workloads
+    #[arg(long, value_delimiter = ',')]
+    workload: Vec<Workload>,
+    /// Only these texts
+    #[arg(long, value_delimiter = ',')]
+    text: Vec<Text>,
+    /// Only these baselines, or none
+    #[arg(long, value_delimiter = ',')]
+    baseline: Vec<Rival>,
+    /// Tokens of each text [default: a few thousand]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(32..=TEXT_TOKENS as i64))]
+    tokens: Option<u32>,
+    /// All 131,072 tokens of each text
+    #[arg(long, conflicts_with = "tokens")]
+    full: bool,
+    /// Measure everything this many times, and report medians
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=1000))]
+    rounds: u32,
+    /// Run fio too, and take the better figure as the disk's limit
+    #[arg(long)]
+    fio: bool,
+    #[command(flatten)]
+    serving: serving::Options,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Family {
+    Qwen,
+    #[value(alias = "deepseek")]
+    Engram,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Workload {
+    /// Prefill of tokens that never repeat, against the disk's raw limit
+    Limit,
+    /// 2,048 tokens a request
+    Prefill,
+    /// One token a request
+    Decode,
+    /// One token each of 32 sequences a request
+    Batch,
+    /// A decode token every 5 ms during a continuous prefill
+    Mixed,
+    /// A cached token in the inline pipeline, against one disk read
+    Cached,
+    /// Ten times the tokens, and ten times the table
+    Scale,
+    /// FP8 to BF16, against memcpy
+    Fp8,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Text {
+    Prose,
+    Code,
+    /// Tokens whose n-grams never repeat
+    Unique,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Rival {
+    /// FreeToken's method: dedupe in each request, io_uring at depth 64, 4 KiB direct reads
+    Freetoken,
+    /// MADV_RANDOM, with the page cache held to the engine's budget
+    Mmap,
+    /// Serial direct reads
+    Pread,
+    /// The engine alone
+    None,
+}
+
+/// As the command line spells it.
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().expect("no value is hidden").get_name().to_owned()
+}
+
+/// Those that a flag lists, or all if it lists none.
+fn chosen<T: ValueEnum + PartialEq + Copy>(listed: &[T]) -> Vec<T> {
+    T::value_variants().iter().copied().filter(|value| listed.is_empty() || listed.contains(value)).collect()
+}
+
+fn table_size(text: &str) -> Result<u64, &'static str> {
+    let size =
+        text.parse::<ByteSize>().ok().filter(|size| (ByteSize::mib(1)..=ByteSize::gib(256)).contains(size));
+    size.map(|size| size.0).ok_or("expected a size from 1MiB to 256GiB, such as 4GiB")
+}
+
+impl Arguments {
+    /// `None` leaves the length to each workload.
+    fn tokens(&self) -> Option<usize> {
+        if self.full { Some(TEXT_TOKENS) } else { self.tokens.map(|tokens| tokens as usize) }
+    }
+
+    /// The median of each figure over the rounds.
+    fn measure(&self, what: &str, mut round: impl FnMut() -> Result<Value>) -> Result<Value> {
+        terminal::note(format_args!("measuring {what}"));
+        let rounds = (0..self.rounds).map(|_| round()).collect::<Result<Vec<_>>>()?;
+        Ok(figures::medians(&rounds.iter().collect::<Vec<_>>()))
+    }
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    terminal::defer_interrupts()?;
+    let (config, workloads) = (arguments.serving.config()?, chosen(&arguments.workload));
+    if arguments.fio {
+        limit::check_fio()?;
+    }
+    let (mut families, mut notes) = (Vec::new(), Vec::new());
+    if cfg!(debug_assertions) {
+        notes.push("this is not a release build, so the figures say little".to_owned());
+    }
+    if let Some(path) = &arguments.checkpoint {
+        families.push(measure(arguments, &Subject::open(path, &config, &mut notes)?, None, &mut notes)?);
+    } else if workloads != [Workload::Fp8] {
+        for family in chosen(&arguments.family) {
+            let shelf = Shelf::new(arguments)?;
+            let subject = Subject::open(&shelf.table(family, arguments.size)?, &config, &mut notes)?;
+            let tenth = workloads
+                .contains(&Workload::Scale)
+                .then(|| Subject::open(&shelf.table(family, arguments.size / 10)?, &config, &mut Vec::new()));
+            families.push(measure(arguments, &subject, tenth.transpose()?.as_ref(), &mut notes)?);
+        }
+    }
+    let mut result =
+        json!({ "machine": figures::machine(), "rounds": arguments.rounds, "families": families });
+    if workloads.contains(&Workload::Fp8) {
+        result["fp8"] = arguments.measure("fp8", || micro::fp8(config.rows.decoder))?;
+    }
+    result["targets"] = targets::judge(&result).into();
+    result["notes"] = notes.into();
+    terminal::print(if arguments.serving.json { result.to_string() } else { report::render(&result) })
+}
+
+/// Everything about one family. `tenth` has tables of a tenth of the size.
+fn measure(
+    arguments: &Arguments,
+    subject: &Subject,
+    tenth: Option<&Subject>,
+    notes: &mut Vec<String>,
+) -> Result<Value> {
+    let (family, asked) = (name(subject.family), arguments.tokens());
+    let mut result = subject.describe()?;
+    let mut leave_out = |what: &str, why: &str| {
+        let note = format!("{family}: left out {what}, because {why}");
+        notes.extend((!notes.contains(&note)).then_some(note));
+    };
+    let (mut runs, mut mixed) = (Vec::new(), Vec::new());
+    for workload in chosen(&arguments.workload) {
+        let (key, label) = (name(workload), format!("{family} {}", name(workload)));
+        if let Some(why) = subject.obstacle_to(workload) {
+            leave_out(&format!("the workload {key}"), &why);
+            continue;
+        }
+        let texts = chosen(&arguments.text).into_iter().map(|text| (text, format!("{label} {}", name(text))));
+        match workload {
+            Workload::Prefill | Workload::Decode | Workload::Batch => {
+                let mut rivals = chosen(&arguments.baseline);
+                rivals.retain(|&rival| {
+                    let obstacle = subject.obstacle_to_rival(rival);
+                    obstacle.inspect(|why| leave_out(&format!("the baseline {}", name(rival)), why)).is_none()
+                });
+                for (text, label) in texts {
+                    runs.push(
+                        arguments
+                            .measure(&label, || compare::run(subject, workload, text, &rivals, asked))?,
+                    );
+                }
+            }
+            Workload::Mixed => {
+                for (text, label) in texts {
+                    mixed.push(arguments.measure(&label, || mixed::run(subject, text, asked))?);
+                }
+            }
+            Workload::Limit => {
+                result[key] = arguments.measure(&label, || limit::run(subject, asked, arguments.fio))?
+            }
+            Workload::Cached => result[key] = arguments.measure(&label, || micro::cached(subject, asked))?,
+            Workload::Scale => {
+                if tenth.is_none() {
+                    leave_out("ten times the table", "a checkpoint has only one size");
+                }
+                result[key] = arguments.measure(&label, || scale::run(subject, tenth, asked))?;
+            }
+            Workload::Fp8 => {}
+        }
+    }
+    result["means"] = compare::geometric_means(&runs);
+    (result["runs"], result["mixed"]) = (runs.into(), mixed.into());
+    Ok(result)
+}

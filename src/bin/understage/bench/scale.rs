@@ -1,0 +1,68 @@
+//! Whether the time for a read, or the memory, grows with the tokens or with the table.
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use understage::Dtype;
+
+use super::Text;
+use super::figures::{medians, number, proc_field};
+use super::subject::{Caller, Subject};
+use super::texts::{PREFILL_TOKENS, Requests};
+
+const MOST_TOKENS: usize = 4096;
+
+pub fn run(subject: &Subject, tenth: Option<&Subject>, asked: Option<usize>) -> Result<Value> {
+    let tokens =
+        asked.map_or(subject.tokens_for(1 << 14), |asked| (asked / 10).next_power_of_two().min(MOST_TOKENS));
+    // A cache becomes resident as it fills. One that the shortest run fills leaves only real growth to see.
+    let cache_mib = (tokens * subject.token_bytes(Dtype::Raw)) as u64 >> 20;
+    let cache_mib = cache_mib.min(subject.config.rows.cache_mib.unwrap_or(u64::MAX));
+    let prefill = |subject, times| prefill(subject, tokens * times, tokens.min(PREFILL_TOKENS), cache_mib);
+
+    // The short runs stand on both sides of the long one, against drift.
+    let (mut base, mut small, mut long) = (Vec::new(), Vec::new(), Value::Null);
+    for turn in 0..4 {
+        if turn == 2 {
+            long = prefill(subject, 10)?;
+        }
+        base.push(prefill(subject, 1)?);
+        small.extend(tenth.map(|tenth| prefill(tenth, 1)).transpose()?);
+    }
+    let median = |runs: &[Value]| medians(&runs.iter().collect::<Vec<_>>());
+    let growth = |from: Value, to: Value| {
+        let ratio = |key: &str| number(&to[key]) / number(&from[key]);
+        json!({ "time_ratio": ratio("us_per_read"), "rss_ratio": ratio("rss_bytes"), "from": from, "to": to })
+    };
+    let mut result = json!({ "cache_bytes": cache_mib << 20, "tokens": growth(median(&base), long) });
+    if tenth.is_some() {
+        result["table"] = growth(median(&small), median(&base));
+    }
+    Ok(result)
+}
+
+fn prefill(subject: &Subject, count: usize, chunk: usize, cache_mib: u64) -> Result<Value> {
+    let (tokens, mut config) = (subject.tokens(Text::Unique, count)?, subject.config.clone());
+    config.rows.cache_mib = Some(cache_mib);
+    // What earlier runs have freed must not count as this one's.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: this only hands free pages back to the kernel.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+    let (engine, requests) = (subject.cold_engine(&config)?, Requests::chunks(&tokens, chunk));
+    let (mut caller, mut seconds, mut rss_bytes) = (Caller::new(&engine, subject, chunk)?, 0.0, 0);
+    for index in 0..requests.count() {
+        seconds += caller.gather(&engine, &requests.get(index))?.as_secs_f64();
+        rss_bytes = rss_bytes.max(resident_bytes().context("/proc/self/status has no VmRSS")?);
+    }
+    Ok(json!({
+        "tokens": count,
+        "table_bytes": subject.drive.bytes(),
+        "us_per_read": seconds * 1e6 / engine.stats().reads as f64,
+        "rss_bytes": rss_bytes,
+    }))
+}
+
+fn resident_bytes() -> Option<u64> {
+    Some(proc_field("/proc/self/status", "VmRSS")?.strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
+}

@@ -1,0 +1,217 @@
+//! The tables under test, and the engine as one side of a comparison.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::statfs::{TMPFS_MAGIC, statfs};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use understage::unstable::lab::{Drive, io_uring_refusal};
+use understage::unstable::synth::{DeepSeek, Qwen};
+use understage::{Backend, Buffer, Checkpoint, Config, Device, DirectIo, Dtype, Engine, Gather, Sequence};
+
+use super::texts::{self, TEXT_VOCABULARY};
+use super::{Arguments, Family, Rival, Text, Workload, figures, name};
+use crate::{serving, synth, terminal};
+
+/// Engram's rows are five times Qwen's for each token.
+const ENGRAM_CACHE_MIB: u64 = 1024;
+
+/// The folder of written tables.
+pub struct Shelf {
+    folder: PathBuf,
+    _removed_on_drop: Option<TempDir>,
+}
+
+impl Shelf {
+    pub fn new(arguments: &Arguments) -> Result<Self> {
+        let parent = arguments.dir.clone().unwrap_or_else(std::env::temp_dir);
+        let context = || format!("cannot write in {}; choose a folder with --dir", parent.display());
+        // Gigabytes written there would fill the memory, and measure no drive.
+        ensure!(
+            arguments.dir.is_some() || !is_in_memory(&parent),
+            "{} is held in memory; choose a folder on the drive to measure with --dir",
+            parent.display()
+        );
+        if arguments.keep {
+            std::fs::create_dir_all(&parent).with_context(context)?;
+            return Ok(Self { folder: parent, _removed_on_drop: None });
+        }
+        let folder = tempfile::Builder::new().prefix("understage-bench-").tempdir_in(&parent);
+        let folder = folder.with_context(context)?;
+        Ok(Self { folder: folder.path().to_owned(), _removed_on_drop: Some(folder) })
+    }
+
+    /// Writes it in full, unless it is there. A table appears only once it is whole.
+    pub fn table(&self, family: Family, bytes: u64) -> Result<PathBuf> {
+        let (stem, table_bytes) = (format!("{}-{bytes}", name(family)), Some(bytes));
+        let (file, blueprint) = match family {
+            Family::Qwen => (stem, Qwen { table_bytes, bf16: false, seed: 0 }.blueprint()?),
+            Family::Engram => {
+                (stem + ".gguf", DeepSeek { table_bytes, expert_layers: 0, ..DeepSeek::small() }.blueprint())
+            }
+        };
+        let path = self.folder.join(file);
+        if !path.exists() {
+            terminal::note(format_args!("writing {}", path.display()));
+            synth::write(&blueprint, &path, false)?;
+        }
+        Ok(path)
+    }
+}
+
+fn is_in_memory(path: &Path) -> bool {
+    statfs(path).is_ok_and(|status| status.filesystem_type() == TMPFS_MAGIC)
+}
+
+pub struct Subject {
+    pub family: Family,
+    pub checkpoint: Checkpoint,
+    pub drive: Drive,
+    pub config: Config,
+    /// The engine's whole plan of host memory.
+    pub budget: u64,
+}
+
+impl Subject {
+    /// `notes` gets whatever a reader of the figures must know.
+    pub fn open(path: &Path, config: &Config, notes: &mut Vec<String>) -> Result<Self> {
+        let checkpoint = Checkpoint::open(path)?;
+        let Some(table) = checkpoint.tables().first() else {
+            anyhow::bail!("{} has no n-gram table to measure{}", path.display(), serving::notes(&checkpoint));
+        };
+        let family = if checkpoint.family().contains("deepseek") { Family::Engram } else { Family::Qwen };
+        let (drive, mut config) = (Drive::under(&checkpoint)?, config.clone());
+        let mut note =
+            |applies: bool, text: &str| notes.extend(applies.then(|| format!("{}: {text}", name(family))));
+        config.experts = None;
+        if drive.alignment().is_err() && config.io.direct == DirectIo::Auto {
+            config.io.direct = DirectIo::Off;
+        }
+        let is_free = config.backend == Backend::Disk && config.memory.host_budget.is_none();
+        if family == Family::Engram && is_free && config.rows.cache_mib.is_none() {
+            config.rows.cache_mib = Some(ENGRAM_CACHE_MIB);
+            let fits = Engine::plan(&checkpoint, &config)?.refusal.is_none();
+            note(
+                !fits,
+                "a 1 GiB cache does not fit in this machine's memory, so the cache is the default one",
+            );
+            config.rows.cache_mib = config.rows.cache_mib.filter(|_| fits);
+        }
+        note(
+            config.io.direct == DirectIo::Off,
+            "the engine reads through the page cache, so mmap's is not limited",
+        );
+        note(
+            config.device != Device::Host,
+            "the engine delivers to the GPU, and the baselines only to the host",
+        );
+        note(drive.is_sparse(), "the files are sparse or compressed, so reads may not reach the drive");
+        note(is_in_memory(path), "the files are held in memory, so no read reaches a drive");
+        note(table.vocab_size() < TEXT_VOCABULARY, "the vocabulary is small, so every text repeats more");
+        let budget = Engine::plan(&checkpoint, &config)?.host.iter().map(|(_, bytes)| bytes).sum();
+        Ok(Self { family, checkpoint, drive, config, budget })
+    }
+
+    pub fn describe(&self) -> Result<Value> {
+        let engine = serving::open(&self.checkpoint, &self.config)?;
+        Ok(json!({
+            "family": self.family,
+            "table_bytes": self.drive.bytes(),
+            "rows_per_token": self.rows_per_token(),
+            "engine": serving::modes(&engine),
+            "budget_bytes": self.budget,
+            "cache_bytes": engine.info().cache_bytes,
+        }))
+    }
+
+    pub fn rows_per_token(&self) -> usize {
+        self.checkpoint.tables().iter().map(|table| table.heads()).sum()
+    }
+
+    pub fn token_bytes(&self, dtype: Dtype) -> usize {
+        self.checkpoint.tables().iter().map(|table| table.heads() * table.row_bytes(dtype)).sum()
+    }
+
+    /// About as many tokens as have `rows` rows, so that a family with more of them takes no longer.
+    pub fn tokens_for(&self, rows: usize) -> usize {
+        (rows / self.rows_per_token()).next_power_of_two().clamp(32, texts::TEXT_TOKENS)
+    }
+
+    pub fn tokens(&self, text: Text, count: usize) -> Result<Vec<u32>> {
+        texts::tokens(text, count, self.checkpoint.tables()[0].vocab_size())
+    }
+
+    /// A fresh engine, with nothing of the tables in the page cache.
+    pub fn cold_engine(&self, config: &Config) -> Result<Engine> {
+        self.drive.drop_cache();
+        Ok(Engine::open(&self.checkpoint, config)?)
+    }
+
+    fn lacks_direct_io(&self) -> Option<String> {
+        self.drive.alignment().err().map(|cause| format!("direct I/O fails on {cause}"))
+    }
+
+    fn lacks_direct_ring(&self) -> Option<String> {
+        let refusal = || io_uring_refusal().map(|cause| format!("io_uring is not available: {cause}"));
+        self.lacks_direct_io().or_else(refusal)
+    }
+
+    pub fn obstacle_to(&self, workload: Workload) -> Option<String> {
+        let pinned = (self.config.backend != Backend::Disk).then(|| "pinned tables need no reads".to_owned());
+        let uncached = (self.config.rows.cache_mib == Some(0)).then(|| "rows.cache_mib is 0".to_owned());
+        match workload {
+            Workload::Limit => pinned.or_else(|| self.lacks_direct_ring()),
+            Workload::Cached => uncached.or_else(|| self.lacks_direct_io()),
+            Workload::Scale => pinned,
+            _ => None,
+        }
+    }
+
+    pub fn obstacle_to_rival(&self, rival: Rival) -> Option<String> {
+        match rival {
+            Rival::Freetoken => self.lacks_direct_ring(),
+            Rival::Pread => self.lacks_direct_io(),
+            Rival::Mmap | Rival::None => None,
+        }
+    }
+}
+
+/// One of an engine's callers, with a destination for its requests.
+pub struct Caller {
+    buffer: Option<Buffer>,
+}
+
+impl Caller {
+    pub fn new(engine: &Engine, subject: &Subject, tokens: usize) -> Result<Self> {
+        let len = tokens * subject.token_bytes(Dtype::Bf16);
+        let buffer =
+            if engine.info().device == Device::Host { touched(len).into() } else { engine.buffer(len)? };
+        Ok(Self { buffer: Some(buffer) })
+    }
+
+    /// How long it took, from the tokens to the last byte.
+    pub fn gather(&mut self, engine: &Engine, sequences: &[Sequence<'_>]) -> Result<Duration> {
+        terminal::check_interrupt()?;
+        let (buffer, started) = (self.buffer.take().context("the engine lost a buffer")?, Instant::now());
+        self.buffer = Some(engine.gather_into(&Gather::new(sequences, Dtype::Bf16), buffer)?);
+        Ok(started.elapsed())
+    }
+
+    /// Of the last request's rows.
+    pub fn checksum(&self) -> Result<u64> {
+        let buffer = self.buffer.as_ref().context("the engine lost a buffer")?;
+        if let Some(bytes) = buffer.as_slice() {
+            return Ok(figures::checksum(bytes));
+        }
+        let mut bytes = vec![0; buffer.len()];
+        buffer.read(0, &mut bytes)?;
+        Ok(figures::checksum(&bytes))
+    }
+}
+
+/// A destination whose pages exist, so that no side pays for their first touch.
+pub fn touched(len: usize) -> Vec<u8> {
+    vec![0xA5; len]
+}
