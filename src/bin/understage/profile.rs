@@ -121,7 +121,7 @@ fn used(stages: &[StageProfile]) -> impl Iterator<Item = &StageProfile> {
 }
 
 pub fn stages_json(stages: &[StageProfile]) -> Value {
-    let times = |histogram| {
+    let times = |histogram: &Histogram| {
         let [mean, p50, p99] = summary(histogram);
         json!({ "mean_us": mean, "p50_us": p50, "p99_us": p99 })
     };

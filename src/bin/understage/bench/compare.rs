@@ -10,7 +10,8 @@ use understage::{DirectIo, Dtype, Engine};
 use super::figures::{Latencies, checksum, number};
 use super::subject::{Caller, Subject, touched};
 use super::texts::{PREFILL_TOKENS, Requests};
-use super::{Rival, Text, Workload, name};
+use super::{Arguments, Rival, Text, Workload, name};
+use crate::profile::stages_table;
 use crate::terminal;
 
 pub const OURS: &str = "understage";
@@ -85,12 +86,13 @@ fn length(subject: &Subject, workload: Workload, text: Text, asked: Option<usize
 }
 
 pub fn run(
+    arguments: &Arguments,
     subject: &Subject,
     workload: Workload,
     text: Text,
     rivals: &[Rival],
-    asked: Option<usize>,
 ) -> Result<Value> {
+    let asked = arguments.tokens();
     let tokens = subject.tokens(text, length(subject, workload, text, asked))?;
     let requests = Requests::of(workload, &tokens);
     let (count, tokens_each) = (requests.count(), requests.tokens_each());
@@ -126,6 +128,9 @@ pub fn run(
                 let index = if number % 2 == 0 { place } else { together - 1 - place };
                 group[index].take_turn(&mut readers[index], requests, turn)?;
             }
+        }
+        if let (Some(_), Reader::Engine(engine, _)) = (&arguments.serving.profile, &readers[0]) {
+            terminal::note(stages_table(&engine.profile()));
         }
     }
     subject.drive.drop_cache();

@@ -17,7 +17,7 @@ pub const FP8_ROWS: [usize; 2] = [32 * 16, PREFILL_TOKENS * 16];
 
 pub fn cached(subject: &Subject, asked: Option<usize>) -> Result<Value> {
     let mut config = subject.config.clone();
-    config.pipeline = Pipeline::inline();
+    (config.pipeline, config.io.keep_alive_ms) = (Pipeline::inline(), 0);
     let engine = subject.cold_engine(&config)?;
     let tokens = subject.tokens(Text::Prose, asked.unwrap_or(PREFILL_TOKENS).min(PREFILL_TOKENS))?;
     let (whole, steps) = (Requests::chunks(&tokens, tokens.len()), Requests::chunks(&tokens, 1));

@@ -147,6 +147,12 @@ impl Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     terminal::defer_interrupts()?;
+    let serving = &arguments.serving;
+    let result = serving.traced(&serving.inputs(&arguments.checkpoint), || measure_all(arguments))?;
+    terminal::print(if serving.json { result.to_string() } else { report::render(&result) })
+}
+
+fn measure_all(arguments: &Arguments) -> Result<Value> {
     let (config, workloads) = (arguments.serving.config()?, chosen(&arguments.workload));
     if arguments.fio {
         limit::check_fio()?;
@@ -154,6 +160,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let (mut families, mut notes) = (Vec::new(), Vec::new());
     if cfg!(debug_assertions) {
         notes.push("this is not a release build, so the figures say little".to_owned());
+    }
+    if arguments.serving.profile.is_some() {
+        notes.push("--profile slows the engine, and not the baselines".to_owned());
     }
     if let Some(path) = &arguments.checkpoint {
         families.push(measure(arguments, &Subject::open(path, &config, &mut notes)?, None, &mut notes)?);
@@ -174,7 +183,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
     result["targets"] = targets::judge(&result).into();
     result["notes"] = notes.into();
-    terminal::print(if arguments.serving.json { result.to_string() } else { report::render(&result) })
+    Ok(result)
 }
 
 /// Everything about one family. `tenth` has tables of a tenth of the size.
@@ -208,7 +217,7 @@ fn measure(
                 for (text, label) in texts {
                     runs.push(
                         arguments
-                            .measure(&label, || compare::run(subject, workload, text, &rivals, asked))?,
+                            .measure(&label, || compare::run(arguments, subject, workload, text, &rivals))?,
                     );
                 }
             }
