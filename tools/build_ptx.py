@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compiles the CUDA kernel to the PTX that the crate embeds, so that builds need no toolkit.
+"""Compiles the CUDA kernels to the PTX that the crate embeds, so that builds need no toolkit.
 
 It needs NVRTC, at the version in tools/requirements-ptx.txt, and no GPU.
 """
@@ -14,8 +14,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-SOURCE = ROOT / "src/device/cuda/expand_rows.cu"
-TARGET = SOURCE.with_suffix(".ptx")
+SOURCES = [ROOT / "src/device/cuda/expand_rows.cu", ROOT / "src/device/cuda/read_slots.cu"]
 
 # A driver refuses PTX from a newer compiler than itself, so this is the oldest of CUDA 12.
 PACKAGE, VERSION = "nvidia-cuda-nvrtc-cu12", "12.0.140"
@@ -53,9 +52,9 @@ def fetch(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, product: str) -> bytes:
     return buffer.raw
 
 
-def compile_kernel(nvrtc: ctypes.CDLL, architecture: str, product: str) -> bytes:
+def compile_kernel(nvrtc: ctypes.CDLL, path: Path, architecture: str, product: str) -> bytes:
     program = ctypes.c_void_p()
-    source, name = SOURCE.read_bytes(), SOURCE.name.encode()
+    source, name = path.read_bytes(), path.name.encode()
     check(nvrtc, nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, name, 0, None, None))
     try:
         flags = [f"--gpu-architecture={architecture}", *EXACT_ARITHMETIC]
@@ -68,27 +67,33 @@ def compile_kernel(nvrtc: ctypes.CDLL, architecture: str, product: str) -> bytes
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
+def build(nvrtc: ctypes.CDLL, source: Path, only_compare: bool) -> None:
+    ptx = compile_kernel(nvrtc, source, "compute_75", "PTX").rstrip(b"\0\n") + b"\n"
+    if found := INEXACT_INSTRUCTION.search(ptx):
+        sys.exit(f"the PTX has {found[0].decode()}, which may round differently from the host")
+    # PTX alone never meets the assembler, whose faults would otherwise wait for a GPU.
+    for architecture in ("sm_75", "sm_90"):
+        if not compile_kernel(nvrtc, source, architecture, "CUBIN").startswith(b"\x7fELF"):
+            sys.exit(f"{source.name} did not assemble for {architecture}")
+
+    target = source.with_suffix(".ptx")
+    shown = target.relative_to(ROOT)
+    if not only_compare:
+        target.write_bytes(ptx)
+        print(f"wrote {shown}")
+    elif target.exists() and target.read_bytes() == ptx:
+        print(f"{shown} is up to date")
+    else:
+        sys.exit(f"{shown} does not match {source.name}; run tools/build_ptx.py")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="compare instead of writing")
     arguments = parser.parse_args()
-
     nvrtc = load_nvrtc()
-    ptx = compile_kernel(nvrtc, "compute_75", "PTX").rstrip(b"\0\n") + b"\n"
-    if found := INEXACT_INSTRUCTION.search(ptx):
-        sys.exit(f"the PTX has {found[0].decode()}, which may round differently from the host")
-    # PTX alone never meets the assembler, whose faults would otherwise wait for a GPU.
-    if not compile_kernel(nvrtc, "sm_90", "CUBIN").startswith(b"\x7fELF"):
-        sys.exit(f"{SOURCE.name} did not assemble for sm_90")
-
-    shown = TARGET.relative_to(ROOT)
-    if not arguments.check:
-        TARGET.write_bytes(ptx)
-        print(f"wrote {shown}")
-    elif TARGET.exists() and TARGET.read_bytes() == ptx:
-        print(f"{shown} is up to date")
-    else:
-        sys.exit(f"{shown} does not match {SOURCE.name}; run tools/build_ptx.py")
+    for source in SOURCES:
+        build(nvrtc, source, arguments.check)
 
 
 if __name__ == "__main__":

@@ -166,8 +166,8 @@ fn closing_destroys_events_then_memory_then_streams() {
 #[test]
 fn any_failing_call_is_an_error_and_leaks_nothing() {
     let at_open = "cuInit:1 cuDevicePrimaryCtxRetain:1 cuModuleLoadData:1 cuModuleGetFunction:1 cuStreamCreate:2 \
-                   cuMemGetInfo_v2:1 cuMemHostRegister_v2:3 cuMemAlloc_v2:5 cuMemsetD8Async:2 cuStreamSynchronize:1 \
-                   cuMemcpyHtoDAsync_v2:1 cuEventCreate:4";
+                   cuMemGetInfo_v2:1 cuMemAlloc_v2:5 cuMemsetD8Async:2 cuStreamSynchronize:1 \
+                   cuMemcpyHtoDAsync_v2:1";
     let in_use = "cuMemcpyHtoDAsync_v2:3 cuMemcpyHtoDAsync_v2:6 cuLaunchKernel:2 cuEventRecord:1 cuEventRecord:3 cuEventQuery:1";
     let mut faults = at_open.split_whitespace().chain(in_use.split_whitespace());
     if faults.all(|fault| rerun_with_fake(&[("FAKE_CUDA_FAIL", fault)])) {

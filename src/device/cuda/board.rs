@@ -8,8 +8,8 @@
 
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::driver::call;
 use super::kernel::{Expansion, TableCodec};
@@ -21,12 +21,15 @@ use crate::memory::{Buffer, Pages};
 
 const RAISED: u32 = 1;
 const WAIT_AND: u32 = 2;
+/// In place of a count of lines: no submit came before this replay.
+const NO_STEP: u32 = u32::MAX;
 
-// Places, in u32s. `LINES` and `OVERFLOWED` are the kernel's `Tally`.
+// Places, in u32s. `LINES` and the two after it are the kernel's `Tally`.
 const STEP: usize = 0;
 const WAITING: usize = 1;
 const LINES: usize = 16;
 const OVERFLOWED: usize = 17;
+const UNANNOUNCED: usize = 18;
 const TOKENS: usize = 32;
 
 /// What the stream has reached.
@@ -40,10 +43,17 @@ pub(crate) enum Sighting {
     UnannouncedReplay,
 }
 
+/// How a replay did not fit its step, as the kernel saw it.
+pub(crate) enum Mismatch {
+    TooFewLines,
+    NoStep,
+}
+
 pub(crate) struct Board {
     memory: Buffer,
-    /// Whether the stream can wait for the flag. If not, rows are in place before the launch.
-    pub can_wait: bool,
+    /// Only where the stream cannot wait, so that rows are in place before the launch: [`NO_STEP`] on the
+    /// device, which each replay copies over the count of lines that it has used.
+    no_step: Option<Buffer>,
     gpu: Arc<Gpu>,
 }
 
@@ -77,10 +87,19 @@ impl Board {
         let pages = Pages::new((TOKENS + tokens) * size_of::<u32>())?;
         let pin = gpu.pin(&pages)?;
         let mut board =
-            Self { memory: Buffer::from_pages(pages, Some(pin)), can_wait: false, gpu: gpu.clone() };
-        board.can_wait = may_wait && board.probe().is_ok();
-        board.cell(STEP).store(0, Relaxed);
+            Self { memory: Buffer::from_pages(pages, Some(pin)), no_step: None, gpu: gpu.clone() };
+        // An uploader that blocks may share its thread with the reader, which the waiting stream needs.
+        if !may_wait || gpu.uploads_block.load(Relaxed) || board.probe().is_err() {
+            board.no_step = Some(gpu.allocate_filled(size_of::<u32>(), NO_STEP as u8)?);
+        }
+        board.word().store(0, Relaxed);
+        board.cell(LINES).store(NO_STEP, Relaxed);
         Ok(board)
+    }
+
+    /// Whether the stream waits for the flag.
+    pub fn can_wait(&self) -> bool {
+        self.no_step.is_none()
     }
 
     /// Some devices and drivers refuse operations on memory from a stream.
@@ -93,12 +112,21 @@ impl Board {
         })
     }
 
+    fn host_address(&self, place: usize) -> usize {
+        self.memory.address() + place * size_of::<u32>()
+    }
+
+    /// `STEP` and `WAITING` together. The halves belong to different replays if the stream moves on between
+    /// two loads.
+    fn word(&self) -> &AtomicU64 {
+        // SAFETY: the word is aligned and in bounds, and the CPU reaches it only through this.
+        unsafe { AtomicU64::from_ptr(with_exposed_provenance_mut(self.host_address(STEP))) }
+    }
+
     fn cell(&self, place: usize) -> &AtomicU32 {
-        assert!(place < self.memory.len() / size_of::<u32>(), "the cell is on the board");
+        assert!((LINES..self.memory.len() / size_of::<u32>()).contains(&place), "the cell is on the board");
         // SAFETY: the cell is aligned and in bounds, and the CPU reaches this memory only through atomics.
-        unsafe {
-            AtomicU32::from_ptr(with_exposed_provenance_mut(self.memory.address() + place * size_of::<u32>()))
-        }
+        unsafe { AtomicU32::from_ptr(with_exposed_provenance_mut(self.host_address(place))) }
     }
 
     fn mapped(&self, place: usize) -> u64 {
@@ -123,10 +151,11 @@ impl Board {
             Expansion { rows, index, tally: self.mapped(LINES) as usize, out, stride, lines, heads, dtype };
         // SAFETY: the context is current, and the caller keeps the memory.
         unsafe {
-            if !self.can_wait {
-                kernel.codec.launch(&self.gpu, &work, stream)?;
-                // A replay that no submit came before then gets zeros, and not these rows again.
-                return call!(driver, cuMemsetD8Async(self.mapped(LINES), 0, size_of::<u32>(), stream));
+            if let Some(no_step) = &self.no_step {
+                let (lines, len) = (with_exposed_provenance_mut(self.host_address(LINES)), no_step.len());
+                let launched = kernel.codec.launch(&self.gpu, &work, stream);
+                return launched
+                    .and(call!(driver, cuMemcpyDtoHAsync_v2(lines, no_step.address() as u64, len, stream)));
             }
             call!(driver, cuStreamWriteValue32_v2(stream, self.mapped(WAITING), 1, 0))?;
             call!(driver, cuStreamWaitValue64_v2(stream, self.mapped(STEP), RAISED.into(), WAIT_AND))?;
@@ -137,10 +166,11 @@ impl Board {
 
     /// Makes `step` show once `stream` has finished all that it holds now.
     pub fn announce(&self, step: u32, stream: CudaStream) -> Result<()> {
-        if !self.can_wait {
-            return self.gpu.synchronize(stream).map(|()| self.cell(STEP).store(step << 1, Relaxed));
-        }
+        self.gpu.refuse_capture(stream, "a gate's submit")?;
         let (_current, word) = (self.gpu.enter()?, u64::from(step << 1));
+        if !self.can_wait() {
+            return self.gpu.synchronize(stream).map(|()| self.word().store(word, Release));
+        }
         // SAFETY: the context is current, and the gate waits for the device before it frees the board.
         unsafe {
             call!(self.gpu.driver, cuStreamWriteValue64_v2(stream.handle(), self.mapped(STEP), word, 0))
@@ -148,10 +178,7 @@ impl Board {
     }
 
     pub fn look(&self) -> Sighting {
-        // One load, because the halves belong to different replays if the stream moves on between two.
-        // SAFETY: the word is aligned and in bounds.
-        let word = unsafe { with_exposed_provenance_mut::<u64>(self.memory.address()).read_volatile() };
-        std::sync::atomic::fence(Acquire);
+        let word = self.word().load(Acquire);
         match (word as u32, word >> 32) {
             (0, 0) => Sighting::Nothing,
             (0, _) => Sighting::UnannouncedReplay,
@@ -163,17 +190,19 @@ impl Board {
     /// Lets the replay of `step`, or of no step if that is 0, decode `lines` lines and zero the rest.
     pub fn raise(&self, step: u32, lines: usize) {
         self.cell(LINES).store(lines as u32, Relaxed);
-        // It fails if the step's launch was left out, and the stream has gone on to the next submit.
-        let _ = self.cell(STEP).compare_exchange(step << 1, step << 1 | RAISED, AcqRel, Relaxed);
+        // Nothing is raised if the step's launch was left out, and the stream has gone on to the next submit.
+        let raised = |word: u64| (word as u32 == step << 1).then_some(word | u64::from(RAISED));
+        let _ = self.word().fetch_update(AcqRel, Relaxed, raised);
     }
 
-    /// Whether a replay has had fewer lines than its step, since this was last asked.
-    pub fn take_overflow(&self) -> bool {
-        self.cell(OVERFLOWED).swap(0, Relaxed) != 0
+    /// What replays have found since this was last asked.
+    pub fn take_mismatches(&self) -> impl Iterator<Item = Mismatch> {
+        let cells = [(OVERFLOWED, Mismatch::TooFewLines), (UNANNOUNCED, Mismatch::NoStep)];
+        cells.into_iter().filter(|(place, _)| self.cell(*place).swap(0, Relaxed) != 0).map(|(_, found)| found)
     }
 
     pub fn token_address(&self) -> usize {
-        self.memory.address() + TOKENS * size_of::<u32>()
+        self.host_address(TOKENS)
     }
 
     pub fn tokens(&self) -> impl Iterator<Item = u32> {

@@ -65,6 +65,7 @@ driver_calls! {
     cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
     cuStreamCreate(*mut CUstream, c_uint);
     cuStreamSynchronize(CUstream);
+    cuStreamIsCapturing(CUstream, *mut c_uint);
     cuStreamWaitEvent(CUstream, CUevent, c_uint);
     cuStreamWaitValue64_v2(CUstream, CUdeviceptr, u64, c_uint);
     cuStreamWriteValue32_v2(CUstream, CUdeviceptr, u32, c_uint);

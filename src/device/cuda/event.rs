@@ -9,9 +9,11 @@ use cudarc::driver::sys::{CUevent, CUstream};
 use super::Gpu;
 use super::driver::{NOT_READY, call};
 use crate::device::Fence;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 
 const EVENT_DISABLE_TIMING: u32 = 2;
+/// What the default stream answers while a stream that takes turns with it is being captured.
+const CAPTURE_IMPLICIT: u32 = 906;
 
 /// One of the host's CUDA streams.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -78,6 +80,20 @@ impl Gpu {
         unsafe { (self.driver.cuEventDestroy_v2)(handle) };
     }
 
+    /// A graph would repeat what is meant to happen once, long after its memory and events are gone.
+    pub(super) fn refuse_capture(&self, stream: CudaStream, what: &str) -> Result<()> {
+        let (_current, mut capture) = (self.enter()?, 0);
+        // SAFETY: the host vouches for the stream, and the output is a local. Any other fault is for the
+        // next call to report.
+        let status = unsafe { (self.driver.cuStreamIsCapturing)(stream.handle(), &mut capture) };
+        ensure!(
+            capture == 0 && status != CAPTURE_IMPLICIT,
+            Request,
+            "{what} cannot be captured into a graph; call it outside the capture"
+        );
+        Ok(())
+    }
+
     /// An event at the end of what the stream holds now. Where none can be had, this waits for the stream.
     fn mark(self: &Arc<Self>, stream: CudaStream) -> Result<Option<Event>> {
         let marked = self.event().and_then(|event| event.record(stream.handle()).map(|()| event));
@@ -86,6 +102,7 @@ impl Gpu {
 
     /// `None` if the stream has passed this point already.
     pub fn fence(self: &Arc<Self>, stream: CudaStream) -> Result<Option<Box<dyn Fence>>> {
+        self.refuse_capture(stream, "a lease's release")?;
         Ok(self.mark(stream)?.map(|event| Box::new(event) as Box<dyn Fence>))
     }
 
@@ -95,6 +112,7 @@ impl Gpu {
         stream: CudaStream,
         completes_early: bool,
     ) -> Result<Option<StreamOrder>> {
+        self.refuse_capture(stream, "a request on a stream")?;
         Ok(self.mark(stream)?.map(|event| StreamOrder { stream, event, completes_early }))
     }
 }
@@ -159,6 +177,7 @@ pub(crate) struct StreamOrder {
 impl StreamOrder {
     /// Makes the host's stream wait for the writes. After an error they have finished.
     pub fn hand_over(&self) -> Result<()> {
-        self.event.hold(self.stream.handle()).inspect_err(|_| self.event.synchronize())
+        let allowed = self.event.gpu.refuse_capture(self.stream, "the completion of a request on a stream");
+        allowed.and_then(|()| self.event.hold(self.stream.handle())).inspect_err(|_| self.event.synchronize())
     }
 }

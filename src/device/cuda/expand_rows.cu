@@ -3,7 +3,8 @@
 // It stays within plain C, because the tests' fake driver compiles it for the CPU.
 
 // A graph gate's count of lines, which is known only when the graph runs. See board.rs.
-typedef struct { unsigned int lines, overflowed; } Tally;
+typedef struct { unsigned int lines, overflowed, unannounced; } Tally;
+#define NO_STEP 0xFFFFFFFFu
 
 // Mirrors `ExpandArguments` in kernel.rs.
 typedef struct {
@@ -177,16 +178,23 @@ static __device__ void store(unsigned int codec, unsigned int bits, unsigned cha
     }
 }
 
+// The staged row that this block decodes.
+static __device__ unsigned int source_of_block(const ExpandArguments *a) {
+    unsigned int source = a->index[blockIdx.x];
+    if (!a->tally) return source;
+    unsigned int lines = a->tally->lines;
+    if (blockIdx.x + threadIdx.x == 0) {
+        if (lines == NO_STEP) a->tally->unannounced = 1;
+        else if (lines > gridDim.x / a->heads) a->tally->overflowed = 1;
+    }
+    return lines == NO_STEP || blockIdx.x / a->heads >= lines ? BLANK_ROW : source;
+}
+
 #ifdef __cplusplus
 extern "C"
 #endif
 __global__ void expand_rows(ExpandArguments a) {
-    unsigned int source = a.index[blockIdx.x];
-    if (a.tally) {
-        unsigned int lines = a.tally->lines;
-        if (blockIdx.x / a.heads >= lines) source = BLANK_ROW;
-        if (blockIdx.x + threadIdx.x == 0 && lines > gridDim.x / a.heads) a.tally->overflowed = 1;
-    }
+    unsigned int source = source_of_block(&a);
     const unsigned char *row = a.staged + (unsigned long long)source * a.row_bytes;
     unsigned char *out = a.out + (blockIdx.x / a.heads) * a.stride +
                          (unsigned long long)(blockIdx.x % a.heads) * a.width * a.value_bytes;

@@ -13,7 +13,9 @@ use crate::codec::Dtype;
 use crate::error::Result;
 use crate::memory::Buffer;
 
-const THREADS_PER_ROW: u32 = 64;
+const WARP: u32 = 32;
+/// Up to this, each value has a thread, so that a row in host memory costs one trip over the bus.
+const MOST_THREADS_PER_ROW: u32 = 256;
 
 /// Mirrors the struct in expand_rows.cu.
 #[repr(C)]
@@ -84,9 +86,9 @@ impl TableCodec {
             value_bytes: work.dtype.value_bytes() as u32,
             scale: self.scale,
         };
+        let threads = arguments.width.next_multiple_of(WARP).min(MOST_THREADS_PER_ROW);
         let mut parameters = [(&raw mut arguments).cast::<c_void>()];
-        let (blocks, threads, parameters) =
-            ((work.lines * work.heads) as u32, THREADS_PER_ROW, parameters.as_mut_ptr());
+        let (blocks, parameters) = ((work.lines * work.heads) as u32, parameters.as_mut_ptr());
         // SAFETY: the caller keeps the memory, and the driver copies the arguments during the launch.
         unsafe {
             call!(

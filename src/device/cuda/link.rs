@@ -1,6 +1,7 @@
 //! Asynchronous copies and decoding on a CUDA device, each fenced by an event.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::sys::CUstream;
 
@@ -32,6 +33,7 @@ impl<T: Cargo> CudaLink<T> {
             warn(format!("{cause}; uploading synchronously instead"));
             Vec::new()
         });
+        gpu.uploads_block.store(idle.is_empty(), Relaxed);
         Ok(Self {
             idle,
             flying: Vec::with_capacity(capacity),

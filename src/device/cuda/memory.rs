@@ -15,14 +15,18 @@ const REGISTER_DEVICE_MAP: u32 = 2;
 impl Gpu {
     /// Zeroed, like host pages.
     pub fn allocate(self: &Arc<Self>, len: usize) -> Result<Buffer> {
+        self.allocate_filled(len, 0)
+    }
+
+    pub(super) fn allocate_filled(self: &Arc<Self>, len: usize, byte: u8) -> Result<Buffer> {
         let (_current, mut address) = (self.enter()?, 0);
         // SAFETY: the context is current, and the output is a local.
         unsafe { call!(self.driver, cuMemAlloc_v2(&mut address, len.max(1))) }
             .map_err(|cause| error!(Device, "cannot allocate {len} bytes of device memory: {cause}"))?;
         let memory = GpuMemory { gpu: self.clone(), address, len };
-        // SAFETY: clears the allocation just made.
+        // SAFETY: fills the allocation just made.
         self.blocking(|stream| unsafe {
-            call!(self.driver, cuMemsetD8Async(address, 0, len.max(1), stream))
+            call!(self.driver, cuMemsetD8Async(address, byte, len.max(1), stream))
         })?;
         Ok(Buffer::from_device(Box::new(memory)))
     }
@@ -43,6 +47,7 @@ impl Gpu {
     /// them when this returns, as they are not pinned.
     pub fn write_on(&self, stream: CudaStream, from: Vec<u8>, to: &mut Buffer) -> Result<()> {
         let _current = self.enter()?;
+        self.refuse_capture(stream, "an acquire on a stream")?;
         if from.is_empty() {
             return Ok(());
         }

@@ -10,10 +10,11 @@ mod memory;
 use std::ffi::{CStr, CString};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUfunction, CUmodule, CUstream};
 
-pub(crate) use board::{Board, GateKernel, Sighting};
+pub(crate) use board::{Board, GateKernel, Mismatch, Sighting};
 use driver::{Driver, call};
 pub use event::CudaStream;
 use event::EventPool;
@@ -48,6 +49,8 @@ pub(crate) struct Gpu {
     kernel: CUfunction,
     streams: [CUstream; 3],
     events: EventPool,
+    /// The engine's uploader waits for each transfer, so a stream that waits could hold up its thread.
+    uploads_block: AtomicBool,
 }
 
 // SAFETY: the driver's handles may be used from any thread that has made their context current.
@@ -116,6 +119,7 @@ impl Gpu {
             kernel: null_mut(),
             streams: [null_mut(); 3],
             events: EventPool::new(),
+            uploads_block: false.into(),
         };
         let ptx =
             CString::new(PTX).map_err(|cause| error!(Device, "the built-in PTX is damaged: {cause}"))?;

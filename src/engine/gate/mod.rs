@@ -15,7 +15,7 @@ use super::Engine;
 use crate::actor::{Urgency, Workspace};
 use crate::codec::Dtype;
 use crate::device::CudaStream;
-use crate::device::cuda::{Board, GateKernel};
+use crate::device::cuda::{Board, GateKernel, Mismatch};
 use crate::error::{Result, ensure, error};
 use crate::hash::{Context, Sequence};
 use crate::memory::{Buffer, Pages};
@@ -238,9 +238,13 @@ impl Gate {
     /// The first reason, since this was last called, why a replay got zeros or only part of its step.
     /// It knows of every replay that has passed the gate.
     pub fn check(&self) -> Result<()> {
-        if self.shared.board.take_overflow() {
-            self.shared
-                .fail(error!(Request, "a step had more tokens than the graph that was launched for it"));
+        for mismatch in self.shared.board.take_mismatches() {
+            self.shared.fail(match mismatch {
+                Mismatch::TooFewLines => {
+                    error!(Request, "a step had more tokens than the graph that was launched for it")
+                }
+                Mismatch::NoStep => server::no_submit(),
+            });
         }
         self.shared.first_error.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
     }
@@ -252,7 +256,7 @@ impl Gate {
 
     /// Whether the stream waits for the rows. If not, each submit does.
     pub fn waits_on_gpu(&self) -> bool {
-        self.shared.board.can_wait
+        self.shared.board.can_wait()
     }
 }
 

@@ -51,6 +51,10 @@ impl Shared {
     }
 }
 
+pub(super) fn no_submit() -> Error {
+    error!(Request, "a graph reached its gate with no submit before its launch")
+}
+
 pub(super) struct Step {
     pub number: u32,
     pub sequences: Result<Vec<Context>>,
@@ -128,8 +132,7 @@ impl Server {
         match self.shared.board.look() {
             Sighting::Step(step) => return Some(step),
             Sighting::UnannouncedReplay => {
-                self.shared
-                    .fail(error!(Request, "a graph reached its gate with no submit before its launch"));
+                self.shared.fail(no_submit());
                 self.shared.board.raise(0, 0);
             }
             Sighting::Nothing => {}

@@ -1,0 +1,140 @@
+// Device memory, pinned host memory, and copies.
+
+#define DEVICE_BYTES (4ull << 30)
+// The real driver takes a pageable source of up to this size along at once, and waits for the stream otherwise.
+#define INLINE_BYTES 65536
+
+static void add_range(Context *context, char *start, size_t len, int on_device) {
+    Range *range = malloc(sizeof *range);
+    *range = (Range){start, len, on_device, 0, context, ranges};
+    ranges = range;
+    count_objects(context, 1);
+}
+
+// Freeing device memory waits for the context. Pinned memory must be out of use already.
+static void remove_range(Context *context, char *start, int on_device) {
+    Range *range = find_range(start, 1, on_device), **link = &ranges;
+    require(range && range->start == start, "memory is released twice, or was never had");
+    require(range->context == context, "memory is released in another context");
+    if (on_device) await_context(context);
+    require(range->uses == 0, "memory is released while a stream uses it");
+    while (is_any_held(context)) pthread_cond_wait(&progressed, &lock);
+    while (*link != range) link = &(*link)->next;
+    *link = range->next;
+    free(range);
+    count_objects(context, -1);
+    log_destroyed(on_device ? "memory" : "pin");
+}
+
+static size_t free_bytes(void) {
+    size_t left = DEVICE_BYTES;
+    for (Range *range = ranges; range; range = range->next) left -= range->on_device ? range->len : 0;
+    return left;
+}
+
+int cuMemGetInfo_v2(size_t *left, size_t *total) { IN_CONTEXT; *left = free_bytes(), *total = DEVICE_BYTES; return SUCCESS; }
+
+int cuMemAlloc_v2(uint64_t *address, size_t len) {
+    IN_CONTEXT;
+    SPARE_CAPTURES;
+    require(len > 0, "an allocation is empty");
+    void *start;
+    if (len > free_bytes() || posix_memalign(&start, 256, len)) return OUT_OF_MEMORY;
+    // Dirty, but not all of it: that would count against the tests' resident memory.
+    memset(start, 0xA5, len < 4096 ? len : 4096);
+    add_range(CURRENT, start, len, 1);
+    *address = (uint64_t)start ^ DEVICE_TAG;
+    return SUCCESS;
+}
+
+int cuMemFree_v2(uint64_t address) {
+    LOCKED;
+    SPARE_CAPTURES;
+    remove_range(CURRENT, (char *)(address ^ DEVICE_TAG), 1);
+    free((char *)(address ^ DEVICE_TAG));
+    return OUTCOME;
+}
+
+int cuMemHostRegister_v2(char *start, size_t len, unsigned flags) {
+    IN_CONTEXT;
+    SPARE_CAPTURES;
+    if (!len || flags > 15) return INVALID_VALUE;
+    if (refuses("pinning")) return OUT_OF_MEMORY;
+    for (Range *range = ranges; range; range = range->next)
+        require(start >= range->start + range->len || start + len <= range->start, "memory is registered twice");
+    add_range(CURRENT, start, len, 0);
+    return SUCCESS;
+}
+
+int cuMemHostUnregister(char *start) { LOCKED; SPARE_CAPTURES; remove_range(CURRENT, start, 0); return OUTCOME; }
+
+int cuMemHostAlloc(void **start, size_t len, unsigned flags) {
+    (void)flags;
+    IN_CONTEXT;
+    SPARE_CAPTURES;
+    if (refuses("pinning") || posix_memalign(start, 4096, len)) return OUT_OF_MEMORY;
+    add_range(CURRENT, *start, len, 0);
+    return SUCCESS;
+}
+
+int cuMemFreeHost(char *start) {
+    LOCKED;
+    SPARE_CAPTURES;
+    await_context(CURRENT);
+    remove_range(CURRENT, start, 0);
+    free(start);
+    return OUTCOME;
+}
+
+// It differs from the host's address, as it may on a real device.
+int cuMemHostGetDevicePointer_v2(uint64_t *address, char *start, unsigned flags) {
+    IN_CONTEXT;
+    require(!flags && find_range(start, 1, 0), "the memory is not pinned");
+    *address = (uint64_t)start ^ MAPPED_TAG;
+    return SUCCESS;
+}
+
+int cuMemsetD8Async(uint64_t to, unsigned char byte, size_t len, Stream *stream) {
+    IN_CONTEXT;
+    require(to & DEVICE_TAG, "only device memory is certain to take a memset");
+    return enqueue(RESOLVE(stream), (Op){.kind = FILL, .to = to, .len = len, .word = byte});
+}
+
+int cuMemcpyHtoDAsync_v2(uint64_t to, const void *from, size_t len, Stream *stream) {
+    IN_CONTEXT;
+    require(to & DEVICE_TAG, "the destination is not device memory");
+    stream = RESOLVE(stream);
+    Op op = {.kind = COPY, .to = to, .from = (uint64_t)from, .len = len};
+    if (is_pageable(from, len)) {
+        require(!stream->capture, "a graph captures the address of pageable memory");
+        if (len > INLINE_BYTES) drain(stream);
+        op.from = (uint64_t)(op.snapshot = memcpy(malloc(len + 1), from, len));
+    }
+    return enqueue(stream, op);
+}
+
+int cuMemcpyDtoHAsync_v2(void *to, uint64_t from, size_t len, Stream *stream) {
+    IN_CONTEXT;
+    require(from & DEVICE_TAG, "the source is not device memory");
+    stream = RESOLVE(stream);
+    enqueue(stream, (Op){.kind = COPY, .to = (uint64_t)to, .from = from, .len = len});
+    if (is_pageable(to, len)) drain(stream);
+    return SUCCESS;
+}
+
+int cuMemcpyDtoDAsync_v2(uint64_t to, uint64_t from, size_t len, Stream *stream) {
+    IN_CONTEXT;
+    require(to & from & DEVICE_TAG, "one end is not device memory");
+    return enqueue(RESOLVE(stream), (Op){.kind = COPY, .to = to, .from = from, .len = len});
+}
+
+static int finish_default_stream(int status) {
+    LOCKED;
+    SPARE_CAPTURES;
+    drain(RESOLVE(NULL));
+    return status;
+}
+
+int cuMemsetD8_v2(uint64_t to, unsigned char byte, size_t len) { return cuMemsetD8Async(to, byte, len, NULL); }
+int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t len) { return finish_default_stream(cuMemcpyHtoDAsync_v2(to, from, len, NULL)); }
+int cuMemcpyDtoH_v2(void *to, uint64_t from, size_t len) { return finish_default_stream(cuMemcpyDtoHAsync_v2(to, from, len, NULL)); }
