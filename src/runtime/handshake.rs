@@ -15,7 +15,7 @@ impl SleepFlag {
     /// Call it after sending.
     pub fn needs_waking(&self) -> bool {
         fence(SeqCst);
-        self.0.load(Relaxed) && self.0.swap(false, Relaxed)
+        self.0.load(Relaxed) && self.0.compare_exchange(true, false, Relaxed, Relaxed).is_ok()
     }
 
     /// Calls `sleep` unless `has_work`. A wake-up that comes before it must not be lost.

@@ -1,5 +1,6 @@
 //! How our own threads behave in someone else's process.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, Signal};
@@ -17,17 +18,29 @@ pub(crate) fn prepare_thread() {
 }
 
 /// Looks without sleeping, at least once, for up to `limit`.
+///
+/// On a core that others want, a thread that yields waits out their time slices, where one that sleeps
+/// is woken at once. So after a long yield the thread does not spin for a while.
 pub(crate) fn spin_until<T>(limit: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
-    if let Some(found) = look() {
-        return Some(found);
+    const LONG_YIELD: Duration = Duration::from_micros(500);
+    const PAUSE_PER_YIELD: u32 = 50;
+    const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+    thread_local!(static PAUSED_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) });
+
+    let mut found = look();
+    if found.is_some() || limit.is_zero() {
+        return found;
     }
     let started = Instant::now();
-    while started.elapsed() < limit {
+    let mut now = started;
+    while found.is_none() && now - started < limit && PAUSED_UNTIL.get().is_none_or(|end| now >= end) {
         // What is awaited may need this very core.
         std::thread::yield_now();
-        if let Some(found) = look() {
-            return Some(found);
+        let before = std::mem::replace(&mut now, Instant::now());
+        if now - before > LONG_YIELD {
+            PAUSED_UNTIL.set(Some(now + LONGEST_PAUSE.min((now - before) * PAUSE_PER_YIELD)));
         }
+        found = look();
     }
-    None
+    found
 }

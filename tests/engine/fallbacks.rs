@@ -112,6 +112,9 @@ fn without_direct_io_only_deepseek_is_refused() {
 fn the_probe_finds_a_coarser_alignment() {
     let model = Model::qwen(false);
     if engine_report(&gather(&model, &[], ""))["direct_io"] == true {
+        // As on a drive with 4 KiB sectors, through the ring.
+        let small_reads: Vec<Denial> = (9..12).map(probe_of).collect();
+        assert_eq!(engine_report(&gather(&model, &small_reads, ""))["alignment"], 4096);
         let small_reads: Vec<Denial> = (9..14).map(probe_of).collect();
         assert_eq!(engine_report(&gather(&model, &small_reads, "io.reader = \"pread\""))["alignment"], 16384);
     }

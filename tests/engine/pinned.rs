@@ -4,7 +4,7 @@ use understage::{
 };
 
 use crate::rows::{check_random_gather, spoil_last_row};
-use crate::support::{Model, deployments, rerun_in_child};
+use crate::support::{Model, deployments, rerun_in_child, status_mib};
 
 /// Locked wherever this process may lock that much.
 pub fn pinned(mut config: Config) -> Config {
@@ -16,13 +16,6 @@ pub fn pinned(mut config: Config) -> Config {
     };
     config.backend = Backend::Pinned;
     config
-}
-
-/// A figure of /proc/self/status, in MiB.
-fn status(name: &str) -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
-    line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
 }
 
 fn large_model() -> Model {
@@ -63,17 +56,17 @@ fn a_fill_that_stops_halfway_leaves_nothing_behind() {
         return;
     }
     let (model, config, token) = (large_model(), pinned(Config::default()), CancelToken::new());
-    let footprint = || ["VmRSS:", "VmSize:", "VmLck:"].map(status);
+    let footprint = || ["VmRSS:", "VmSize:", "VmLck:"].map(status_mib);
     // The C library keeps the stacks of the first fill's threads.
     let engine = model.engine(&config);
-    assert_eq!(status("VmLck:") >= 95, config.memory.lock);
+    assert_eq!(status_mib("VmLck:") >= 95, config.memory.lock);
     drop(engine);
 
     let fail_halfway = |fault: &dyn Fn()| -> Error {
         let (before, mut peak) = (footprint(), 0);
         let mut report = |done: u64, total: u64| {
             if done >= total / 2 && peak == 0 {
-                peak = status("VmRSS:");
+                peak = status_mib("VmRSS:");
                 fault();
             }
         };

@@ -50,6 +50,24 @@ fn every_stage_has_a_span() {
 }
 
 #[test]
+fn the_profile_counts_what_each_actor_served() {
+    let model = Model::deepseek();
+    let engine = model.engine(&config(Pipeline::staged(), 3));
+    engine.gather(&Gather::new(&[Sequence::new(&[], &[7])], Dtype::Raw), &mut [0; 48 * 264]).unwrap();
+    engine.acquire(&Acquire::new(0, &[1, 2, 3])).unwrap();
+    let stages = engine.profile();
+    assert_eq!(
+        stages.iter().map(|stage| (stage.actor, stage.service.count())).collect::<Vec<_>>(),
+        [("hasher", 2), ("deduper", 4), ("lease-keeper", 1), ("reader", 5), ("decoder", 2), ("uploader", 3)]
+    );
+    assert!(
+        stages
+            .iter()
+            .all(|stage| stage.wait.count() == stage.service.count() && !stage.service.mean().is_zero())
+    );
+}
+
+#[test]
 fn a_panic_in_any_actor_ends_every_ticket() {
     static PLANTED: Mutex<&str> = Mutex::new("");
     if rerun_in_child(|child| child) {

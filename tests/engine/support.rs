@@ -30,7 +30,10 @@ pub struct Model {
 
 impl Model {
     pub fn new(blueprint: &Blueprint) -> Self {
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        Self::within(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(), blueprint)
+    }
+
+    pub fn within(folder: TempDir, blueprint: &Blueprint) -> Self {
         let path = folder.path().join("model");
         blueprint.write(&path, false, &mut |_| true).unwrap();
         let checkpoint = Checkpoint::open(&path).unwrap();
@@ -101,7 +104,15 @@ pub fn rerun_in_child(prepare: impl FnOnce(&mut Command) -> &mut Command) -> boo
     let output = prepare(&mut child).output().unwrap();
     let ran = String::from_utf8_lossy(&output.stdout).contains("1 passed");
     assert!(output.status.success() && ran, "{child:?}: {}", stderr(&output));
+    eprint!("{}", stderr(&output));
     true
+}
+
+/// A figure of /proc/self/status.
+pub fn status_mib(name: &str) -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+    line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
 }
 
 pub fn stderr(output: &Output) -> String {

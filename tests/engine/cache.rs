@@ -1,0 +1,130 @@
+//! The row cache, hints for it, and keeping the drive awake.
+
+use std::time::{Duration, Instant};
+
+use understage::{CancelToken, Config, Dtype, Engine, ErrorKind, Gather, Pipeline, Rows, Sequence};
+
+use crate::queue::submit;
+use crate::support::{Model, WAIT, deployments, distinct_tokens};
+
+/// The reads that a gather of `text` costs. Its rows are checked against the oracle.
+fn reads(model: &Model, engine: &Engine, text: &[u32]) -> u64 {
+    let (before, sequence) = (engine.stats().reads, [Sequence::new(&[], text)]);
+    let expected = model.oracle.gather(&sequence[0], Dtype::Raw).unwrap();
+    let mut rows = vec![0; expected.len()];
+    engine.gather(&Gather::new(&sequence, Dtype::Raw), &mut rows).unwrap();
+    assert!(rows == expected);
+    engine.stats().reads - before
+}
+
+/// With no merging, every row is a read unless it shares its sectors with another.
+fn unmerged(mut config: Config) -> Config {
+    config.io.max_row_read = 512;
+    config
+}
+
+fn wait_until(engine: &Engine, holds: impl Fn() -> bool) {
+    let deadline = Instant::now() + WAIT;
+    while !holds() {
+        assert!(engine.wait(Duration::from_millis(1)).is_none() && Instant::now() < deadline);
+    }
+}
+
+#[test]
+fn an_ngram_is_read_once_across_requests_and_sequences() {
+    for model in [Model::qwen(false), Model::deepseek()] {
+        for config in deployments(1) {
+            let (engine, text) = (model.engine(&config), distinct_tokens(200));
+            assert!(reads(&model, &engine, &text) > 200);
+            assert_eq!(reads(&model, &engine, &text[..150]), 0);
+            // Only the n-grams that reach back to the start are new.
+            assert!((1..=6 * 8 * 2).contains(&reads(&model, &engine, &text[100..])));
+            assert!(engine.stats().rows_from_cache >= 240 * 16);
+        }
+    }
+}
+
+#[test]
+fn requests_join_the_reads_in_flight() {
+    let (model, text) = (Model::qwen(false), distinct_tokens(40));
+    let sequence = [Sequence::new(&[], &text)];
+    for config in deployments(1) {
+        let (alone, engine) = (reads(&model, &model.engine(&config), &text), model.engine(&config));
+        for ticket in [0; 3].map(|_| submit(&engine, &Gather::new(&sequence, Dtype::Raw))) {
+            let rows = engine.wait_for(ticket, WAIT).unwrap().buffer.unwrap().into_vec().unwrap();
+            assert!(rows == model.oracle.gather(&sequence[0], Dtype::Raw).unwrap());
+        }
+        assert_eq!(engine.stats().reads, alone);
+    }
+}
+
+#[test]
+fn a_request_survives_the_cancellation_of_the_one_that_it_joined() {
+    let (model, text) = (Model::qwen(false), distinct_tokens(48));
+    let sequence = [Sequence::new(&[], &text)];
+    for config in deployments(1) {
+        let (engine, token) = (model.engine(&config), CancelToken::new());
+        submit(&engine, &Gather::new(&sequence, Dtype::Raw).cancel_on(&token));
+        let joiner = submit(&engine, &Gather::new(&sequence, Dtype::Raw));
+        token.cancel();
+        let rows = engine.wait_for(joiner, WAIT).unwrap().buffer.unwrap().into_vec().unwrap();
+        assert!(rows == model.oracle.gather(&sequence[0], Dtype::Raw).unwrap());
+    }
+}
+
+#[test]
+fn a_long_prefill_of_new_text_flushes_nothing_in_use() {
+    let (model, mut config) = (Model::qwen(false), Config::default());
+    config.rows.cache_mib = Some(1);
+    let (engine, in_use) = (model.engine(&config), distinct_tokens(60));
+    assert!(reads(&model, &engine, &in_use) > 0);
+    reads(&model, &engine, &in_use);
+    reads(&model, &engine, &Vec::from_iter(1000..5000));
+    assert_eq!(reads(&model, &engine, &in_use), 0);
+}
+
+#[test]
+fn hinted_rows_are_read_once() {
+    let (model, text) = (Model::qwen(false), distinct_tokens(40));
+    for config in deployments(1).into_iter().map(unmerged) {
+        let (alone, engine) = (reads(&model, &model.engine(&config), &text), model.engine(&config));
+        engine.hint_gather(&Gather::new(&[Sequence::new(&[], &text)], Dtype::Raw)).unwrap();
+        wait_until(&engine, || engine.stats().reads > 0);
+        reads(&model, &engine, &text);
+        assert_eq!(engine.stats().reads, alone);
+
+        let rows = Rows::new(0, &[5, 5000], Dtype::Raw);
+        engine.hint_rows(&rows).unwrap();
+        wait_until(&engine, || engine.stats().reads == alone + 2);
+        engine.rows(&rows, &mut [0; 320]).unwrap();
+        assert_eq!(engine.stats().reads, alone + 2);
+    }
+}
+
+#[test]
+fn a_failed_read_is_not_cached() {
+    let model = Model::deepseek();
+    let (engine, whole) = (model.engine(&Config::default()), std::fs::read(&model.path).unwrap());
+    let (last, mut row) = ([model.checkpoint.tables()[1].rows() - 1], [0; 264]);
+    engine.rows(&Rows::new(1, &[0], Dtype::Raw), &mut row).unwrap();
+    model.truncate(whole.len() as u64 - 1);
+    assert_eq!(engine.rows(&Rows::new(1, &last, Dtype::Raw), &mut row).unwrap_err().kind(), ErrorKind::Io);
+    std::fs::write(&model.path, &whole).unwrap();
+    engine.rows(&Rows::new(1, &last, Dtype::Raw), &mut row).unwrap();
+    assert!(whole.ends_with(&row));
+}
+
+#[test]
+fn keep_alive_reads_start_with_the_first_real_one() {
+    let (model, mut config) = (Model::qwen(false), Config::default());
+    config.io.keep_alive_ms = 1;
+    let engine = model.engine(&config);
+    assert!(engine.wait(Duration::from_millis(20)).is_none());
+    assert_eq!(engine.stats().keep_alive_reads, 0);
+    let real = reads(&model, &engine, &[7]);
+    wait_until(&engine, || engine.stats().keep_alive_reads >= 3);
+    assert_eq!(engine.stats().reads, real);
+
+    config.pipeline = Pipeline::inline();
+    assert_eq!(Engine::open(&model.checkpoint, &config).unwrap_err().kind(), ErrorKind::Config);
+}

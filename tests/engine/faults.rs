@@ -1,0 +1,224 @@
+//! Hostile surroundings, with real threads and the real ring. Each test runs again in a child process.
+
+use std::os::unix::process::CommandExt;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
+use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid, fork};
+use understage::unstable::synth::{DeepSeek, Qwen};
+use understage::{Acquire, Backend, Config, Dtype, Engine, ErrorKind, ExpertConfig, Gather, Rows, Sequence};
+use understage::{RawBank, RawCheckpoint, RawPlane, RawTable};
+
+use crate::experts::check_random_acquires;
+use crate::queue::submit;
+use crate::rows::check_random_gather;
+use crate::support::{Model, WAIT, deployments, distinct_tokens, rerun_in_child};
+
+fn serve_everything(model: &Model) {
+    for (seed, config) in (0..).zip(deployments(24)) {
+        let engine = model.engine(&config);
+        check_random_gather(model, &engine, seed);
+        if !model.checkpoint.expert_banks().is_empty() {
+            check_random_acquires(model, &engine, seed);
+        }
+    }
+}
+
+/// Also gives up the capability that lets root lock memory without limit.
+fn rerun_under(resource: Resource, limit: u64) -> bool {
+    const CAP_IPC_LOCK: u64 = 14;
+    let restrict = move || {
+        // SAFETY: takes no pointer. It fails for a user, who does not have the capability.
+        unsafe { libc::prctl(libc::PR_CAPBSET_DROP, CAP_IPC_LOCK, 0u64, 0u64, 0u64) };
+        Ok(setrlimit(resource, limit, limit)?)
+    };
+    // SAFETY: the hook makes only system calls.
+    rerun_in_child(|child| unsafe { child.pre_exec(restrict) })
+}
+
+#[test]
+fn no_locked_memory() {
+    if rerun_under(Resource::RLIMIT_MEMLOCK, 0) {
+        return;
+    }
+    let (model, mut config) = (Model::deepseek(), Config::default());
+    serve_everything(&model);
+    config.backend = Backend::Pinned;
+    let refusal = Engine::open(&model.checkpoint, &model.adapt(&config)).unwrap_err().to_string();
+    assert!(
+        refusal.contains("RLIMIT_MEMLOCK is 0 bytes") && refusal.contains("memory.lock = false"),
+        "{refusal}"
+    );
+    config.memory.lock = false;
+    check_random_gather(&model, &model.engine(&config), 1);
+}
+
+#[test]
+fn more_files_than_descriptors() {
+    if rerun_under(Resource::RLIMIT_NOFILE, 64) {
+        return;
+    }
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let (mut table, mut plane) = (RawTable::new(0, 100), RawPlane::new("all", 5000));
+    for file in 0..131 {
+        let path = folder.path().join(file.to_string());
+        std::fs::write(&path, [file; 8000]).unwrap();
+        (table, plane) = (table.extent(&path, 5000, 30), plane.extent(&path, 0, 1));
+    }
+    let checkpoint = RawCheckpoint::new().table(table).bank(RawBank::new(0).plane(plane)).open().unwrap();
+    let (rows, experts): (Vec<u64>, Vec<u32>) = ((0..131 * 30).step_by(15).collect(), (0..131).collect());
+    for mut config in deployments(1) {
+        config.experts = Some(ExpertConfig::new(131, 4));
+        let (engine, mut out) = (Engine::open(&checkpoint, &config).unwrap(), vec![0; 131 * 200]);
+        engine.rows(&Rows::new(0, &rows, Dtype::Raw), &mut out).unwrap();
+        assert!(out.chunks(200).zip(0..).all(|(rows, file)| rows == [file; 200]));
+        let lease = engine.acquire(&Acquire::new(0, &experts)).unwrap();
+        let bytes = |&slot| lease.planes(slot).unwrap()[0].as_slice().unwrap();
+        assert!(lease.slots().iter().map(bytes).zip(0..).all(|(bytes, file)| bytes == [file; 5000]));
+        engine.verify().unwrap();
+    }
+}
+
+#[test]
+fn one_permitted_cpu() {
+    let mut only = CpuSet::new();
+    only.set(sched_getcpu().unwrap()).unwrap();
+    // SAFETY: the hook makes only a system call.
+    if !rerun_in_child(|child| unsafe {
+        child.pre_exec(move || Ok(sched_setaffinity(Pid::from_raw(0), &only)?))
+    }) {
+        serve_everything(&Model::deepseek());
+    }
+}
+
+#[test]
+fn a_file_system_in_memory() {
+    let Ok(folder) = tempfile::tempdir_in("/dev/shm") else { return };
+    let model = Model::within(
+        folder,
+        &Qwen { table_bytes: Some(4 << 20), bf16: false, seed: 1 }.blueprint().unwrap(),
+    );
+    check_random_gather(&model, &Engine::open(&model.checkpoint, &Config::default()).unwrap(), 1);
+
+    let model = Model::within(tempfile::tempdir_in("/dev/shm").unwrap(), &DeepSeek::small().blueprint());
+    match Engine::open(&model.checkpoint, &Config::default()) {
+        // Linux 6.6 and later take direct reads there.
+        Ok(engine) => assert!(engine.info().direct_io),
+        Err(error) => {
+            assert!(error.kind() == ErrorKind::DirectIo && error.to_string().contains("ext4 or XFS"))
+        }
+    }
+    serve_everything(&model);
+}
+
+#[test]
+fn signals_throughout() {
+    static RECEIVED: AtomicU64 = AtomicU64::new(0);
+    extern "C" fn count(_: i32) {
+        RECEIVED.fetch_add(1, Ordering::Relaxed);
+    }
+    if rerun_in_child(|child| child) {
+        return;
+    }
+    // SAFETY: the handler only adds to an atomic. Without SA_RESTART, every wait is interrupted.
+    unsafe {
+        sigaction(
+            Signal::SIGUSR1,
+            &SigAction::new(SigHandler::Handler(count), SaFlags::empty(), SigSet::empty()),
+        )
+    }
+    .unwrap();
+    let model = Model::deepseek();
+    std::thread::scope(|scope| {
+        let host = scope.spawn(|| serve_everything(&model));
+        while !host.is_finished() {
+            for thread in std::fs::read_dir("/proc/self/task").unwrap().flatten() {
+                let id: i64 = thread.file_name().to_str().unwrap().parse().unwrap();
+                // SAFETY: signals a thread of this process, or none if it has ended.
+                unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), id, libc::SIGUSR1) };
+            }
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    });
+    assert!(RECEIVED.load(Ordering::Relaxed) > 0);
+}
+
+#[test]
+fn a_file_that_is_replaced_or_deleted_is_still_the_one_served() {
+    let model = Model::deepseek();
+    let engines: Vec<_> = deployments(24).iter().map(|config| model.engine(config)).collect();
+    engines.iter().for_each(|engine| drop(engine.acquire(&Acquire::new(1, &[0])).unwrap()));
+    let other = model.folder.path().join("other");
+    std::fs::write(&other, vec![0; std::fs::metadata(&model.path).unwrap().len() as usize]).unwrap();
+    std::fs::rename(other, &model.path).unwrap();
+    for (seed, engine) in (0..).zip(&engines) {
+        if seed == 4 {
+            std::fs::remove_file(&model.path).unwrap();
+        }
+        check_random_gather(&model, engine, seed);
+        check_random_acquires(&model, engine, seed);
+    }
+}
+
+#[test]
+fn a_forked_child_cannot_use_or_harm_the_engine() {
+    if rerun_in_child(|child| child) {
+        return;
+    }
+    let (model, text) = (Model::deepseek(), distinct_tokens(2000));
+    let prompt = [Sequence::new(&[], &text)];
+    for config in deployments(24) {
+        let engine = model.engine(&config);
+        let lease = engine.acquire(&Acquire::new(0, &[1, 2])).unwrap();
+        let ticket = submit(&engine, &Gather::new(&prompt, Dtype::Raw).heads(&[0, 9]));
+        // SAFETY: the C library's allocator survives a fork, and the child leaves by `_exit`.
+        let ForkResult::Parent { child } = unsafe { fork() }.unwrap() else {
+            let as_child = std::panic::AssertUnwindSafe(|| {
+                let refusal = engine.acquire(&Acquire::new(0, &[3])).unwrap_err();
+                assert!(refusal.kind() == ErrorKind::Stopped && refusal.to_string().contains("forked"));
+                assert!(engine.wait_for(ticket, Duration::MAX).is_none() && engine.completion_fd().is_err());
+                model.assert_holds_experts(0, &lease);
+                let fresh = model.engine(&config);
+                drop((lease, engine));
+                check_random_gather(&model, &fresh, 1);
+            });
+            let has_failed = std::panic::catch_unwind(as_child).is_err();
+            // SAFETY: ends the child without running what belongs to the parent.
+            unsafe { libc::_exit(has_failed.into()) }
+        };
+        assert_eq!(waitpid(child, None).unwrap(), WaitStatus::Exited(child, 0));
+        engine.wait_for(ticket, WAIT).unwrap().result.unwrap();
+        drop(lease);
+        check_random_acquires(&model, &engine, 2);
+    }
+}
+
+#[test]
+fn shutdown_frees_every_thread_that_waits() {
+    let (model, text) = (Model::deepseek(), distinct_tokens(500));
+    for config in deployments(4) {
+        let (engine, has_served) = (model.engine(&config), AtomicBool::new(false));
+        std::thread::scope(|scope| {
+            let idler = scope.spawn(|| engine.wait(Duration::MAX));
+            let caller = scope.spawn(|| {
+                let (prompt, mut out) = ([Sequence::new(&[], &text)], vec![0; 500 * 48 * 264]);
+                let mut gather = || engine.gather(&Gather::new(&prompt, Dtype::Raw), &mut out).err();
+                std::iter::repeat_with(&mut gather)
+                    .inspect(|_| has_served.store(true, Ordering::Relaxed))
+                    .flatten()
+                    .next()
+            });
+            while !has_served.load(Ordering::Relaxed) {
+                std::thread::yield_now();
+            }
+            engine.shutdown();
+            assert!(idler.join().unwrap().is_none());
+            assert_eq!(caller.join().unwrap().unwrap().kind(), ErrorKind::Stopped);
+        });
+        engine.close().unwrap();
+    }
+}
