@@ -2,6 +2,7 @@
 
 mod baseline;
 mod drive;
+pub mod machine;
 mod mapped;
 mod queue;
 mod stages;

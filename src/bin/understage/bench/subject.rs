@@ -15,7 +15,7 @@ use super::texts::{self, TEXT_VOCABULARY};
 use super::{Arguments, Family, Rival, Text, Workload, figures, name};
 use crate::{serving, synth, terminal};
 
-/// Engram's rows are five times Qwen's for each token.
+/// An Engram token has five times the stored bytes of a Qwen token.
 const ENGRAM_CACHE_MIB: u64 = 1024;
 
 /// The folder of written tables.

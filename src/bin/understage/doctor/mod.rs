@@ -1,0 +1,127 @@
+//! `understage doctor`: what this machine gives, how to fix what is slow, and a configuration to fit.
+
+mod host;
+mod storage;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde_json::{Value, json};
+use understage::Config;
+
+use crate::output::Output;
+use crate::terminal;
+use storage::Storage;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A checkpoint, a large file, or a folder in which to write one for a few seconds
+    #[arg(default_value = ".")]
+    path: PathBuf,
+    /// Write the configuration here, instead of printing it
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// Print the result as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    /// It matters to some uses only, or could not be found out.
+    Note,
+    Warning,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    status: Status,
+    summary: String,
+    fix: Option<String>,
+    facts: Value,
+    /// A line of the configuration, and the reason for it.
+    #[serde(skip)]
+    setting: Option<(String, &'static str)>,
+}
+
+impl Check {
+    fn new(name: &'static str, summary: impl Into<String>, facts: Value) -> Self {
+        Self { name, status: Status::Ok, summary: summary.into(), fix: None, facts, setting: None }
+    }
+
+    fn unknown(name: &'static str, why: impl std::fmt::Display) -> Self {
+        Self { status: Status::Note, ..Self::new(name, format!("not known: {why}"), json!({})) }
+    }
+
+    fn note(self, fix: impl Into<String>) -> Self {
+        Self { status: Status::Note, fix: Some(fix.into()), ..self }
+    }
+
+    fn warn(self, fix: impl Into<String>) -> Self {
+        Self { status: Status::Warning, fix: Some(fix.into()), ..self }
+    }
+
+    fn set(self, line: impl Into<String>, reason: &'static str) -> Self {
+        Self { setting: Some((line.into(), reason)), ..self }
+    }
+
+    fn render(&self) -> String {
+        let status = match self.status {
+            Status::Ok => "ok",
+            Status::Note => "note",
+            Status::Warning => "WARNING",
+        };
+        let fix = self.fix.as_ref().map_or(String::new(), |fix| format!("\n{:24}{fix}", ""));
+        format!("{status:9}{:15}{}{fix}", self.name, self.summary)
+    }
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    terminal::defer_interrupts()?;
+    let output = arguments.out.as_deref().map(|out| Output::create(out, &[&arguments.path])).transpose()?;
+    let storage = Storage::open(&arguments.path)?;
+    let gpu = understage::unstable::lab::machine::first_gpu();
+    let mut checks = vec![host::io_uring()];
+    checks.extend(storage.checks()?);
+    checks.extend([
+        host::locked_memory(),
+        host::huge_pages(),
+        host::cgroup(),
+        host::numa(storage.drive_folder().as_deref(), gpu.as_ref().ok())?,
+        host::cuda(&gpu),
+    ]);
+
+    let config = configuration(&checks);
+    Config::from_toml(&config).context("the fitted configuration does not load")?;
+    terminal::check_interrupt()?;
+    if let Some(mut output) = output {
+        output.write(config.as_bytes())?;
+        output.commit()?;
+    }
+    if arguments.json {
+        return terminal::print(json!({ "checks": checks, "config": config }));
+    }
+    let ending = arguments.out.as_ref().map_or(config, |out| format!("wrote {}", out.display()));
+    let lines: Vec<_> = checks.iter().map(Check::render).collect();
+    terminal::print(format_args!("{}\n\n{}", lines.join("\n"), ending.trim_end()))
+}
+
+fn configuration(checks: &[Check]) -> String {
+    let settings = checks.iter().filter_map(|check| check.setting.as_ref());
+    let lines: String = settings.map(|(line, reason)| format!("{line:28}# {reason}\n")).collect();
+    format!("# Fitted by `understage doctor`. Every other setting keeps its default.\n{lines}")
+}
+
+/// A line of sysfs or procfs.
+fn read_line(path: impl AsRef<std::path::Path>) -> Option<String> {
+    std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+}
+
+/// The word in brackets, as in `always [madvise] never`.
+fn selected(choices: &str) -> &str {
+    choices.split(['[', ']']).nth(1).unwrap_or(choices)
+}

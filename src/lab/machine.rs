@@ -1,0 +1,61 @@
+//! What the engine would learn of this machine when it opens.
+
+use std::path::PathBuf;
+
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+
+use crate::device::cuda::Gpu;
+use crate::error::Result;
+use crate::memory::Pages;
+use crate::memory::available::available_host_memory;
+use crate::runtime::numa::{Machine, block_device_path, node_of_device};
+
+/// The bytes that this process could still take, and what sets that figure.
+pub fn available_memory() -> Option<(u64, String)> {
+    available_host_memory().map(|available| (available.bytes, available.source))
+}
+
+/// The most bytes that this process may lock, or `None` if there is no limit.
+pub fn lockable_bytes() -> Option<u64> {
+    let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok().filter(|&(soft, _)| soft != RLIM_INFINITY)?;
+    // CAP_IPC_LOCK lifts the limit. The pages are never touched, so trying costs no memory.
+    let beyond = Pages::new(limit.saturating_add(1 << 20) as usize).and_then(|pages| pages.lock());
+    beyond.is_err().then_some(limit)
+}
+
+/// The sysfs folder of the whole drive with this device number, or with this partition.
+pub fn drive_folder(device: u64) -> Option<PathBuf> {
+    let folder = block_device_path(device).canonicalize().ok()?;
+    folder.ancestors().take(2).find(|folder| folder.join("queue").is_dir()).map(Into::into)
+}
+
+/// The NUMA node of a device's sysfs folder.
+pub fn node_of(folder: &std::path::Path) -> Option<usize> {
+    node_of_device(folder)
+}
+
+/// The node that an engine would choose, given the one nearest its GPU or drive.
+pub fn chosen_node(nearest: Option<usize>) -> Result<usize> {
+    Ok(Machine::detect().place(None, nearest)?.node)
+}
+
+/// What the driver says of a GPU.
+#[derive(Debug)]
+pub struct GpuFacts {
+    /// As sysfs spells it.
+    pub pci_address: String,
+    /// Of its memory.
+    pub free_bytes: u64,
+    /// Whether that memory is the host's.
+    pub is_integrated: bool,
+}
+
+/// Opens `cuda:0` as an engine would.
+pub fn first_gpu() -> Result<GpuFacts> {
+    let gpu = Gpu::open(0, None)?;
+    Ok(GpuFacts {
+        pci_address: gpu.pci_address()?,
+        free_bytes: gpu.free_bytes()?,
+        is_integrated: gpu.is_integrated()?,
+    })
+}
