@@ -11,7 +11,7 @@ use crate::actor::{
     ReadLimits, Reader, Store, Uploader, Urgency, Workspace,
 };
 use crate::checkpoint::Checkpoint;
-use crate::codec::Isa;
+use crate::codec::{Dtype, Isa};
 use crate::config::{Config, DirectIo, Pin, ReaderKind, Role};
 use crate::device::Target;
 use crate::error::{ErrorKind, Result, error};
@@ -53,7 +53,11 @@ pub(super) fn open(checkpoint: &Checkpoint, config: &Config, mut options: OpenOp
     let nearest = target.sysfs_path().into_iter().chain(drive).find_map(|path| node_of_device(&path));
     let placement = Machine::detect().place(config.memory.numa_node, nearest)?;
 
-    let mut stores = Stores { config, target: &target, placement: &placement, warnings };
+    // Tables smaller than the cache are toys, which should not cost its memory.
+    let table_bytes: u64 =
+        served.tables.iter().map(|table| table.rows() * table.row_bytes(Dtype::Raw) as u64).sum();
+    let populates = table_bytes > plan.rows.cache_bytes as u64;
+    let mut stores = Stores { config, target: &target, placement: &placement, populates, warnings };
     let mut slot_arrays = plan.describe(served, config).slot_arrays;
     let store = stores.slots(served, &plan.experts, &mut slot_arrays, options.slot_memory.take())?;
     let resident = stores.resident(served.tables, &plan.rows, &files, &mut options)?;
@@ -127,9 +131,10 @@ impl Workshop<'_> {
             // A hint's rows go no further than the cache.
             let (staging, mirror) = match batch.class {
                 Urgency::Hint => (Buffer::from_pages(self.stores.pages(batch.staging_bytes)?, None), None),
-                _ => {
-                    (self.stores.staging(batch.staging_bytes)?, target.allocate_on_gpu(batch.staging_bytes)?)
-                }
+                _ => (
+                    target.staging(self.stores.row_pages(batch.staging_bytes)?),
+                    target.allocate_on_gpu(batch.staging_bytes)?,
+                ),
             };
             workspaces.push(Workspace::new(batch.class, batch.tokens, batch.rows, staging, mirror));
         }
@@ -170,7 +175,7 @@ impl Workshop<'_> {
     fn reader(&mut self, sector_buffer_bytes: usize, keep_alive: Option<KeepAlive>) -> Result<Reader> {
         let Config { io, pipeline, .. } = self.stores.config;
         let depth = pipeline.queues().reads;
-        let mut memory = Buffer::from_pages(self.stores.pages(depth * sector_buffer_bytes)?, None);
+        let mut memory = Buffer::from_pages(self.stores.row_pages(depth * sector_buffer_bytes)?, None);
         let sector_buffers = (0..depth).map(|_| memory.split_to(sector_buffer_bytes)).collect();
         let limits = ReadLimits {
             depth,

@@ -20,6 +20,8 @@ pub(super) struct Stores<'a> {
     pub config: &'a Config,
     pub target: &'a Target,
     pub placement: &'a Placement,
+    /// Whether the memory for rows is touched now, and not in the middle of a request.
+    pub populates: bool,
     pub warnings: Vec<String>,
 }
 
@@ -39,8 +41,13 @@ impl Stores<'_> {
         Ok(pages)
     }
 
-    pub fn staging(&mut self, len: usize) -> Result<Buffer> {
-        Ok(self.target.staging(self.pages(len)?))
+    /// Memory that requests for rows pass through.
+    pub fn row_pages(&mut self, len: usize) -> Result<Pages> {
+        let mut pages = self.pages(len)?;
+        if self.populates {
+            pages.populate();
+        }
+        Ok(pages)
     }
 
     /// Reads what the plan holds of the tables. After a failure nothing of them stays mapped.
@@ -87,11 +94,12 @@ impl Stores<'_> {
     }
 
     pub fn row_cache(&mut self, len: usize) -> Result<Option<RowCache>> {
-        (len > 0).then(|| Ok(RowCache::new(Buffer::from_pages(self.pages(len)?, None)))).transpose()
+        (len > 0).then(|| Ok(RowCache::new(Buffer::from_pages(self.row_pages(len)?, None)))).transpose()
     }
 
     pub fn shelf(&mut self, plan: &ExpertPlan) -> Result<Shelf> {
-        let buffers = (0..plan.loads + plan.cached).map(|_| self.staging(plan.load_bytes));
+        let buffers =
+            (0..plan.loads + plan.cached).map(|_| Ok(self.target.staging(self.pages(plan.load_bytes)?)));
         Ok(Shelf::new(buffers.collect::<Result<_>>()?, plan.top_k, plan.cached > 0))
     }
 

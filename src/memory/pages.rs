@@ -50,6 +50,12 @@ impl Pages {
         Errno::result(status).map(drop)
     }
 
+    /// Makes every page resident now. On a virtual machine a first touch can take milliseconds.
+    pub fn populate(&mut self) {
+        const PAGE: usize = 4096;
+        self.bytes_mut().iter_mut().step_by(PAGE).for_each(|byte| *std::hint::black_box(byte) = 0);
+    }
+
     /// Leaves the pages out of a forked child, which must then never use them. A fork is quicker for it,
     /// and our next writes copy nothing.
     pub fn keep_from_children(&self) {
