@@ -79,9 +79,8 @@ fn length(subject: &Subject, workload: Workload, text: Text, asked: Option<usize
         Some(tokens) if is_unique => tokens.min(MOST_UNIQUE_TOKENS),
         Some(tokens) => tokens,
         None if workload == Workload::Prefill && is_unique => PREFILL_TOKENS,
-        None if is_unique => subject.tokens_for(1 << 14),
-        None if workload == Workload::Batch => subject.tokens_for(1 << 15),
-        None => subject.tokens_for(1 << 17),
+        None if is_unique || workload == Workload::Batch => subject.tokens_for(1 << 14),
+        None => subject.tokens_for(1 << 16),
     }
 }
 

@@ -16,7 +16,7 @@ const MOST_TOKENS: usize = 32_768;
 
 pub fn run(subject: &Subject, asked: Option<usize>, with_fio: bool) -> Result<Value> {
     let (drive, count) =
-        (&subject.drive, asked.map_or(subject.tokens_for(1 << 17), |asked| asked.min(MOST_TOKENS)));
+        (&subject.drive, asked.map_or(subject.tokens_for(1 << 16), |asked| asked.min(MOST_TOKENS)));
     let sector = drive.alignment().unwrap_or(4096);
     let sizes = [Some(sector), (sector < 4096).then_some(4096)].into_iter().flatten();
     let loads: Vec<_> = sizes.flat_map(|bytes| DEPTHS.map(|depth| Load { depth, bytes })).collect();
