@@ -38,8 +38,7 @@ pub fn fp8(decoder: DecoderKind) -> Result<Value> {
     let mut results = Vec::new();
     for count in FP8_ROWS {
         for mut rows in Fp8Rows::both(count, decoder)? {
-            let mut sides: [(fn(&mut Fp8Rows), Latencies); 2] =
-                [(Fp8Rows::decode, Latencies::default()), (Fp8Rows::copy, Latencies::default())];
+            let mut sides = [Fp8Rows::decode, Fp8Rows::copy].map(|pass| (pass, Latencies::default()));
             for _ in 0..15 {
                 for (pass, latencies) in &mut sides {
                     // The first pass leaves the processor's cache as this side likes it.
