@@ -45,10 +45,12 @@ int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
     CHECK(event);
     stream = RESOLVE(stream);
     require(!flags && !stream->capture, "a capture waits for work outside it");
+    if (getenv("FAKE_CUDA_LOSE_WAITS")) return SUCCESS;
     return enqueue(stream, (Op){.kind = AWAIT_POINT, .point = event->point});
 }
 
-int cuEventQuery(Event *event) { IN_CONTEXT; CHECK(event); SPARE_CAPTURES; return has_passed(event->point) ? SUCCESS : NOT_READY; }
+// Only a query that has an answer counts towards a fault, so that the count does not depend on timing.
+int cuEventQuery(Event *event) { LOCKED; CHECK(event); SPARE_CAPTURES; return has_passed(event->point) ? OUTCOME : NOT_READY; }
 int cuEventSynchronize(Event *event) { LOCKED; CHECK(event); SPARE_CAPTURES; await_point(event->point); return OUTCOME; }
 int cuEventDestroy_v2(Event *event) { LOCKED; CHECK(event); destroy(&event->handle, "event"); return OUTCOME; }
 

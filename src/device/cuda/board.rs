@@ -16,7 +16,7 @@ use super::kernel::{Expansion, TableCodec};
 use super::{CudaStream, Gpu};
 use crate::checkpoint::Table;
 use crate::codec::Dtype;
-use crate::error::Result;
+use crate::error::{Error, Result, ensure};
 use crate::memory::{Buffer, Pages};
 
 const RAISED: u32 = 1;
@@ -83,13 +83,18 @@ impl Board {
     /// Steps are numbered from 1 to this, and then from 1 again.
     pub const LAST_STEP: u32 = u32::MAX >> 1;
 
+    pub fn is_later(step: u32, other: u32) -> bool {
+        (1..Self::LAST_STEP / 2).contains(&(step.wrapping_sub(other) & Self::LAST_STEP))
+    }
+
     pub fn new(gpu: &Arc<Gpu>, tokens: usize, may_wait: bool) -> Result<Self> {
         let pages = Pages::new((TOKENS + tokens) * size_of::<u32>())?;
         let pin = gpu.pin(&pages)?;
         let mut board =
             Self { memory: Buffer::from_pages(pages, Some(pin)), no_step: None, gpu: gpu.clone() };
-        // An uploader that blocks may share its thread with the reader, which the waiting stream needs.
-        if !may_wait || gpu.uploads_block.load(Relaxed) || board.probe().is_err() {
+        let warn =
+            |cause: &Error| tracing::warn!("{cause}; a gate's rows are filled before the launch instead");
+        if !may_wait || board.probe().inspect_err(warn).is_err() {
             board.no_step = Some(gpu.allocate_filled(size_of::<u32>(), NO_STEP as u8)?);
         }
         board.word().store(0, Relaxed);
@@ -104,6 +109,8 @@ impl Board {
 
     /// Some devices and drivers refuse operations on memory from a stream.
     fn probe(&self) -> Result<()> {
+        // A waiting stream can stall an upload, and with it a thread that also has to read the gate's rows.
+        ensure!(!self.gpu.uploads_block.load(Relaxed), Device, "uploads are synchronous");
         // SAFETY: the word is registered, and `blocking` waits. The write satisfies the wait.
         self.gpu.blocking(|stream| unsafe {
             call!(self.gpu.driver, cuStreamWriteValue32_v2(stream, self.mapped(WAITING), 1, 0))?;
@@ -193,6 +200,17 @@ impl Board {
         // Nothing is raised if the step's launch was left out, and the stream has gone on to the next submit.
         let raised = |word: u64| (word as u32 == step << 1).then_some(word | u64::from(RAISED));
         let _ = self.word().fetch_update(AcqRel, Relaxed, raised);
+    }
+
+    /// Watches the next replay, from its flag's rise until its rows are decoded. There is no answer if the
+    /// stream was not waiting by then, or if this thread missed it.
+    #[cfg(feature = "cli")]
+    pub fn time_replay(&self, patience: std::time::Duration) -> Option<std::time::Duration> {
+        use crate::runtime::spin_until;
+        let look = || self.word().load(Acquire);
+        let raised = spin_until(patience, || Some(look()).filter(|word| word & u64::from(RAISED) != 0))?;
+        let start = std::time::Instant::now();
+        spin_until(patience, || (look() == 0).then(|| start.elapsed())).filter(|_| raised >> 32 != 0)
     }
 
     /// What replays have found since this was last asked.

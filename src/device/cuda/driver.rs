@@ -5,34 +5,36 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
-use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUmodule, CUstream};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUmodule, CUstream};
 
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, error};
 
 pub(super) const NOT_READY: u32 = 600;
 
+/// Declares a table of calls.
 macro_rules! driver_calls {
-    ($($name:ident($($argument:ty),*);)+) => {
+    ($table:ident: $($name:ident($($argument:ty),*);)+) => {
         #[allow(non_snake_case)]
-        pub(super) struct Driver {
+        pub(super) struct $table {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> u32,)+
         }
 
-        impl Driver {
-            pub fn load() -> Result<Self> {
-                ensure!(
+        impl $table {
+            pub fn load() -> $crate::error::Result<Self> {
+                $crate::error::ensure!(
                     // SAFETY: loading the driver runs only its own initialisers.
-                    unsafe { sys::is_culib_present() },
+                    unsafe { cudarc::driver::sys::is_culib_present() },
                     Device,
                     "device \"cuda\" needs the NVIDIA driver, but libcuda.so.1 cannot be loaded; \
                      install the driver or use device \"host\""
                 );
                 // SAFETY: the library is present, and stays loaded for the life of the process.
-                let library = unsafe { sys::culib() };
+                let library = unsafe { cudarc::driver::sys::culib() };
                 Ok(Self {$(
                     // SAFETY: the signature is the one in cuda.h.
                     $name: *unsafe { library.get(stringify!($name).as_bytes()) }.map_err(|_| {
-                        error!(Device, "the CUDA driver lacks {}; expected version 12.0 or later", stringify!($name))
+                        let name = stringify!($name);
+                        $crate::error::error!(Device, "the CUDA driver lacks {name}; expected version 12.0 or later")
                     })?,
                 )+})
             }
@@ -41,6 +43,7 @@ macro_rules! driver_calls {
 }
 
 driver_calls! {
+    Driver:
     cuGetErrorName(u32, *mut *const c_char);
     cuInit(c_uint);
     cuDeviceGetCount(*mut c_int);
@@ -105,3 +108,5 @@ macro_rules! call {
 }
 
 pub(super) use call;
+#[cfg(feature = "cli")]
+pub(super) use driver_calls;

@@ -15,6 +15,10 @@ use crate::error::{Result, error};
 use crate::io::PATIENCE;
 use crate::memory::Buffer;
 
+/// Up to this many rows of a pinned table, the kernel reads their ids where they are. A copy would take
+/// longer than the kernel does.
+const MOST_UNCOPIED_IDS: usize = 1024;
+
 pub(crate) struct CudaLink<T: Cargo> {
     // Events are listed first because they are destroyed before any memory is freed.
     idle: Vec<Event>,
@@ -66,9 +70,12 @@ impl<T: Cargo> CudaLink<T> {
     /// # Safety
     /// As for [`Self::enqueue`], with the context current.
     unsafe fn expand(&self, rows: RowTransfer<'_>, stream: CUstream) -> Result<()> {
+        let is_small_and_pinned =
+            rows.pinned_rows.is_some() && rows.tile.lines() * rows.heads <= MOST_UNCOPIED_IDS;
+        let in_place = rows.staging.mapped_address().filter(|_| is_small_and_pinned);
         let work = Expansion {
             rows: rows.pinned_rows.and_then(Buffer::mapped_address).unwrap_or(rows.mirror.address()),
-            index: rows.mirror.address() + rows.index_at,
+            index: in_place.unwrap_or(rows.mirror.address()) + rows.index_at,
             tally: 0,
             out: rows.tile.address(),
             stride: rows.tile.stride(),
@@ -78,9 +85,11 @@ impl<T: Cargo> CudaLink<T> {
         };
         let staged = &rows.staging.host()[..rows.index_at + size_of::<u32>() * work.lines * work.heads];
         let host_event = rows.order.map(|order| &order.event);
-        // SAFETY: the kernel reads the mirror or the pinned table and writes the tile, which the caller keeps.
+        // SAFETY: the kernel reads staging, the mirror or the pinned table and writes the tile, which the caller keeps.
         unsafe {
-            self.gpu.copy(staged, rows.mirror, stream)?;
+            if in_place.is_none() {
+                self.gpu.copy(staged, rows.mirror, stream)?;
+            }
             host_event.map_or(Ok(()), |event| event.hold(stream))?;
             self.tables[rows.table].launch(&self.gpu, &work, stream)?;
         }

@@ -6,6 +6,8 @@ mod event;
 mod kernel;
 mod link;
 mod memory;
+#[cfg(feature = "cli")]
+pub(crate) mod stand_in;
 
 use std::ffi::{CStr, CString};
 use std::ptr::{null_mut, with_exposed_provenance_mut};

@@ -3,13 +3,11 @@
 mod server;
 
 use std::fmt;
-use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use crossbeam::channel::{Sender, bounded};
-use server::{Server, Shared, Step};
+use crossbeam::channel::bounded;
+use server::{Server, ServerThread, Shared, Step};
 
 use super::Engine;
 use crate::actor::{Urgency, Workspace};
@@ -98,15 +96,15 @@ impl<'a> GateStep<'a> {
 /// are read while the layers before the gate run.
 ///
 /// A replay never hangs. After an error, a cancellation, a timeout or the engine's close, and if no
-/// submit came before it, it gets zeros. Dropping the gate waits for the work in its CUDA context.
+/// submit came before it, it gets zeros. Dropping the gate waits for the work in its CUDA context, and
+/// so must not happen during a capture.
 pub struct Gate {
     shared: Arc<Shared>,
-    /// The last step's number, and the way to the server.
-    steps: Mutex<(u32, Sender<Option<Step>>)>,
-    server: Option<JoinHandle<()>>,
-    kernel: GateKernel,
-    /// Keeps the memory that the kernel reads, wherever its workspace is.
-    _staging: Buffer,
+    /// Freeing its device memory waits for the replays too, so that comes before the server's end.
+    kernel: Arc<GateKernel>,
+    server: ServerThread,
+    /// The last step's number.
+    last: Mutex<u32>,
     max_tokens: usize,
     line_bytes: usize,
 }
@@ -117,6 +115,7 @@ impl Engine {
     pub fn gate(&self, options: &GateOptions<'_>) -> Result<Gate> {
         let GateOptions { table: index, max_tokens, dtype, heads, timeout, may_wait } = *options;
         let gpu = self.target.gpu_for("a graph gate")?;
+        self.crew.mailbox.check_running()?;
         ensure!(
             !self.crew.is_inline(),
             Config,
@@ -139,7 +138,7 @@ impl Engine {
         let space = Workspace::new(Urgency::Decode, max_tokens, max_tokens * table.heads(), staging, None);
         let mapped = |buffer: &Buffer| buffer.mapped_address().expect("it is registered with this GPU");
         let sources = (mapped(pinned.unwrap_or(&kept)), mapped(&kept) + space.fixed_index_offset(table));
-        let kernel = GateKernel::new(gpu, table, sources, heads.count, dtype)?;
+        let kernel = Arc::new(GateKernel::new(gpu, table, sources, heads.count, dtype)?);
         let line_bytes = heads.count * table.row_bytes(dtype);
 
         let shared = Arc::new(Shared {
@@ -148,22 +147,14 @@ impl Engine {
             table: index,
             heads,
             dtype,
+            mailbox: self.crew.mailbox.clone(),
             first_error: Mutex::default(),
             is_closed: false.into(),
-        });
-        let (sender, steps) = bounded(MOST_STEPS_AHEAD + 1);
-        let server = Server::new(shared.clone(), &self.crew, space, credit, timeout);
-        let spawned = thread::Builder::new().name("us-gate".into()).spawn(move || server.run(&steps));
-        let server = Some(spawned.map_err(|cause| error!(Io, "cannot start a gate's thread: {cause}"))?);
-        Ok(Gate {
-            shared,
-            steps: Mutex::new((0, sender)),
-            server,
-            kernel,
             _staging: kept,
-            max_tokens,
-            line_bytes,
-        })
+        });
+        let server =
+            Server::new(shared.clone(), &self.crew, space, credit, timeout).spawn(MOST_STEPS_AHEAD)?;
+        Ok(Gate { shared, kernel, server, last: Mutex::new(0), max_tokens, line_bytes })
     }
 }
 
@@ -184,6 +175,7 @@ impl Gate {
         tokens: usize,
         stride: Option<usize>,
     ) -> Result<()> {
+        self.shared.mailbox.check_process()?;
         let (most, ordinal) = (self.max_tokens, self.shared.board.gpu().ordinal);
         ensure!(
             (1..=most).contains(&tokens),
@@ -206,11 +198,13 @@ impl Gate {
     /// Starts on the rows for the next replay on `stream`. Call it before the launch, outside any capture.
     ///
     /// The host may be up to 64 steps ahead of the stream, and may leave a step's launch out. If the
-    /// step is refused, a launch gets zeros.
+    /// step is refused, a launch gets zeros. Before a gate moves to another stream, its replays on the
+    /// last one must have finished.
     pub fn submit(&self, stream: CudaStream, step: &GateStep<'_>) -> Result<()> {
-        let (last, server) = &mut *self.steps.lock().unwrap_or_else(PoisonError::into_inner);
+        self.shared.mailbox.check_process()?;
+        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
         ensure!(
-            server.len() < MOST_STEPS_AHEAD,
+            self.server.backlog() < MOST_STEPS_AHEAD,
             Busy,
             "the gate is {MOST_STEPS_AHEAD} steps ahead of its stream"
         );
@@ -221,7 +215,7 @@ impl Gate {
         let (served, serving) = bounded::<()>(0);
         let (outcome, cancel) = (checked.as_ref().map(drop).map_err(Clone::clone), step.cancel.cloned());
         let step = Step { number: *last, sequences: checked, is_late: step.is_late, cancel, _served: served };
-        server.try_send(Some(step)).map_err(|_| error!(Stopped, "the gate's thread has ended"))?;
+        self.server.send(step)?;
         if !self.waits_on_gpu() {
             let _ = serving.recv();
         }
@@ -238,6 +232,7 @@ impl Gate {
     /// The first reason, since this was last called, why a replay got zeros or only part of its step.
     /// It knows of every replay that has passed the gate.
     pub fn check(&self) -> Result<()> {
+        self.shared.mailbox.check_process()?;
         for mismatch in self.shared.board.take_mismatches() {
             self.shared.fail(match mismatch {
                 Mismatch::TooFewLines => {
@@ -258,17 +253,21 @@ impl Gate {
     pub fn waits_on_gpu(&self) -> bool {
         self.shared.board.can_wait()
     }
+
+    #[cfg(feature = "cli")]
+    pub(crate) fn board(&self) -> &Board {
+        &self.shared.board
+    }
 }
 
 impl Drop for Gate {
     fn drop(&mut self) {
-        // The server goes on raising flags meanwhile. If this fails, the context is dead and runs nothing.
-        let _ = self.shared.board.gpu().synchronize_all();
-        self.shared.is_closed.store(true, Release);
-        let _ = self.steps.get_mut().unwrap_or_else(PoisonError::into_inner).1.try_send(None);
-        if let Some(server) = self.server.take() {
-            let _ = server.join();
+        if self.shared.mailbox.is_inherited() {
+            // A forked child may make no CUDA call.
+            return std::mem::forget((self.shared.clone(), self.kernel.clone()));
         }
+        // The server goes on raising flags meanwhile.
+        let _ = self.shared.board.gpu().synchronize_all();
     }
 }
 

@@ -6,8 +6,9 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded};
@@ -21,6 +22,7 @@ use crate::codec::Dtype;
 use crate::device::cuda::{Board, Sighting};
 use crate::error::{Error, Result, ensure, error, panic_message};
 use crate::hash::Context;
+use crate::memory::Buffer;
 use crate::request::CancelToken;
 use crate::runtime::{Crew, Mailbox, Router, spin_until};
 
@@ -37,8 +39,11 @@ pub(super) struct Shared {
     pub table: usize,
     pub heads: Arc<Heads>,
     pub dtype: Dtype,
+    pub mailbox: Arc<Mailbox>,
     pub first_error: Mutex<Option<Error>>,
     pub is_closed: AtomicBool,
+    /// Keeps the memory that the kernel reads, wherever its workspace is.
+    pub _staging: Buffer,
 }
 
 impl Shared {
@@ -81,10 +86,40 @@ impl JobSink for Reply {
     }
 }
 
+/// Dropping it ends the thread.
+pub(super) struct ServerThread {
+    shared: Arc<Shared>,
+    steps: Sender<Option<Step>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl ServerThread {
+    /// Steps that it has not begun.
+    pub fn backlog(&self) -> usize {
+        self.steps.len()
+    }
+
+    pub fn send(&self, step: Step) -> Result<()> {
+        self.steps.try_send(Some(step)).map_err(|_| error!(Stopped, "the gate's thread has ended"))
+    }
+}
+
+impl Drop for ServerThread {
+    fn drop(&mut self) {
+        if self.shared.mailbox.is_inherited() {
+            return std::mem::forget((self.thread.take(), self.steps.clone()));
+        }
+        self.shared.is_closed.store(true, Release);
+        let _ = self.steps.try_send(None);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
 pub(super) struct Server {
     shared: Arc<Shared>,
     router: Arc<Router>,
-    mailbox: Arc<Mailbox>,
     /// The workspace rests here between steps.
     home: (Sender<Box<Workspace>>, Receiver<Box<Workspace>>),
     place: Arc<Credit>,
@@ -101,53 +136,58 @@ impl Server {
     ) -> Self {
         let home = bounded(1);
         let _ = home.0.try_send(space);
-        Self {
-            shared,
-            router: crew.router.clone(),
-            mailbox: crew.mailbox.clone(),
-            home,
-            place: Arc::new(place),
-            timeout,
-        }
+        Self { shared, router: crew.router.clone(), home, place: Arc::new(place), timeout }
+    }
+
+    pub fn spawn(self, most_steps: usize) -> Result<ServerThread> {
+        let (shared, (steps, inbox)) = (self.shared.clone(), bounded(most_steps + 1));
+        let spawned = thread::Builder::new().name("us-gate".into()).spawn(move || self.run(&inbox));
+        let thread = spawned.map_err(|cause| error!(Io, "cannot start a gate's thread: {cause}"))?;
+        Ok(ServerThread { shared, steps, thread: Some(thread) })
     }
 
     /// It ends at `None`.
-    pub fn run(&self, steps: &Receiver<Option<Step>>) {
+    fn run(&self, steps: &Receiver<Option<Step>>) {
         crate::runtime::prepare_thread();
-        let mut was_busy = false;
+        let (mut was_busy, mut last) = (false, 0);
         loop {
             let next = spin_until(if was_busy { SPIN } else { Duration::ZERO }, || steps.try_recv().ok());
             let next = next.map_or_else(|| steps.recv_timeout(WATCH), Ok);
             was_busy = next.is_ok();
             match next {
-                Ok(Some(step)) => self.serve(step),
-                Err(RecvTimeoutError::Timeout) => _ = self.watch(),
+                Ok(Some(step)) => {
+                    let done = std::mem::replace(&mut last, step.number);
+                    self.serve(step, done);
+                }
+                Err(RecvTimeoutError::Timeout) => _ = self.watch(last),
                 Ok(None) | Err(RecvTimeoutError::Disconnected) => return,
             }
         }
     }
 
-    /// The step whose submit the stream has reached, if that is still to be raised.
-    fn watch(&self) -> Option<u32> {
-        match self.shared.board.look() {
-            Sighting::Step(step) => return Some(step),
-            Sighting::UnannouncedReplay => {
-                self.shared.fail(no_submit());
-                self.shared.board.raise(0, 0);
+    /// The step after `done` whose submit the stream has reached, if that is still to be raised.
+    fn watch(&self, done: u32) -> Option<u32> {
+        let (step, cause) = match self.shared.board.look() {
+            Sighting::Nothing => return None,
+            Sighting::Step(step) if Board::is_later(step, done) => return Some(step),
+            Sighting::Step(step) => {
+                (step, error!(Request, "a gate's steps arrived out of order; keep them on one stream"))
             }
-            Sighting::Nothing => {}
-        }
+            Sighting::UnannouncedReplay => (0, no_submit()),
+        };
+        self.shared.fail(cause);
+        self.shared.board.raise(step, 0);
         None
     }
 
-    fn serve(&self, Step { number, sequences, is_late, cancel, _served }: Step) {
+    fn serve(&self, Step { number, sequences, is_late, cancel, _served }: Step, done: u32) {
         // Until then an earlier replay may be reading the staging, and late tokens have not arrived.
         let reached = loop {
-            if let Some(reached) = spin_until(SPIN, || self.watch()) {
+            if let Some(reached) = spin_until(SPIN, || self.watch(done)) {
                 break reached;
             }
             while self.shared.board.look() == Sighting::Nothing && !self.shared.is_closed.load(Acquire) {
-                std::thread::sleep(POLL);
+                thread::sleep(POLL);
             }
             if self.shared.is_closed.load(Acquire) {
                 return;
@@ -175,7 +215,7 @@ impl Server {
         cancel: Option<CancelToken>,
     ) -> Result<usize> {
         let Shared { board, catalog, table, heads, dtype, .. } = &*self.shared;
-        self.mailbox.check_running()?;
+        self.shared.mailbox.check_running()?;
         if is_late {
             let (mut tokens, vocab_size) = (board.tokens(), self.shared.table().vocab_size());
             sequences
@@ -191,14 +231,14 @@ impl Server {
         let space = self.receive(&self.home.1, deadline)?;
 
         let (outcome, outcomes) = bounded(1);
-        let reply = Reply { outcome, mailbox: self.mailbox.clone(), _place: self.place.clone() };
+        let reply = Reply { outcome, mailbox: self.shared.mailbox.clone(), _place: self.place.clone() };
         let job = Arc::new(Job::new(0, Urgency::Decode, cancel, positions, None, Arc::new(reply)));
         let input = Input::Tokens { sequences, heads: heads.clone() };
         let order = Arc::new(RowOrder { input, positions, tables: vec![*table], dtype: *dtype });
         let output = Output::Gate(self.home.0.clone());
         let batch =
             Batch::hashed(space, (*table, catalog.checkpoint.tables()), (order, 0..positions), output, job);
-        self.router.submit(Message::Deduper(DeduperMessage::Hashed(batch)), &self.mailbox);
+        self.router.submit(Message::Deduper(DeduperMessage::Hashed(batch)), &self.shared.mailbox);
         self.receive(&outcomes, deadline)?.map(|()| positions)
     }
 
@@ -209,7 +249,7 @@ impl Server {
             if let Some(received) = received {
                 return Ok(received);
             }
-            self.mailbox.check_running()?;
+            self.shared.mailbox.check_running()?;
             ensure!(
                 deadline.is_none_or(|deadline| Instant::now() < deadline),
                 Io,

@@ -1,16 +1,20 @@
 //! The real CUDA code against the fake driver in tests/fake_cuda. Each test runs again in a child
 //! process that loads it. With UNDERSTAGE_TEST_GPU=1, those that can use the real driver do.
 
+mod faults;
+mod host;
+mod selftest;
+
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use understage::{Acquire, Config, Device, Dtype, Engine, ErrorKind, Gather, Pipeline, Rows, Sequence};
+use understage::{Acquire, Config, Device, Dtype, Engine, ErrorKind, Pipeline, Rows};
 
 use crate::experts::check_random_acquires;
 use crate::pinned::pinned;
-use crate::queue::{close_while_busy, submit};
+use crate::queue::close_while_busy;
 use crate::rows::{check_random_gather, spoil_last_row};
 use crate::support::{Model, WAIT, config, deployments, rerun_in_child, stderr, with_experts, write_tokens};
 
@@ -161,34 +165,6 @@ fn closing_destroys_events_then_memory_then_streams() {
             ["event", "memory", "stream", "module"]
         );
     }
-}
-
-#[test]
-fn any_failing_call_is_an_error_and_leaks_nothing() {
-    let at_open = "cuInit:1 cuDevicePrimaryCtxRetain:1 cuModuleLoadData:1 cuModuleGetFunction:1 cuStreamCreate:2 \
-                   cuMemGetInfo_v2:1 cuMemAlloc_v2:5 cuMemsetD8Async:2 cuStreamSynchronize:1 \
-                   cuMemcpyHtoDAsync_v2:1";
-    let in_use = "cuMemcpyHtoDAsync_v2:3 cuMemcpyHtoDAsync_v2:6 cuLaunchKernel:2 cuEventRecord:1 cuEventRecord:3 cuEventQuery:1";
-    let mut faults = at_open.split_whitespace().chain(in_use.split_whitespace());
-    if faults.all(|fault| rerun_with_fake(&[("FAKE_CUDA_FAIL", fault)])) {
-        return;
-    }
-    let (model, fault) = (Model::deepseek(), std::env::var("FAKE_CUDA_FAIL").unwrap());
-    let error = match Engine::open(&model.checkpoint, &model.adapt(&on_cuda(config(Pipeline::fused(), 24)))) {
-        Err(error) => error,
-        Ok(engine) => {
-            let ticket = submit(&engine, &Gather::new(&[Sequence::new(&[], &[7, 8])], Dtype::Bf16));
-            let gathered = engine.wait_for(ticket, WAIT).unwrap().result;
-            let error = gathered.and(engine.acquire(&Acquire::new(0, &[1, 2]))).unwrap_err();
-            check_random_gather(&model, &engine, 2);
-            check_random_acquires(&model, &engine, 2);
-            error
-        }
-    };
-    assert!(
-        error.kind() == ErrorKind::Device && error.to_string().contains(fault.split(':').next().unwrap()),
-        "{error}"
-    );
 }
 
 #[test]

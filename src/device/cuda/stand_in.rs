@@ -1,0 +1,360 @@
+//! The CUDA side of a host engine, as the self-test plays it: a context, streams, memory, graphs and a
+//! kernel of its own. Like a real one it keeps its context current on its thread, and so none of this is
+//! `Send`.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::time::Duration;
+
+use cudarc::driver::sys::{
+    CUcontext, CUdevice, CUdeviceptr, CUfunction, CUgraph, CUgraphExec, CUmodule, CUstream,
+};
+
+use super::driver::{Driver, NOT_READY, call, driver_calls};
+use super::{CudaStream, STREAM_NON_BLOCKING};
+use crate::config::Device;
+use crate::engine::{Gate, OpenOptions};
+use crate::error::{Result, ensure};
+use crate::memory::Buffer;
+
+const PTX: &str = concat!(include_str!("read_slots.ptx"), "\0");
+/// The strictest mode, and PyTorch's default: a careless call on any thread spoils the capture.
+const CAPTURE_MODE_GLOBAL: u32 = 0;
+const THREADS: u32 = 256;
+
+driver_calls! {
+    HostCalls:
+    cuDriverGetVersion(*mut c_int);
+    cuDeviceGetName(*mut c_char, c_int, CUdevice);
+    cuCtxCreate_v2(*mut CUcontext, c_uint, CUdevice);
+    cuCtxDestroy_v2(CUcontext);
+    cuCtxGetCurrent(*mut CUcontext);
+    cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
+    cuStreamQuery(CUstream);
+    cuStreamBeginCapture_v2(CUstream, c_uint);
+    cuStreamEndCapture(CUstream, *mut CUgraph);
+    cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
+    cuGraphLaunch(CUgraphExec, CUstream);
+    cuGraphExecDestroy(CUgraphExec);
+    cuGraphDestroy(CUgraph);
+}
+
+/// As `call!`, for the calls that only a host makes.
+macro_rules! host_call {
+    ($host:expr, $name:ident($($argument:expr),*)) => {
+        $host.driver.check(stringify!($name), ($host.calls.$name)($($argument),*))
+    };
+}
+
+/// Mirrors the struct in read_slots.cu.
+#[repr(C)]
+#[derive(Default)]
+struct ReadArguments {
+    slots: u64,
+    array: u64,
+    out: u64,
+    plane_bytes: u64,
+    nanoseconds: u64,
+}
+
+/// Engines that work in its context, and all that comes from them, must be dropped before it is.
+pub(crate) struct StandIn {
+    driver: Driver,
+    calls: HostCalls,
+    ordinal: usize,
+    device: CUdevice,
+    context: CUcontext,
+    module: CUmodule,
+    kernel: CUfunction,
+}
+
+pub(crate) struct Stream<'a> {
+    host: &'a StandIn,
+    handle: CUstream,
+}
+
+/// Device memory. Dropping it waits for the device.
+pub(crate) struct Memory<'a> {
+    host: &'a StandIn,
+    whole: Span,
+}
+
+/// Some bytes of a [`Memory`] or of a slot array, which must outlive the work that is given them.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    address: u64,
+    len: usize,
+}
+
+pub(crate) struct Graph<'a> {
+    host: &'a StandIn,
+    handle: CUgraphExec,
+}
+
+impl StandIn {
+    pub fn new(ordinal: usize) -> Result<Self> {
+        let (driver, calls, mut count) = (Driver::load()?, HostCalls::load()?, 0);
+        let (context, module, kernel) = (null_mut(), null_mut(), null_mut());
+        let mut host = Self { driver, calls, ordinal, device: 0, context, module, kernel };
+        // SAFETY: the outputs are ours, the strings end in NUL, and a new context is current.
+        unsafe {
+            call!(host.driver, cuInit(0))?;
+            call!(host.driver, cuDeviceGetCount(&mut count))?;
+            ensure!(
+                ordinal < count as usize,
+                Device,
+                "device is \"cuda:{ordinal}\", but the driver reports {count} devices"
+            );
+            call!(host.driver, cuDeviceGet(&mut host.device, ordinal as i32))?;
+            host_call!(host, cuCtxCreate_v2(&mut host.context, 0, host.device))?;
+            call!(host.driver, cuModuleLoadData(&mut host.module, PTX.as_ptr().cast()))?;
+            call!(host.driver, cuModuleGetFunction(&mut host.kernel, host.module, c"read_slots".as_ptr()))?;
+        }
+        Ok(host)
+    }
+
+    pub fn describe(&self) -> Result<String> {
+        let (mut name, mut version) = ([0u8; 128], 0);
+        // SAFETY: the driver writes at most the 127 bytes that it is offered, and to a local.
+        unsafe {
+            host_call!(self, cuDeviceGetName(name.as_mut_ptr().cast(), 127, self.device))?;
+            host_call!(self, cuDriverGetVersion(&mut version))?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+        Ok(format!("{name}, CUDA {}.{} driver", version / 1000, version % 1000 / 10))
+    }
+
+    pub fn open_options(&self) -> OpenOptions<'static> {
+        // SAFETY: see the type's comment.
+        unsafe { OpenOptions::new().cuda_context(self.context.cast()) }
+    }
+
+    pub fn is_current(&self) -> Result<bool> {
+        let mut current = null_mut();
+        // SAFETY: the output is a local.
+        unsafe { host_call!(self, cuCtxGetCurrent(&mut current)) }.map(|()| current == self.context)
+    }
+
+    /// Of the whole device, so other processes change it too.
+    pub fn free_bytes(&self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the outputs are locals.
+        unsafe { call!(self.driver, cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| free)
+    }
+
+    pub fn stream(&self) -> Result<Stream<'_>> {
+        let mut handle = null_mut();
+        // SAFETY: the output is a local.
+        unsafe { call!(self.driver, cuStreamCreate(&mut handle, STREAM_NON_BLOCKING))? };
+        Ok(Stream { host: self, handle })
+    }
+
+    pub fn default_stream(&self) -> Stream<'_> {
+        Stream { host: self, handle: null_mut() }
+    }
+
+    pub fn memory(&self, len: usize) -> Result<Memory<'_>> {
+        let mut address = 0;
+        // SAFETY: the output is a local.
+        unsafe { call!(self.driver, cuMemAlloc_v2(&mut address, len))? };
+        Ok(Memory { host: self, whole: Span { address, len } })
+    }
+
+    /// For an engine, which must be done with it before the memory is dropped.
+    pub fn lend(&self, span: Span) -> Buffer {
+        // SAFETY: the span is device memory, which is only ever touched in the order of a stream.
+        unsafe { Buffer::from_raw_parts(span.address as usize, span.len, Device::Cuda(self.ordinal)) }
+    }
+}
+
+impl Span {
+    pub fn new(address: usize, len: usize) -> Self {
+        Self { address: address as u64, len }
+    }
+
+    pub fn part(self, offset: usize, len: usize) -> Self {
+        assert!(offset + len <= self.len, "a part lies inside its span");
+        Self { address: self.address + offset as u64, len }
+    }
+
+    /// The `index`th of its runs of `len` bytes.
+    pub fn nth(self, index: usize, len: usize) -> Self {
+        self.part(index * len, len)
+    }
+}
+
+impl Memory<'_> {
+    pub fn all(&self) -> Span {
+        self.whole
+    }
+}
+
+impl<'a> Stream<'a> {
+    pub fn raw(&self) -> CudaStream {
+        // SAFETY: the checks make their streams before their engines, which are therefore dropped first.
+        unsafe { CudaStream::from_raw(self.handle.cast()) }
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is ours.
+        unsafe { call!(self.host.driver, cuStreamSynchronize(self.handle)) }
+    }
+
+    pub fn is_busy(&self) -> Result<bool> {
+        // SAFETY: the stream is ours.
+        let status = unsafe { (self.host.calls.cuStreamQuery)(self.handle) };
+        if status == NOT_READY {
+            Ok(true)
+        } else {
+            self.host.driver.check("cuStreamQuery", status).map(|()| false)
+        }
+    }
+
+    pub fn fill(&self, to: Span, byte: u8) -> Result<()> {
+        // SAFETY: the span is device memory.
+        unsafe { call!(self.host.driver, cuMemsetD8Async(to.address, byte, to.len, self.handle)) }
+    }
+
+    pub fn copy(&self, from: Span, to: Span) -> Result<()> {
+        // SAFETY: both are device memory, and long enough.
+        unsafe {
+            host_call!(
+                self.host,
+                cuMemcpyDtoDAsync_v2(to.part(0, from.len).address, from.address, from.len, self.handle)
+            )
+        }
+    }
+
+    /// Waits for the stream.
+    pub fn write_words(&self, words: &[u32], to: Span) -> Result<()> {
+        let to = to.part(0, size_of_val(words));
+        // SAFETY: the destination is long enough, and the source is kept until the copy has ended.
+        let enqueued = unsafe {
+            call!(
+                self.host.driver,
+                cuMemcpyHtoDAsync_v2(to.address, words.as_ptr().cast(), to.len, self.handle)
+            )
+        };
+        enqueued.and(self.synchronize())
+    }
+
+    /// Waits for the stream.
+    pub fn read(&self, from: Span) -> Result<Vec<u8>> {
+        // A copy to pageable memory might wait inside the driver, with its locks held.
+        self.synchronize()?;
+        let mut bytes = vec![0; from.len];
+        // SAFETY: the destination is long enough, and is kept until the copy has ended.
+        let enqueued = unsafe {
+            call!(
+                self.host.driver,
+                cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), from.address, from.len, self.handle)
+            )
+        };
+        enqueued.and(self.synchronize()).map(|()| bytes)
+    }
+
+    /// `from` holds no more tokens than the gate is for.
+    pub fn send_late_tokens(&self, from: Span, gate: &Gate) -> Result<()> {
+        let to = with_exposed_provenance_mut(gate.late_tokens());
+        // SAFETY: the gate has the room, and waits for the device before it frees that.
+        unsafe { call!(self.host.driver, cuMemcpyDtoHAsync_v2(to, from.address, from.len, self.handle)) }
+    }
+
+    /// The gate and `to` must outlive the graph's launches.
+    pub fn record(&self, gate: &Gate, to: Span, tokens: usize, stride: Option<usize>) -> Result<()> {
+        // SAFETY: the caller keeps both, and dropping either waits for the device.
+        unsafe { gate.record(self.raw(), &self.host.lend(to), tokens, stride) }
+    }
+
+    /// Keeps the stream busy, as the layers of a model would.
+    pub fn stall(&self, time: Duration) -> Result<()> {
+        self.launch(1, 1, ReadArguments { nanoseconds: time.as_nanos() as u64, ..ReadArguments::default() })
+    }
+
+    /// Runs for `time`, and only then copies to `to` the planes of `array` that the i32s in `slots` pick.
+    pub fn read_slots(&self, slots: Span, array: Span, to: Span, time: Duration) -> Result<()> {
+        let count = slots.len / size_of::<i32>();
+        let arguments = ReadArguments {
+            slots: slots.address,
+            array: array.address,
+            out: to.address,
+            plane_bytes: (to.len / count) as u64,
+            nanoseconds: time.as_nanos() as u64,
+        };
+        self.launch(count as u32, THREADS, arguments)
+    }
+
+    fn launch(&self, blocks: u32, threads: u32, mut arguments: ReadArguments) -> Result<()> {
+        let (mut parameters, kernel) = ([(&raw mut arguments).cast::<c_void>()], self.host.kernel);
+        let (parameters, stream) = (parameters.as_mut_ptr(), self.handle);
+        // SAFETY: the addresses are the device's, and the driver copies the arguments during the launch.
+        unsafe {
+            call!(
+                self.host.driver,
+                cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, null_mut())
+            )
+        }
+    }
+
+    pub fn capture<E: From<crate::Error>>(
+        &self,
+        body: impl FnOnce() -> Result<(), E>,
+    ) -> Result<Graph<'a>, E> {
+        let (host, mut graph, mut handle) = (self.host, null_mut(), null_mut());
+        // SAFETY: the stream is ours, the outputs are locals, and the graph is destroyed once.
+        unsafe {
+            host_call!(host, cuStreamBeginCapture_v2(self.handle, CAPTURE_MODE_GLOBAL))?;
+            let recorded = body();
+            let made = host_call!(host, cuStreamEndCapture(self.handle, &mut graph))
+                .and_then(|()| host_call!(host, cuGraphInstantiateWithFlags(&mut handle, graph, 0)))
+                .map(|()| Graph { host, handle });
+            if !graph.is_null() {
+                (host.calls.cuGraphDestroy)(graph);
+            }
+            recorded?;
+            Ok(made?)
+        }
+    }
+
+    pub fn replay(&self, graph: &Graph<'_>) -> Result<()> {
+        // SAFETY: both are ours.
+        unsafe { host_call!(self.host, cuGraphLaunch(graph.handle, self.handle)) }
+    }
+}
+
+impl Drop for Graph<'_> {
+    fn drop(&mut self) {
+        // SAFETY: it is ours. Launches that are under way are not affected.
+        unsafe { (self.host.calls.cuGraphExecDestroy)(self.handle) };
+    }
+}
+
+impl Drop for Memory<'_> {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and the call waits for the work that uses it.
+        unsafe { (self.host.driver.cuMemFree_v2)(self.whole.address) };
+    }
+}
+
+impl Drop for Stream<'_> {
+    fn drop(&mut self) {
+        if !self.handle.is_null() {
+            // SAFETY: it is ours. What it holds still runs.
+            unsafe { (self.host.driver.cuStreamDestroy_v2)(self.handle) };
+        }
+    }
+}
+
+impl Drop for StandIn {
+    fn drop(&mut self) {
+        // SAFETY: both are ours, and everything that borrows from this value is gone.
+        unsafe {
+            if !self.module.is_null() {
+                (self.driver.cuModuleUnload)(self.module);
+            }
+            if !self.context.is_null() {
+                (self.calls.cuCtxDestroy_v2)(self.context);
+            }
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! The checks of the graph gate.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::replays::Step::{BadLateToken, Late, LeftOut, Sound, Unannounced};
+use super::replays::{DecodeLoop, MOST_STEPS};
+use super::rig::{Rig, UNWRITTEN, compare, expect};
+use crate::{Config, Dtype, ErrorKind, GateOptions, GateStep, Pipeline, Sequence};
+
+const STALL: Duration = Duration::from_millis(20);
+
+pub(super) fn replays(rig: &Rig) -> Result<String> {
+    let engine = rig.open(&rig.qwen, &rig.config())?;
+    let mut decode = DecodeLoop::new(rig, &engine, |options| options)?;
+    if !decode.gate.waits_on_gpu() {
+        rig.warn("streams cannot wait for a gate here, so rows are filled before each launch");
+    }
+    decode.run_many(rig.rounds(10_000))
+}
+
+pub(super) fn pinned(rig: &Rig) -> Result<String> {
+    let engine = rig.open(&rig.qwen, &Config { pipeline: Pipeline::staged(), ..rig.pinned_config() })?;
+    DecodeLoop::new(rig, &engine, |options| options)?.run_many(rig.rounds(1500))
+}
+
+pub(super) fn fill_before_launch(rig: &Rig) -> Result<String> {
+    let engine = rig.open(&rig.qwen, &rig.config())?;
+    let mut decode = DecodeLoop::new(rig, &engine, GateOptions::fill_before_launch)?;
+    ensure!(
+        !decode.gate.waits_on_gpu(),
+        "the gate makes its stream wait, expected it to fill before the launch"
+    );
+    decode.run(&[Unannounced, Sound])?;
+    decode.run(&[Sound, Unannounced, Sound])?;
+    decode.run_many(rig.rounds(1500))
+}
+
+/// The tokens reach the host long after their submits have returned.
+pub(super) fn late_tokens(rig: &Rig) -> Result<String> {
+    let engine = rig.open(&rig.qwen, &rig.config())?;
+    let mut decode = DecodeLoop::new(rig, &engine, |options| options)?;
+    for steps in [&[Late][..], &[Late; 12], &[Late, Sound, BadLateToken, Late]] {
+        decode.launch(steps, STALL)?;
+        decode.finish()?;
+    }
+    Ok("tokens copied back behind a slow kernel, one of them bad".into())
+}
+
+pub(super) fn run_ahead(rig: &Rig) -> Result<String> {
+    let engine = rig.open(&rig.qwen, &rig.config())?;
+    let mut decode = DecodeLoop::new(rig, &engine, |options| options)?;
+    let gapped = [Sound, LeftOut, LeftOut, Late, LeftOut, Sound].repeat(MOST_STEPS / 6);
+    for steps in [&[Sound; MOST_STEPS][..], &gapped] {
+        decode.launch(steps, 5 * STALL)?;
+        decode.finish()?;
+    }
+    Ok(format!("{MOST_STEPS} steps behind a slow kernel, and again with half their launches left out"))
+}
+
+/// A replay with no submit must neither hang nor find the last step's flag and rows.
+pub(super) fn watchdog(rig: &Rig) -> Result<String> {
+    let engine = rig.open(&rig.qwen, &rig.config())?;
+    let mut decode = DecodeLoop::new(rig, &engine, |options| options)?;
+    for steps in [&[Unannounced][..], &[Sound, Unannounced], &[Sound], &[Unannounced, Unannounced, Sound]] {
+        decode.run(steps)?;
+    }
+    Ok("4 replays with no submit got zeros and an error".into())
+}
+
+pub(super) fn timeout(rig: &Rig) -> Result<String> {
+    let engine = rig.open(&rig.qwen, &rig.config())?;
+    let mut decode = DecodeLoop::new(rig, &engine, |options| options.timeout(Duration::ZERO))?;
+    let mut timeouts = 0;
+    // The rows may win the race, but hardly every time.
+    for _ in 0..30 {
+        decode.launch(&[Sound], Duration::ZERO)?;
+        let failures = decode.compare(true)?;
+        expect(decode.gate.check(), (failures > 0).then_some(ErrorKind::Io), "the gate's check")?;
+        timeouts += failures;
+    }
+    ensure!(timeouts > 0, "no step timed out, expected most to");
+    Ok(format!("{timeouts} of 30 steps with no time for their rows got zeros and an error"))
+}
+
+pub(super) fn shutdown(rig: &Rig) -> Result<String> {
+    for (steps, stall) in
+        [(&[Sound; 8][..], STALL), (&[Sound; 24], Duration::ZERO), (&[Unannounced], Duration::ZERO)]
+    {
+        let engine = rig.open(&rig.qwen, &rig.config())?;
+        let mut decode = DecodeLoop::new(rig, &engine, |options| options)?;
+        decode.launch(steps, stall)?;
+        engine.close()?;
+        let stopped = (decode.compare(true)? > 0).then_some(ErrorKind::Stopped);
+        let expected = if steps == [Unannounced] { Some(ErrorKind::Request) } else { stopped };
+        expect(decode.gate.check(), expected, "the gate's check after the close")?;
+
+        decode.launch(&[Sound], Duration::ZERO)?;
+        ensure!(decode.compare(true)? == 1, "a closed engine served a step, expected zeros");
+        expect(decode.gate.check(), Some(ErrorKind::Stopped), "a step after the close")?;
+        // The gate itself is dropped under this one.
+        decode.launch(&[Unannounced], Duration::ZERO)?;
+    }
+    Ok("engines closed and gates dropped while their graphs waited".into())
+}
+
+/// DeepSeek's two tables, side by side in one destination. One of them has a damaged row.
+pub(super) fn two_tables(rig: &Rig) -> Result<String> {
+    let (host, model) = (rig.host()?, rig.damaged("damaged-gates.gguf", 7)?);
+    let (stride, half) = (model.line_bytes(), model.line_bytes() / 2);
+    let (stream, out) = (host.stream()?, host.memory(2 * stride)?);
+    let engine = rig.open(&model, &rig.config())?;
+    let gate = |table| engine.gate(&GateOptions::new(table, 2, Dtype::Bf16));
+    let gates = [gate(0)?, gate(1)?];
+    let graph = stream.capture(|| {
+        stream.fill(out.all(), UNWRITTEN)?;
+        stream.record(&gates[0], out.all(), 2, Some(stride))?;
+        stream.stall(Duration::from_micros(50))?;
+        stream.record(&gates[1], out.all().part(half, stride + half), 2, Some(stride))
+    })?;
+    let (rounds, mut refused) = (rig.rounds(500), 0);
+    for round in 0..rounds {
+        let tokens = if round % 10 == 5 { vec![7] } else { rig.tokens(&model, 1 + round % 2) };
+        let sequence = [Sequence::new(&[], &tokens)];
+        gates.iter().try_for_each(|gate| gate.submit(stream.raw(), &GateStep::new(&sequence)))?;
+        stream.replay(&graph)?;
+        let (served, mut expected) = (stream.read(out.all())?, vec![0; 2 * stride]);
+        for (index, (gate, table)) in gates.iter().zip(model.checkpoint.tables()).enumerate() {
+            let rows =
+                table.row_ids(&sequence[0])?.into_iter().map(|id| model.oracle.row(index, id, Dtype::Bf16));
+            let rows = rows.collect::<crate::Result<Vec<_>>>();
+            expect(gate.check(), rows.as_ref().err().map(crate::Error::kind), "the gate's check")?;
+            refused += usize::from(rows.is_err());
+            for (line, rows) in
+                expected.chunks_mut(stride).zip(rows.unwrap_or_default().concat().chunks(half))
+            {
+                line[index * half..][..half].copy_from_slice(rows);
+            }
+        }
+        compare(&served, &expected, format_args!("tokens {tokens:?}"))?;
+    }
+    Ok(format!("{rounds} replays, of which {refused} met a damaged row"))
+}

@@ -1,0 +1,108 @@
+//! Rows in the order of the host's streams, and the engine as a guest in the host's context.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use super::experts::{check_lease, route};
+use super::replays::{DecodeLoop, Step};
+use super::rig::{Rig, UNWRITTEN, compare, expect};
+use super::rows::check_gather;
+use crate::{Acquire, Dtype, Error, ErrorKind, GateOptions, GateStep, Gather, Sequence};
+
+const GAP: usize = 64;
+
+/// Rows that came too early would be overwritten, and rows that came too late would not be copied.
+pub(super) fn ordering(rig: &Rig) -> Result<String> {
+    let (host, model, rounds) = (rig.host()?, &rig.deepseek, 2 * rig.rounds(20));
+    let (streams, line_bytes) = ([host.stream()?, host.default_stream()], model.line_bytes());
+    let (most, stride, mut ahead) = (150, line_bytes + GAP, 0);
+    let (out, copy) = (host.memory(most * stride)?, host.memory(most * stride)?);
+    let engine = rig.open(model, &rig.config())?;
+    for round in 0..rounds {
+        let (stream, tokens) = (&streams[round % 2], rig.tokens(model, [1, most, 3][round % 3]));
+        let (sequence, used) = ([Sequence::new(&[], &tokens)], out.all().part(0, tokens.len() * stride));
+        stream.stall(Duration::from_millis(30))?;
+        stream.fill(used, UNWRITTEN)?;
+        let gather = Gather::new(&sequence, Dtype::Bf16).stride(stride).on_stream(stream.raw());
+        engine.gather_into(&gather, host.lend(used)).map_err(Error::from)?;
+        ahead += usize::from(stream.is_busy()?);
+        stream.copy(used, copy.all())?;
+        let rows = model.rows(&[], &tokens)?;
+        let expected =
+            rows.chunks(line_bytes).flat_map(|line| [line, &[UNWRITTEN; GAP]]).collect::<Vec<_>>().concat();
+        let served = stream.read(copy.all().part(0, expected.len()))?;
+        compare(&served, &expected, format_args!("{} tokens on a stream", tokens.len()))?;
+    }
+    Ok(format!("{rounds} gathers, of which {ahead} completed ahead of their stream"))
+}
+
+/// The engine works on through a capture without spoiling it, and refuses what must not be captured.
+pub(super) fn capture(rig: &Rig) -> Result<String> {
+    let (host, model) = (rig.host()?, &rig.deepseek);
+    let (stream, out, bank) =
+        (host.stream()?, host.memory(model.line_bytes())?, &model.checkpoint.expert_banks()[0]);
+    let engine = rig.open(model, &rig.expert_config(8))?;
+    let gate = engine.gate(&GateOptions::new(0, 1, Dtype::Bf16))?;
+    let (tokens, ids, step) = (rig.tokens(model, 100), route(rig, bank), [Sequence::new(&[], &[1])]);
+    let (prompt, acquire) = ([Sequence::new(&[], &tokens)], Acquire::new(bank.layer(), &ids));
+    let prefill = Gather::new(&prompt, Dtype::Bf16);
+    let (buffer, mut results) = (engine.buffer(engine.gather_len(&prefill)?)?, None);
+    let graph = stream.capture(|| {
+        stream.fill(out.all(), UNWRITTEN)?;
+        results =
+            Some((engine.gather_into(&prefill, buffer).map_err(Error::from)?, engine.acquire(&acquire)?));
+        let (refused, gather) =
+            (Some(ErrorKind::Request), Gather::new(&step, Dtype::Bf16).on_stream(stream.raw()));
+        expect(
+            engine.gather_into(&gather, host.lend(out.all())).map_err(Error::from),
+            refused,
+            "a captured gather",
+        )?;
+        expect(
+            engine.acquire_on(&acquire, &mut host.lend(out.all()), stream.raw()),
+            refused,
+            "a captured acquire",
+        )?;
+        expect(gate.submit(stream.raw(), &GateStep::new(&step)), refused, "a captured submit")
+    })?;
+    stream.replay(&graph)?;
+    compare(&stream.read(out.all())?, &vec![UNWRITTEN; model.line_bytes()], "the graph's output")?;
+    let (rows, lease) = results.context("nothing was captured")?;
+    compare(&rows.into_vec()?, &model.rows(&[], &tokens)?, "a prefill during a capture")?;
+    check_lease(model, bank, &lease)?;
+    Ok("a prefill and an acquire left a global-mode capture whole".into())
+}
+
+/// Other processes move the device's free memory too, so one flat round in five is enough. A leak has none.
+pub(super) fn flat_memory(rig: &Rig) -> Result<String> {
+    let (host, model) = (rig.host()?, &rig.deepseek);
+    let (stream, slot_ids, bank) = (host.stream()?, host.memory(64)?, &model.checkpoint.expert_banks()[0]);
+    let (rows, experts) = (rig.open(&rig.qwen, &rig.config())?, rig.open(model, &rig.expert_config(8))?);
+    let mut decode = DecodeLoop::new(rig, &rows, |options| options)?;
+    let mut round = || -> Result<usize> {
+        for _ in 0..rig.rounds(100) {
+            let acquire = route(rig, bank);
+            experts.acquire_on(
+                &Acquire::new(bank.layer(), &acquire),
+                &mut host.lend(slot_ids.all()),
+                stream.raw(),
+            )?;
+            check_gather(&experts, model, &[], &rig.tokens(model, 1))?;
+            decode.run(&[Step::Sound; 4])?;
+        }
+        let passing = rig.open(model, &rig.expert_config(32))?;
+        drop(passing.gate(&GateOptions::new(0, 16, Dtype::Bf16))?);
+        passing.close()?;
+        Ok(host.free_bytes()?)
+    };
+    let (mut before, mut losses) = (round()?, Vec::new());
+    for _ in 0..5 {
+        let after = round()?;
+        if after >= before {
+            return Ok("no byte lost over replays, gathers, leases and an engine's whole life".into());
+        }
+        losses.push(std::mem::replace(&mut before, after) - after);
+    }
+    bail!("five rounds of the same work lost {losses:?} bytes of device memory, expected none")
+}
