@@ -22,6 +22,8 @@
 #include <time.h>
 #include <unistd.h>
 
+// The default model would cost a call for each use, in the kernels' inner loops.
+__attribute__((tls_model("initial-exec")))
 static __thread struct { unsigned x; } blockIdx, threadIdx, blockDim, gridDim;
 #define __global__ static
 #define __device__

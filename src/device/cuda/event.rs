@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use cudarc::driver::sys::{CUevent, CUstream};
 
@@ -34,17 +34,24 @@ impl CudaStream {
     }
 }
 
-/// Events that are not in use, or `None` once the engine has closed.
-pub(super) struct EventPool(Mutex<Option<Vec<CUevent>>>);
+/// The event of a [`StreamOrder`], until the engine closes.
+type OrderEvent = Mutex<Option<Event>>;
+
+pub(super) struct EventPool {
+    /// `None` once the engine has closed.
+    idle: Mutex<Option<Vec<CUevent>>>,
+    /// A completion that nobody takes holds its event for longer than the engine holds its memory.
+    in_orders: Mutex<Vec<Weak<OrderEvent>>>,
+}
 
 impl EventPool {
     pub fn new() -> Self {
-        Self(Mutex::new(Some(Vec::new())))
+        Self { idle: Mutex::new(Some(Vec::new())), in_orders: Mutex::default() }
     }
+}
 
-    fn lock(&self) -> MutexGuard<'_, Option<Vec<CUevent>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(super) struct Event {
@@ -59,7 +66,7 @@ unsafe impl Sync for Event {}
 
 impl Gpu {
     pub(super) fn event(self: &Arc<Self>) -> Result<Event> {
-        let mut handle = self.events.lock().as_mut().and_then(Vec::pop).unwrap_or(null_mut());
+        let mut handle = lock(&self.events.idle).as_mut().and_then(Vec::pop).unwrap_or(null_mut());
         if handle.is_null() {
             let _current = self.enter()?;
             // SAFETY: the context is current, and the output is a local.
@@ -70,8 +77,14 @@ impl Gpu {
 
     /// From now on, an event is destroyed when it is dropped.
     pub(super) fn destroy_idle_events(&self) {
-        let idle = self.events.lock().take();
+        let idle = lock(&self.events.idle).take();
         idle.into_iter().flatten().for_each(|handle| self.destroy_event(handle));
+    }
+
+    /// Every transfer must have ended, so that no stream needs to wait any more.
+    pub(super) fn take_back_order_events(&self) {
+        let events = std::mem::take(&mut *lock(&self.events.in_orders));
+        events.iter().filter_map(Weak::upgrade).for_each(|event| *lock(&event) = None);
     }
 
     fn destroy_event(&self, handle: CUevent) {
@@ -113,7 +126,11 @@ impl Gpu {
         completes_early: bool,
     ) -> Result<Option<StreamOrder>> {
         self.refuse_capture(stream, "a request on a stream")?;
-        Ok(self.mark(stream)?.map(|event| StreamOrder { stream, event, completes_early }))
+        let Some(event) = self.mark(stream)? else { return Ok(None) };
+        let (event, mut in_orders) = (Arc::new(Mutex::new(Some(event))), lock(&self.events.in_orders));
+        in_orders.retain(|event| event.strong_count() > 0);
+        in_orders.push(Arc::downgrade(&event));
+        Ok(Some(StreamOrder { stream, event, completes_early }))
     }
 }
 
@@ -158,7 +175,7 @@ impl Fence for Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        match &mut *self.gpu.events.lock() {
+        match &mut *lock(&self.gpu.events.idle) {
             Some(idle) => idle.push(self.handle),
             None => self.gpu.destroy_event(self.handle),
         }
@@ -169,15 +186,21 @@ impl Drop for Event {
 /// then on our stream after each write, which has waited for it.
 pub(crate) struct StreamOrder {
     stream: CudaStream,
-    pub(super) event: Event,
+    event: Arc<OrderEvent>,
     /// The request completes when its writes are enqueued. Its destination is then the host's to keep.
     pub completes_early: bool,
 }
 
 impl StreamOrder {
+    pub(super) fn with_event(&self, action: impl FnOnce(&Event) -> Result<()>) -> Result<()> {
+        lock(&self.event).as_ref().map_or(Ok(()), action)
+    }
+
     /// Makes the host's stream wait for the writes. After an error they have finished.
     pub fn hand_over(&self) -> Result<()> {
-        let allowed = self.event.gpu.refuse_capture(self.stream, "the completion of a request on a stream");
-        allowed.and_then(|()| self.event.hold(self.stream.handle())).inspect_err(|_| self.event.synchronize())
+        self.with_event(|event| {
+            let allowed = event.gpu.refuse_capture(self.stream, "the completion of a request on a stream");
+            allowed.and_then(|()| event.hold(self.stream.handle())).inspect_err(|_| event.synchronize())
+        })
     }
 }

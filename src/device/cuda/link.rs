@@ -84,16 +84,15 @@ impl<T: Cargo> CudaLink<T> {
             dtype: rows.dtype,
         };
         let staged = &rows.staging.host()[..rows.index_at + size_of::<u32>() * work.lines * work.heads];
-        let host_event = rows.order.map(|order| &order.event);
         // SAFETY: the kernel reads staging, the mirror or the pinned table and writes the tile, which the caller keeps.
         unsafe {
             if in_place.is_none() {
                 self.gpu.copy(staged, rows.mirror, stream)?;
             }
-            host_event.map_or(Ok(()), |event| event.hold(stream))?;
+            rows.order.map_or(Ok(()), |order| order.with_event(|event| event.hold(stream)))?;
             self.tables[rows.table].launch(&self.gpu, &work, stream)?;
         }
-        host_event.map_or(Ok(()), |event| event.record(stream))
+        rows.order.map_or(Ok(()), |order| order.with_event(|event| event.record(stream)))
     }
 
     /// Ends a transfer that has no event to be trusted, by waiting for its stream.
@@ -153,6 +152,7 @@ impl<T: Cargo> Link<T> for CudaLink<T> {
             ));
         }
         self.idle.clear();
+        self.gpu.take_back_order_events();
         self.gpu.destroy_idle_events();
         Ok(())
     }
