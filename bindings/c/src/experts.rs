@@ -1,0 +1,265 @@
+//! Requests for experts, and their leases.
+
+use std::ffi::c_void;
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::Arc;
+
+use understage::{Acquire, CudaStream, Engine, Lease, Waves};
+
+use crate::cancel::{token, understage_cancel_token};
+use crate::engine::{engine_of, understage_engine};
+use crate::opening::understage_memory;
+use crate::pointer::{Out, array, array_mut, borrow, check, check_array, free, item, take};
+use crate::request::{UNDERSTAGE_CHUNK_EXPERTS, With, flags, priority};
+use crate::status::{Failure, Result, guard, understage_status};
+use crate::tagged::{read, report, tagged};
+
+/// Experts of one layer that stay in their slots until this is freed.
+pub struct understage_lease(pub(crate) Lease);
+
+/// Leases that together hold each expert of an acquire once.
+pub struct understage_waves {
+    /// It borrows the engine, so it is listed, and dropped, first.
+    waves: Waves<'static>,
+    _engine: Arc<Engine>,
+}
+
+/// A lease on all of some experts of one layer, or on none. It never waits for other leases: if they leave
+/// too few slots, it fails and changes nothing.
+#[repr(C)]
+pub struct understage_acquire_request {
+    pub struct_size: usize,
+    /// The model's number for the layer.
+    pub layer: u32,
+    pub priority: u32,
+    /// They may repeat and may cover many tokens. Give them token after token: eviction learns from that.
+    pub ids: *const u32,
+    pub id_count: usize,
+    /// UNDERSTAGE_CHUNK_EXPERTS.
+    pub flags: u64,
+    /// May be NULL.
+    pub cancel: *const understage_cancel_token,
+}
+
+/// What a lease holds.
+#[repr(C)]
+pub struct understage_lease_info {
+    pub struct_size: usize,
+    /// The ids that were asked for or, in a wave, its distinct experts.
+    pub ids: *const u32,
+    /// The slot of each.
+    pub slots: *const u32,
+    pub count: usize,
+}
+
+tagged!(understage_acquire_request, cancel);
+tagged!(understage_lease_info, count);
+
+impl understage_acquire_request {
+    /// It needs the header's rules for pointers, for as long as the result is used.
+    unsafe fn acquire<'a>(&self) -> Result<Acquire<'a>> {
+        let [is_chunk] = flags(self.flags, [UNDERSTAGE_CHUNK_EXPERTS])?;
+        // SAFETY: see above.
+        let (ids, cancel) = unsafe { (array(self.ids, self.id_count, "ids")?, token(self.cancel)?) };
+        let acquire = Acquire::new(self.layer, ids)
+            .with(priority(self.priority)?, Acquire::priority)
+            .with(cancel, Acquire::cancel_on);
+        Ok(if is_chunk { acquire.chunk_experts() } else { acquire })
+    }
+}
+
+/// It needs the header's rules for pointers, for as long as the result is used.
+unsafe fn translate<'a>(
+    engine: *const understage_engine,
+    request: *const understage_acquire_request,
+) -> Result<(&'a Arc<Engine>, Acquire<'a>)> {
+    // SAFETY: see above.
+    unsafe { Ok((engine_of(engine)?, read(request, "request")?.acquire()?)) }
+}
+
+/// Acquires, waits, and writes the slot of each id to `slots`. `slot_count` must equal the request's
+/// `id_count`, and `slots` may be the very array of its ids.
+///
+/// After any failure the slots are all 0, so that kernels which are already queued stay in bounds.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_acquire(
+    engine: *const understage_engine,
+    request: *const understage_acquire_request,
+    slots: *mut i32,
+    slot_count: usize,
+    lease: *mut *mut understage_lease,
+) -> understage_status {
+    // SAFETY: the header's rules for pointers. `slots` is borrowed only once the ids no longer are.
+    unsafe {
+        let status = guard(|| {
+            let out = Out::new(lease, "lease")?;
+            check_array(slots, slot_count, "slots")?;
+            let (engine, acquire) = translate(engine, request)?;
+            let mut found = vec![0; slot_count];
+            let lease = engine.acquire_into(&acquire, &mut found)?;
+            array_mut(slots, slot_count, "slots")?.copy_from_slice(&found);
+            out.give(understage_lease(lease));
+            Ok(())
+        });
+        if status != understage_status::UNDERSTAGE_OK {
+            array_mut(slots, slot_count, "slots").unwrap_or_default().fill(0);
+        }
+        status
+    }
+}
+
+/// The same for kernels on `stream`. `slots` is a `CUdeviceptr`, to which the slot ids or the zeros go in the
+/// stream's order; after UNDERSTAGE_ERROR_ARGUMENT nothing is written. Freeing the lease releases it on that
+/// stream, which must outlive it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_acquire_on(
+    engine: *const understage_engine,
+    request: *const understage_acquire_request,
+    slots: *mut i32,
+    slot_count: usize,
+    stream: *mut c_void,
+    lease: *mut *mut understage_lease,
+) -> understage_status {
+    // SAFETY: the header's rules for pointers and streams. An engine on the host refuses before it writes.
+    guard(|| unsafe {
+        let (out, (engine, acquire)) = (Out::new(lease, "lease")?, translate(engine, request)?);
+        check_array(slots, slot_count, "slots")?;
+        let memory = understage_memory { address: slots.cast(), bytes: slot_count * size_of::<i32>() };
+        let mut slots = memory.buffer(engine.info().device, "slots")?;
+        out.give(understage_lease(engine.acquire_on(&acquire, &mut slots, CudaStream::from_raw(stream))?));
+        Ok(())
+    })
+}
+
+/// Starts an acquire. The completion carries the lease.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_submit_acquire(
+    engine: *const understage_engine,
+    request: *const understage_acquire_request,
+    ticket: *mut u64,
+) -> understage_status {
+    guard(|| {
+        // SAFETY: the header's rules for pointers.
+        let (out, (engine, acquire)) = unsafe { (Out::new(ticket, "ticket")?, translate(engine, request)?) };
+        out.set(engine.submit_acquire(&acquire)?.into());
+        Ok(())
+    })
+}
+
+/// Says that these experts may be acquired soon, the likeliest first. They are read while the disk is idle. A
+/// hint evicts nothing, has no completion, and may be dropped.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_hint_experts(
+    engine: *const understage_engine,
+    request: *const understage_acquire_request,
+) -> understage_status {
+    // SAFETY: the header's rules for pointers.
+    guard(|| unsafe { translate(engine, request) }.and_then(|(engine, acquire)| Ok(engine.hint_experts(&acquire)?)))
+}
+
+/// The experts that it holds, and their slots.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_lease_describe(
+    lease: *const understage_lease,
+    info: *mut understage_lease_info,
+) -> understage_status {
+    let describe = |understage_lease(lease): &understage_lease| {
+        let (ids, slots) = (lease.ids(), lease.slots());
+        Ok(understage_lease_info { struct_size: 0, ids: ids.as_ptr(), slots: slots.as_ptr(), count: ids.len() })
+    };
+    // SAFETY: the header's rules for pointers.
+    unsafe { report((lease, "lease"), (info, "info"), describe) }
+}
+
+/// Where the stored bytes of one plane of a leased slot are, on the engine's device. Only read them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_lease_plane(
+    lease: *const understage_lease,
+    slot: u32,
+    plane: usize,
+    memory: *mut understage_memory,
+) -> understage_status {
+    guard(|| {
+        // SAFETY: the header's rules for pointers.
+        let (out, lease) = unsafe { (Out::new(memory, "memory")?, &borrow(lease, "lease")?.0) };
+        let planes = lease.planes(slot);
+        let planes = planes.ok_or_else(|| Failure::argument(format_args!("the lease does not hold slot {slot}")))?;
+        let plane = item(planes, plane, "plane")?;
+        out.set(understage_memory { address: with_exposed_provenance_mut(plane.address()), bytes: plane.len() });
+        Ok(())
+    })
+}
+
+/// Frees a lease on a GPU's slots without waiting for its kernels: the slots are written to again only after
+/// the work that `stream` holds now. Call it outside any capture. The lease is freed after a failure too.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_lease_release_on(lease: *mut understage_lease, stream: *mut c_void) -> understage_status {
+    // SAFETY: the header's rules for handles and streams.
+    guard(|| unsafe { Ok(take(lease, "lease")?.0.release_on(CudaStream::from_raw(stream))?) })
+}
+
+/// Lets its slots be reused, so whatever reads them must have finished.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_lease_free(lease: *mut understage_lease) {
+    // SAFETY: the header's rules for handles.
+    unsafe { free(lease) }
+}
+
+/// Serves an acquire of any size as a series of leases: the experts that are resident, and then the others
+/// by ascending id. A prefill's waves reuse a few slots, and leave the rest to the experts that decode uses.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_waves_start(
+    engine: *const understage_engine,
+    request: *const understage_acquire_request,
+    waves: *mut *mut understage_waves,
+) -> understage_status {
+    // SAFETY: the header's rules for pointers. The handle keeps the engine that the waves borrow.
+    guard(|| unsafe {
+        let (out, (engine, acquire)) = (Out::new(waves, "waves")?, translate(engine, request)?);
+        let kept: &'static Engine = &*Arc::as_ptr(engine);
+        out.give(understage_waves { waves: kept.waves(&acquire)?, _engine: engine.clone() });
+        Ok(())
+    })
+}
+
+/// The experts that needed no load, ascending.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_waves_resident(
+    waves: *const understage_waves,
+    ids: *mut *const u32,
+    id_count: *mut usize,
+) -> understage_status {
+    // SAFETY: the header's rules for pointers.
+    guard(|| unsafe {
+        let (ids, count) = (Out::new(ids, "ids")?, Out::new(id_count, "id_count")?);
+        let resident = borrow(waves, "waves")?.waves.resident();
+        ids.set(resident.as_ptr());
+        count.set(resident.len());
+        Ok(())
+    })
+}
+
+/// Waits for the next wave, and gives NULL after the last. The one after it loads meanwhile, so free each
+/// lease before you ask for the next. A failure ends the series.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_waves_next(
+    waves: *mut understage_waves,
+    lease: *mut *mut understage_lease,
+) -> understage_status {
+    // SAFETY: the header's rules for pointers, by which no other thread is using the handle.
+    guard(|| unsafe {
+        let out = Out::new(lease, "lease")?;
+        check(waves, "waves")?;
+        if let Some(lease) = (*waves).waves.next() {
+            out.give(understage_lease(lease?));
+        }
+        Ok(())
+    })
+}
+
+/// Waits for a wave that is loading. Leases that were handed out stay valid.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_waves_free(waves: *mut understage_waves) {
+    // SAFETY: the header's rules for handles.
+    unsafe { free(waves) }
+}
