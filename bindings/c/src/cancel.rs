@@ -16,9 +16,13 @@ pub(crate) unsafe fn token<'a>(handle: *const understage_cancel_token) -> Result
 
 /// A token that is not cancelled.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn understage_cancel_token_new(token: *mut *mut understage_cancel_token) -> understage_status {
+pub unsafe extern "C" fn understage_cancel_token_new(
+    token: *mut *mut understage_cancel_token,
+) -> understage_status {
     // SAFETY: the header's rules for pointers.
-    guard(|| unsafe { Out::new(token, "token") }.map(|out| out.give(understage_cancel_token(CancelToken::new()))))
+    guard(|| {
+        unsafe { Out::new(token, "token") }.map(|out| out.give(understage_cancel_token(CancelToken::new())))
+    })
 }
 
 /// Cancels for good. Work that has not started is dropped, and work that has is awaited. Each request still

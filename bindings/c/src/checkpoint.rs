@@ -162,7 +162,9 @@ pub unsafe extern "C" fn understage_checkpoint_open(
 
 /// Fails if a file's identity, size, times or header have changed since the checkpoint was opened.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn understage_checkpoint_verify(checkpoint: *const understage_checkpoint) -> understage_status {
+pub unsafe extern "C" fn understage_checkpoint_verify(
+    checkpoint: *const understage_checkpoint,
+) -> understage_status {
     // SAFETY: the header's rules for pointers.
     guard(|| Ok(unsafe { borrow(checkpoint, "checkpoint") }?.checkpoint.verify()?))
 }

@@ -1,19 +1,16 @@
-//! An engine's life, its statistics and its completions.
+//! An engine's life.
 
-use std::ffi::{c_char, c_int};
-use std::os::fd::AsRawFd;
+use std::ffi::c_char;
 use std::sync::Arc;
 use std::time::Duration;
 
-use understage::{Completion, Engine};
+use understage::Engine;
 
 use crate::checkpoint::understage_checkpoint;
-use crate::experts::understage_lease;
 use crate::opening::understage_options;
 use crate::plan::{slot_array, understage_slot_array};
-use crate::pointer::{Out, borrow, free, optional};
-use crate::status::understage_status::UNDERSTAGE_ERROR_NOT_READY;
-use crate::status::{Failure, Result, guard, understage_status};
+use crate::pointer::{Out, borrow, optional, take};
+use crate::status::{Result, guard, understage_status};
 use crate::tagged::{report, tagged};
 use crate::text::Strings;
 
@@ -21,7 +18,7 @@ use crate::text::Strings;
 pub struct understage_engine {
     /// Waves share it, so that C may free the two in either order.
     pub(crate) engine: Arc<Engine>,
-    strings: Strings,
+    pub(crate) strings: Strings,
     warnings: Vec<*const c_char>,
 }
 
@@ -45,43 +42,14 @@ pub struct understage_engine_info {
     /// The row cache's share of the host memory.
     pub cache_bytes: u64,
     pub slot_array_count: usize,
+    /// See understage_engine_profile.
+    pub stage_count: usize,
     /// Fallbacks taken, and placement that failed.
     pub warnings: *const *const c_char,
     pub warning_count: usize,
 }
 
-/// Totals since an engine opened.
-#[repr(C)]
-pub struct understage_stats {
-    pub struct_size: usize,
-    /// Reads issued, after merging. Reading tables into memory at the start does not count.
-    pub reads: u64,
-    /// Bytes that those reads asked for, with their alignment padding.
-    pub bytes_read: u64,
-    /// Rows that were found in the cache. Repeats within a batch count once.
-    pub rows_from_cache: u64,
-    /// Experts acquired. Repeats within one acquire count once.
-    pub expert_requests: u64,
-    /// Those that were neither in a slot nor on their way to one.
-    pub expert_misses: u64,
-    /// Misses that needed no read of their own, thanks to a hint or to the host cache.
-    pub expert_staging_hits: u64,
-    /// Experts whose reading began, for a miss or for a hint.
-    pub experts_read: u64,
-}
-
 tagged!(understage_engine_info, warning_count);
-tagged!(understage_stats, experts_read);
-
-/// As a timeout, which is otherwise in microseconds.
-pub const UNDERSTAGE_FOREVER: i64 = -1;
-
-impl Drop for understage_engine {
-    fn drop(&mut self) {
-        // The header tells those who want the error to shut down first.
-        let _ = self.engine.shutdown();
-    }
-}
 
 /// The pointer must be null or a live handle.
 pub(crate) unsafe fn engine_of<'a>(handle: *const understage_engine) -> Result<&'a Arc<Engine>> {
@@ -129,6 +97,7 @@ pub unsafe extern "C" fn understage_engine_describe(
             device_bytes: info.device_bytes,
             cache_bytes: info.cache_bytes,
             slot_array_count: info.slot_arrays.len(),
+            stage_count: engine.profile().len(),
             warnings: warnings.as_ptr(),
             warning_count: warnings.len(),
         })
@@ -149,29 +118,6 @@ pub unsafe extern "C" fn understage_engine_slot_array(
     unsafe { report((engine, "engine"), (array, "array"), describe) }
 }
 
-/// Reading them costs a few loads, and stops nothing.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn understage_engine_stats(
-    engine: *const understage_engine,
-    stats: *mut understage_stats,
-) -> understage_status {
-    let describe = |handle: &understage_engine| {
-        let stats = handle.engine.stats();
-        Ok(understage_stats {
-            struct_size: 0,
-            reads: stats.reads,
-            bytes_read: stats.bytes_read,
-            rows_from_cache: stats.rows_from_cache,
-            expert_requests: stats.expert_requests,
-            expert_misses: stats.expert_misses,
-            expert_staging_hits: stats.expert_staging_hits,
-            experts_read: stats.experts_read,
-        })
-    };
-    // SAFETY: the header's rules for pointers.
-    unsafe { report((engine, "engine"), (stats, "stats"), describe) }
-}
-
 /// Fails if the files that it reads have changed since the checkpoint was opened.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_engine_verify(engine: *const understage_engine) -> understage_status {
@@ -179,94 +125,32 @@ pub unsafe extern "C" fn understage_engine_verify(engine: *const understage_engi
     guard(|| Ok(unsafe { engine_of(engine) }?.verify()?))
 }
 
-/// Drops the work that has not started, and waits for what has. Calls in progress on other threads return,
-/// and later requests fail with UNDERSTAGE_ERROR_STOPPED. After a success no destination is written to. A
-/// failure means that the kernel or the GPU never answered, and that their memory was leaked.
+/// Refuses all later requests and ends the open ones, without waiting. Their completions can still be taken,
+/// and calls that block on other threads return.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_engine_shutdown(engine: *const understage_engine) -> understage_status {
     // SAFETY: the header's rules for pointers.
-    guard(|| Ok(unsafe { engine_of(engine) }?.shutdown()?))
+    guard(|| unsafe { engine_of(engine) }.map(|engine| engine.shutdown()))
 }
 
-/// Shuts it down first, if you have not. Completions that nobody took are dropped.
+/// Shuts it down, waits for the work that has started, and drops the completions that nobody took. The engine
+/// is freed after a failure too, which means that the kernel or the GPU never answered: their memory is then
+/// leaked, and you should leak your destinations and slot memory likewise.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn understage_engine_free(engine: *mut understage_engine) {
-    // SAFETY: the header's rules for handles.
-    unsafe { free(engine) }
-}
-
-fn timeout(microseconds: i64) -> Result<Duration> {
-    match u64::try_from(microseconds) {
-        Ok(microseconds) => Ok(Duration::from_micros(microseconds)),
-        Err(_) if microseconds == UNDERSTAGE_FOREVER => Ok(Duration::MAX),
-        Err(_) => Err(Failure::argument(format_args!(
-            "timeout_us is {microseconds}, expected at least 0, or UNDERSTAGE_FOREVER"
-        ))),
-    }
-}
-
-fn deliver(completion: Completion, out: Option<Out<*mut understage_lease>>) -> Result<()> {
-    completion.result?;
-    if let Some((out, lease)) = out.zip(completion.lease) {
-        out.give(understage_lease(lease));
-    }
-    Ok(())
-}
-
-/// Takes the oldest completion, and returns its request's status. A `timeout_us` of 0 polls.
-///
-/// `ticket` says whose it was. It is 0 if none was taken, as after UNDERSTAGE_ERROR_NOT_READY. `lease` gets
-/// the lease of an acquire that succeeded, and else NULL. If `lease` is itself NULL, that lease is freed.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn understage_wait(
-    engine: *const understage_engine,
-    timeout_us: i64,
-    ticket: *mut u64,
-    lease: *mut *mut understage_lease,
-) -> understage_status {
+pub unsafe extern "C" fn understage_engine_free(engine: *mut understage_engine) -> understage_status {
     guard(|| {
-        // SAFETY: the header's rules for pointers.
-        let (ticket, lease, engine) = unsafe {
-            (Out::new(ticket, "ticket"), optional(lease, || Out::new(lease, "lease")), engine_of(engine))
-        };
-        let (ticket, lease) = (ticket?, lease?);
-        let completion = engine?
-            .wait(timeout(timeout_us)?)
-            .ok_or_else(|| Failure::new(UNDERSTAGE_ERROR_NOT_READY, "no request has completed"))?;
-        ticket.set(completion.ticket.into());
-        deliver(completion, lease)
-    })
-}
-
-/// The same for one ticket. If its completion has been taken already, the status is at once
-/// UNDERSTAGE_ERROR_NOT_READY.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn understage_wait_for(
-    engine: *const understage_engine,
-    ticket: u64,
-    timeout_us: i64,
-    lease: *mut *mut understage_lease,
-) -> understage_status {
-    guard(|| {
-        // SAFETY: the header's rules for pointers.
-        let (lease, engine) = unsafe { (optional(lease, || Out::new(lease, "lease"))?, engine_of(engine)?) };
-        let completion = engine.wait_for(ticket.into(), timeout(timeout_us)?).ok_or_else(|| {
-            let message = format_args!("ticket {ticket} has not completed, or its completion was taken");
-            Failure::new(UNDERSTAGE_ERROR_NOT_READY, message)
-        })?;
-        deliver(completion, lease)
-    })
-}
-
-/// An eventfd that is readable while a completion is ready, or -1 after a failure. Watch it, but neither read
-/// nor close it. It lasts until the engine is freed. The inline pipeline has none.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn understage_completion_fd(engine: *const understage_engine, fd: *mut c_int) -> understage_status {
-    // SAFETY: the header's rules for pointers.
-    guard(|| unsafe {
-        let out = Out::new(fd, "fd")?;
-        out.set(-1);
-        out.set(engine_of(engine)?.completion_fd()?.as_raw_fd());
+        // SAFETY: the header's rules for handles.
+        match optional(engine, || unsafe { take(engine, "engine") })?
+            .map(|handle| Arc::try_unwrap(handle.engine))
+        {
+            None => {}
+            Some(Ok(engine)) => engine.close()?,
+            // Waves keep it for now, but the destinations must be the caller's again.
+            Some(Err(engine)) => {
+                engine.shutdown();
+                while engine.wait(Duration::MAX).is_some() {}
+            }
+        }
         Ok(())
     })
 }

@@ -154,7 +154,9 @@ pub unsafe extern "C" fn understage_hint_experts(
     request: *const understage_acquire_request,
 ) -> understage_status {
     // SAFETY: the header's rules for pointers.
-    guard(|| unsafe { translate(engine, request) }.and_then(|(engine, acquire)| Ok(engine.hint_experts(&acquire)?)))
+    guard(|| {
+        unsafe { translate(engine, request) }.and_then(|(engine, acquire)| Ok(engine.hint_experts(&acquire)?))
+    })
 }
 
 /// The experts that it holds, and their slots.
@@ -165,7 +167,12 @@ pub unsafe extern "C" fn understage_lease_describe(
 ) -> understage_status {
     let describe = |understage_lease(lease): &understage_lease| {
         let (ids, slots) = (lease.ids(), lease.slots());
-        Ok(understage_lease_info { struct_size: 0, ids: ids.as_ptr(), slots: slots.as_ptr(), count: ids.len() })
+        Ok(understage_lease_info {
+            struct_size: 0,
+            ids: ids.as_ptr(),
+            slots: slots.as_ptr(),
+            count: ids.len(),
+        })
     };
     // SAFETY: the header's rules for pointers.
     unsafe { report((lease, "lease"), (info, "info"), describe) }
@@ -183,9 +190,13 @@ pub unsafe extern "C" fn understage_lease_plane(
         // SAFETY: the header's rules for pointers.
         let (out, lease) = unsafe { (Out::new(memory, "memory")?, &borrow(lease, "lease")?.0) };
         let planes = lease.planes(slot);
-        let planes = planes.ok_or_else(|| Failure::argument(format_args!("the lease does not hold slot {slot}")))?;
+        let planes =
+            planes.ok_or_else(|| Failure::argument(format_args!("the lease does not hold slot {slot}")))?;
         let plane = item(planes, plane, "plane")?;
-        out.set(understage_memory { address: with_exposed_provenance_mut(plane.address()), bytes: plane.len() });
+        out.set(understage_memory {
+            address: with_exposed_provenance_mut(plane.address()),
+            bytes: plane.len(),
+        });
         Ok(())
     })
 }
@@ -193,7 +204,10 @@ pub unsafe extern "C" fn understage_lease_plane(
 /// Frees a lease on a GPU's slots without waiting for its kernels: the slots are written to again only after
 /// the work that `stream` holds now. Call it outside any capture. The lease is freed after a failure too.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn understage_lease_release_on(lease: *mut understage_lease, stream: *mut c_void) -> understage_status {
+pub unsafe extern "C" fn understage_lease_release_on(
+    lease: *mut understage_lease,
+    stream: *mut c_void,
+) -> understage_status {
     // SAFETY: the header's rules for handles and streams.
     guard(|| unsafe { Ok(take(lease, "lease")?.0.release_on(CudaStream::from_raw(stream))?) })
 }

@@ -11,7 +11,8 @@ use crate::engine::{engine_of, understage_engine};
 use crate::opening::understage_memory;
 use crate::pointer::{Out, borrow, choice, free};
 use crate::request::{
-    self, Sequences, UNDERSTAGE_FILL_BEFORE_LAUNCH, UNDERSTAGE_LATE_TOKENS, With, dtype, flags, understage_sequence,
+    self, Sequences, UNDERSTAGE_FILL_BEFORE_LAUNCH, UNDERSTAGE_LATE_TOKENS, With, dtype, flags,
+    understage_sequence,
 };
 use crate::status::{guard, understage_status};
 use crate::tagged::{read, report, tagged};
@@ -82,7 +83,10 @@ pub unsafe extern "C" fn understage_gate_new(
         let [fills_first] = flags(from.flags, [UNDERSTAGE_FILL_BEFORE_LAUNCH])?;
         let options = GateOptions::new(from.table, from.max_tokens as usize, dtype(from.dtype)?)
             .with(choice(from.heads, from.head_count, "heads")?, GateOptions::heads)
-            .with((from.timeout_us > 0).then(|| Duration::from_micros(from.timeout_us)), GateOptions::timeout);
+            .with(
+                (from.timeout_us > 0).then(|| Duration::from_micros(from.timeout_us)),
+                GateOptions::timeout,
+            );
         let options = if fills_first { options.fill_before_launch() } else { options };
         out.give(understage_gate { gate: engine.gate(&options)?, device: engine.info().device });
         Ok(())

@@ -20,7 +20,10 @@ mod request;
 mod rows;
 
 mod experts;
+
+mod completion;
 mod gate;
+mod stats;
 
 mod pointer;
 mod tagged;

@@ -46,7 +46,8 @@ impl understage_memory {
     pub(crate) unsafe fn buffer(&self, device: Device, name: &str) -> Result<Buffer> {
         check_array(self.address.cast::<u8>(), self.bytes, name)?;
         // Null can only be empty here, but a buffer's address is never 0.
-        let address = if self.address.is_null() { align_of::<u128>() } else { self.address.expose_provenance() };
+        let address =
+            if self.address.is_null() { align_of::<u128>() } else { self.address.expose_provenance() };
         // SAFETY: the caller vouches for it.
         Ok(unsafe { Buffer::from_raw_parts(address, self.bytes, device) })
     }
@@ -66,7 +67,9 @@ impl understage_options {
             (false, true) => Ok(Config::from_toml(unsafe { text(self.config_toml, "config_toml") }?)?),
             // SAFETY: see above.
             (true, false) => Ok(Config::load(unsafe { path(self.config_path, "config_path") }?)?),
-            (false, false) => Err(Failure::argument("both config_toml and config_path are set, expected one")),
+            (false, false) => {
+                Err(Failure::argument("both config_toml and config_path are set, expected one"))
+            }
         }
     }
 
@@ -74,7 +77,8 @@ impl understage_options {
         // SAFETY: see above. The header also says how long the context and the slot memory must last.
         unsafe {
             let config = self.config()?;
-            let mut report = self.progress.map(|call| move |done, total| call(self.progress_data, done, total));
+            let mut report =
+                self.progress.map(|call| move |done, total| call(self.progress_data, done, total));
             let mut options = OpenOptions::new().cuda_context(self.cuda_context);
             if let Some(report) = &mut report {
                 options = options.progress(report);
@@ -83,9 +87,11 @@ impl understage_options {
                 options = options.cancel_on(token);
             }
             if !self.slot_memory.is_null() || self.slot_memory_count > 0 {
-                let arrays = array(self.slot_memory, self.slot_memory_count, "slot_memory")?.iter().enumerate();
-                let buffers = arrays
-                    .map(|(index, memory)| memory.buffer(config.device, &format!("slot_memory[{index}].address")));
+                let arrays =
+                    array(self.slot_memory, self.slot_memory_count, "slot_memory")?.iter().enumerate();
+                let buffers = arrays.map(|(index, memory)| {
+                    memory.buffer(config.device, &format!("slot_memory[{index}].address"))
+                });
                 options = options.slot_memory(buffers.collect::<Result<_>>()?);
             }
             Ok(Engine::open_with(checkpoint, &config, options)?)

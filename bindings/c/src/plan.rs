@@ -57,7 +57,7 @@ pub struct understage_slot_array {
     /// Slot ids are below this.
     pub slots: usize,
     pub bytes: usize,
-    /// Where it starts on the engine's device, until the engine shuts down. It is NULL in a plan.
+    /// Where it starts on the engine's device, until the engine is freed. It is NULL in a plan.
     pub address: *mut c_void,
 }
 

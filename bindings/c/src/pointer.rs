@@ -52,7 +52,11 @@ pub(crate) unsafe fn array_mut<'a, T>(start: *mut T, count: usize, name: &str) -
 }
 
 /// A selection, in which null with a count of 0 means "all".
-pub(crate) unsafe fn choice<'a>(start: *const usize, count: usize, name: &str) -> Result<Option<&'a [usize]>> {
+pub(crate) unsafe fn choice<'a>(
+    start: *const usize,
+    count: usize,
+    name: &str,
+) -> Result<Option<&'a [usize]>> {
     // SAFETY: see the top of this file.
     (!start.is_null() || count > 0).then(|| unsafe { array(start, count, name) }).transpose()
 }

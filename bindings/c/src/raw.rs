@@ -82,7 +82,10 @@ unsafe fn plane(from: &understage_raw_plane) -> Result<RawPlane> {
             array(from.extents, from.extent_count, "a plane's extents")?
         {
             let experts = u32::try_from(count).map_err(|_| {
-                Failure::argument(format_args!("an extent has {count} experts, expected at most {}", u32::MAX))
+                Failure::argument(format_args!(
+                    "an extent has {count} experts, expected at most {}",
+                    u32::MAX
+                ))
             })?;
             plane = plane.extent(path(file, "an extent's path")?, offset, experts);
         }

@@ -55,14 +55,20 @@ impl Sequences<'_> {
                 let history = array(from.history, from.history_count, "a sequence's history")?;
                 let tokens = array(from.tokens, from.token_count, "a sequence's tokens")?;
                 let mask = optional(from.mask, || array(from.mask, history.len() + tokens.len(), "a mask"))?;
-                Ok((Sequence::new(history, tokens), mask.map(|mask| mask.iter().map(|&byte| byte != 0).collect())))
+                Ok((
+                    Sequence::new(history, tokens),
+                    mask.map(|mask| mask.iter().map(|&byte| byte != 0).collect()),
+                ))
             };
             array(start, count, name)?.iter().map(convert).collect::<Result<_>>().map(Self)
         }
     }
 
     pub fn list(&self) -> Vec<Sequence<'_>> {
-        self.0.iter().map(|(sequence, mask)| mask.as_ref().map_or(*sequence, |mask| sequence.mask(mask))).collect()
+        self.0
+            .iter()
+            .map(|(sequence, mask)| mask.as_ref().map_or(*sequence, |mask| sequence.mask(mask)))
+            .collect()
     }
 }
 

@@ -9,7 +9,8 @@ use crate::engine::{engine_of, understage_engine};
 use crate::opening::understage_memory;
 use crate::pointer::{Out, array, choice};
 use crate::request::{
-    Sequences, UNDERSTAGE_ON_STREAM, UNDERSTAGE_OUT_ON_GPU, With, dtype, flags, priority, stride, understage_sequence,
+    Sequences, UNDERSTAGE_ON_STREAM, UNDERSTAGE_OUT_ON_GPU, With, dtype, flags, priority, stride,
+    understage_sequence,
 };
 use crate::status::{Result, guard, require, understage_status};
 use crate::tagged::{read, tagged};
@@ -74,7 +75,10 @@ impl Destination {
     /// The memory and the stream must be what the header asks for.
     unsafe fn new(address: *mut c_void, bytes: usize, set_flags: u64, stream: *mut c_void) -> Result<Self> {
         let [is_on_gpu, is_on_stream] = flags(set_flags, [UNDERSTAGE_OUT_ON_GPU, UNDERSTAGE_ON_STREAM])?;
-        require!(is_on_stream || stream.is_null(), "stream is set, expected UNDERSTAGE_ON_STREAM in flags too");
+        require!(
+            is_on_stream || stream.is_null(),
+            "stream is set, expected UNDERSTAGE_ON_STREAM in flags too"
+        );
         // SAFETY: the caller vouches for it.
         let stream = is_on_stream.then(|| unsafe { CudaStream::from_raw(stream) });
         Ok(Self { memory: understage_memory { address, bytes }, is_on_gpu, stream })
@@ -156,7 +160,9 @@ pub unsafe extern "C" fn understage_gather(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers.
     guard(|| unsafe {
-        with_gather(engine, request, |engine, gather, out| Ok(engine.gather_into(gather, out.buffer(engine)?).map(drop)?))
+        with_gather(engine, request, |engine, gather, out| {
+            Ok(engine.gather_into(gather, out.buffer(engine)?).map(drop)?)
+        })
     })
 }
 
@@ -196,7 +202,9 @@ pub unsafe extern "C" fn understage_rows(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers.
     guard(|| unsafe {
-        with_rows(engine, request, |engine, rows, out| Ok(engine.rows_into(rows, out.buffer(engine)?).map(drop)?))
+        with_rows(engine, request, |engine, rows, out| {
+            Ok(engine.rows_into(rows, out.buffer(engine)?).map(drop)?)
+        })
     })
 }
 

@@ -16,7 +16,8 @@ pub(crate) struct Strings(Mutex<HashSet<CString>>);
 
 impl Strings {
     pub fn keep(&self, text: impl AsRef<[u8]>) -> *const c_char {
-        let (mut kept, text) = (self.0.lock().unwrap_or_else(PoisonError::into_inner), c_string(text.as_ref()));
+        let (mut kept, text) =
+            (self.0.lock().unwrap_or_else(PoisonError::into_inner), c_string(text.as_ref()));
         if !kept.contains(&text) {
             kept.insert(text.clone());
         }
