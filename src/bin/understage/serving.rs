@@ -24,10 +24,10 @@ pub struct Options {
     device: Option<Device>,
     /// Write a trace that Perfetto opens, and print each stage's queue wait and service time
     #[arg(long, value_name = "FILE")]
-    profile: Option<PathBuf>,
+    pub profile: Option<PathBuf>,
     /// Print the result as one JSON object
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 impl Options {
