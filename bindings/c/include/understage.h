@@ -19,7 +19,6 @@
 // Threads. A call that takes a handle as `const` may be made from many threads at once. One that takes it
 // without `const` needs it to itself. An engine does not work in the child of a fork.
 
-
 #ifndef UNDERSTAGE_H
 #define UNDERSTAGE_H
 

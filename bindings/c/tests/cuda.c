@@ -19,6 +19,7 @@ int cuGraphInstantiateWithFlags(void **executable, void *graph, unsigned long lo
 int cuGraphLaunch(void *executable, void *stream);
 int cuGraphExecDestroy(void *executable);
 int cuGraphDestroy(void *graph);
+long fakeCudaLiveObjects(void);
 
 #define CUDA(call) CHECK((call) == 0)
 enum { LINE = HEADS * STORED, BYTES = COUNT(TOKENS) * LINE };
@@ -144,4 +145,5 @@ void test_cuda(void) {
     CUDA(cuMemFree_v2(on_gpu));
     CUDA(cuStreamDestroy_v2(stream));
     CUDA(cuCtxDestroy_v2(options.cuda_context));
+    CHECK(fakeCudaLiveObjects() == 0);
 }

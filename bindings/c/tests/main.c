@@ -71,7 +71,14 @@ int is_stored_plane(const void *bytes, uint32_t layer, size_t plane, uint32_t ex
     return !memcmp(bytes, stored, size);
 }
 
+static int open_descriptors(void) {
+    int count = 0;
+    for (int fd = 0; fd < 1024; fd++) count += fcntl(fd, F_GETFD) != -1;
+    return count;
+}
+
 int main(int argc, char **argv) {
+    int descriptors = open_descriptors();
     CHECK(!strcmp(understage_last_error(), ""));
     CHECK(argc == 2 && !strcmp(understage_version(), argv[1]));
     OK(understage_checkpoint_open(MODEL, &model));
@@ -82,6 +89,7 @@ int main(int argc, char **argv) {
     test_experts();
     test_cuda();
     understage_checkpoint_free(model);
+    CHECK(open_descriptors() == descriptors);
     // To show that the leak checker is watching.
     if (getenv("LEAK_A_HANDLE"))
         for (int i = 0; i < 8; i++) OK(understage_checkpoint_open(MODEL, &model));
