@@ -156,7 +156,8 @@ static void run_experts(Model *model, const understage_bank_info *bank, size_t t
 // One forward pass over the `count` tokens that follow the first `past`.
 static void step(Model *model, const uint32_t *tokens, size_t past, size_t count) {
     // Rows depend only on tokens, so both tables' reads start now, and run beside the layers before theirs.
-    understage_sequence sequence = {.history = tokens, .history_count = past, .tokens = tokens + past, .token_count = count};
+    understage_sequence sequence = {
+        .history = tokens, .history_count = past, .tokens = tokens + past, .token_count = count};
     for (size_t table = 0; table < TABLES; table++) {
         Engram *engram = &model->engrams[table];
         understage_gather_request request = {
@@ -179,7 +180,8 @@ static void step(Model *model, const uint32_t *tokens, size_t past, size_t count
             check(understage_wait_for(model->engine, engram->ticket, UNDERSTAGE_FOREVER, NULL));
             model_engram(model, engram, count);
         }
-        if (bank < model->bank_count && model->banks[bank].layer == layer) run_experts(model, &model->banks[bank++], count);
+        if (bank < model->bank_count && model->banks[bank].layer == layer)
+            run_experts(model, &model->banks[bank++], count);
     }
 }
 

@@ -74,7 +74,8 @@ static void ids_to_slots(Tensor *slots, const Tensor *ids, int thread, int threa
 }
 
 // With a store, `weights` are its slots.
-static Layer build_layer(ggml_backend_t backend, const Weights *weights, const understage_bank_info *bank, Store *store) {
+static Layer build_layer(ggml_backend_t backend, const Weights *weights, const understage_bank_info *bank,
+                         Store *store) {
     struct ggml_context *c = new_context();
     Layer layer = {.context = c, .graph = ggml_new_graph(c)};
     layer.input = ggml_new_tensor_3d(c, GGML_TYPE_F32, weights->planes[GATE]->ne[0], 1, TOKENS);
@@ -111,7 +112,8 @@ static void run_layer(ggml_backend_t backend, Layer *layer, Store *store, unsign
 }
 
 // Asks about the very operation, on a weight of this type in a buffer of this type.
-static bool runs_experts(ggml_backend_dev_t device, ggml_backend_buffer_type_t type, const Weights *weights, int top_k) {
+static bool runs_experts(ggml_backend_dev_t device, ggml_backend_buffer_type_t type, const Weights *weights,
+                         int top_k) {
     bool supported = true;
     ggml_backend_buffer_t empty = ggml_backend_buft_alloc_buffer(type, 0);
     struct ggml_context *c = new_context();
@@ -156,7 +158,8 @@ static Weights describe_slots(const understage_checkpoint *checkpoint, const und
         check(understage_plan_slot_array(plan, index, &array));
         check(understage_checkpoint_plane(checkpoint, 0, array.plane, &plane));
         int type = 0;
-        while (type < GGML_TYPE_COUNT && (!ggml_type_name(type) || strcasecmp(ggml_type_name(type), plane.encoding))) type++;
+        while (type < GGML_TYPE_COUNT && (!ggml_type_name(type) || strcasecmp(ggml_type_name(type), plane.encoding)))
+            type++;
         require(type < GGML_TYPE_COUNT && plane.dimension_count == 2, "expected matrices of a type that ggml knows");
         Tensor *tensor = ggml_new_tensor_3d(slots.context, type, plane.shape[1], plane.shape[0], array.slots);
         slots.planes[index] = ggml_set_name(tensor, plane.tensor);
@@ -185,7 +188,8 @@ static Weights load_whole(const char *path, const Weights *slots, ggml_backend_d
     for (int plane = 0; plane < PLANES; plane++) {
         size_t offset = gguf_get_tensor_offset(gguf, gguf_find_tensor(gguf, slots->planes[plane]->name));
         fseek(file, (long)(gguf_get_data_offset(gguf) + offset), SEEK_SET);
-        require(fread(whole.planes[plane]->data, ggml_nbytes(whole.planes[plane]), 1, file) == 1, "a tensor is cut short");
+        Tensor *tensor = whole.planes[plane];
+        require(fread(tensor->data, ggml_nbytes(tensor), 1, file) == 1, "a tensor is cut short");
     }
     fclose(file);
     gguf_free(gguf);
@@ -203,12 +207,14 @@ static void copy_file(const char *from_path, const char *to_path) {
     require(!ferror(from) && !ferror(to) && !fclose(from) && !fclose(to), "cannot copy the checkpoint");
 }
 
-static void compare_through_evictions(ggml_backend_t backend, Layer *served, Layer *reference, Store *store, int64_t slots) {
+static void compare_through_evictions(ggml_backend_t backend, Layer *served, Layer *reference, Store *store,
+                                      int64_t slots) {
     for (unsigned step = 0; step < STEPS; step++) {
         run_layer(backend, served, store, step);
         require(store->status == UNDERSTAGE_OK, store->message);
         run_layer(backend, reference, NULL, step);
-        require(!memcmp(served->output->data, reference->output->data, ggml_nbytes(served->output)), "the outputs differ");
+        require(!memcmp(served->output->data, reference->output->data, ggml_nbytes(served->output)),
+                "the outputs differ");
         for (int64_t at = 0; at < ggml_nelements(served->output); at++)
             require(isnormal(((float *)served->output->data)[at]), "zeros or NaNs would be equal whatever was served");
     }
@@ -221,7 +227,8 @@ static void compare_through_evictions(ggml_backend_t backend, Layer *served, Lay
 
 static void survive_a_failed_read(ggml_backend_t backend, Layer *served, Store *store, const char *path) {
     require(!truncate(path, 0), "cannot truncate the scratch file");
-    for (unsigned step = STEPS; step < 2 * STEPS && store->status == UNDERSTAGE_OK; step++) run_layer(backend, served, store, step);
+    for (unsigned step = STEPS; step < 2 * STEPS && store->status == UNDERSTAGE_OK; step++)
+        run_layer(backend, served, store, step);
     require(store->status == UNDERSTAGE_ERROR_IO, "the failed read was not reported");
     for (int64_t at = 0; at < ggml_nelements(served->lookup_ids); at++)
         require(((int32_t *)served->lookup_ids->data)[at] == 0, "a slot id is not 0 after a failure");

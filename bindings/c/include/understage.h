@@ -655,9 +655,10 @@ understage_status understage_hint_rows(const struct understage_engine *engine,
                                        const struct understage_rows_request *request);
 
 // Acquires, waits, and writes the slot of each id to `slots`. `slot_count` must equal the request's
-// `id_count`, and `slots` may be the very array of its ids.
+// `id_count`.
 //
-// After any failure the slots are all 0, so that kernels which are already queued stay in bounds.
+// After any failure the slots are all 0, so that kernels which are already queued stay in bounds. `slots`
+// may be the very array of the ids, which a failure then loses too.
 understage_status understage_acquire(const struct understage_engine *engine,
                                      const struct understage_acquire_request *request,
                                      int32_t *slots,
@@ -740,7 +741,7 @@ understage_status understage_wait_for(const struct understage_engine *engine,
 // nor close it. It lasts until the engine is freed. The inline pipeline has none.
 understage_status understage_completion_fd(const struct understage_engine *engine, int *fd);
 
-// A gate on the engine's GPU. Its pinned memory, about the stored rows of `max_tokens`, is outside the budget.
+// A gate on the engine's GPU. It pins about the stored rows of `max_tokens`, outside the budget.
 understage_status understage_gate_new(const struct understage_engine *engine,
                                       const struct understage_gate_options *options,
                                       struct understage_gate **gate);

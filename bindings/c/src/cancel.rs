@@ -19,8 +19,8 @@ pub(crate) unsafe fn token<'a>(handle: *const understage_cancel_token) -> Result
 pub unsafe extern "C" fn understage_cancel_token_new(
     token: *mut *mut understage_cancel_token,
 ) -> understage_status {
-    // SAFETY: the header's rules for pointers.
     guard(|| {
+        // SAFETY: the header's rules for pointers.
         unsafe { Out::new(token, "token") }.map(|out| out.give(understage_cancel_token(CancelToken::new())))
     })
 }

@@ -78,9 +78,10 @@ unsafe fn translate<'a>(
 }
 
 /// Acquires, waits, and writes the slot of each id to `slots`. `slot_count` must equal the request's
-/// `id_count`, and `slots` may be the very array of its ids.
+/// `id_count`.
 ///
-/// After any failure the slots are all 0, so that kernels which are already queued stay in bounds.
+/// After any failure the slots are all 0, so that kernels which are already queued stay in bounds. `slots`
+/// may be the very array of the ids, which a failure then loses too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_acquire(
     engine: *const understage_engine,
@@ -153,9 +154,10 @@ pub unsafe extern "C" fn understage_hint_experts(
     engine: *const understage_engine,
     request: *const understage_acquire_request,
 ) -> understage_status {
-    // SAFETY: the header's rules for pointers.
     guard(|| {
-        unsafe { translate(engine, request) }.and_then(|(engine, acquire)| Ok(engine.hint_experts(&acquire)?))
+        // SAFETY: the header's rules for pointers.
+        let (engine, acquire) = unsafe { translate(engine, request) }?;
+        Ok(engine.hint_experts(&acquire)?)
     })
 }
 

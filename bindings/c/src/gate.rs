@@ -70,7 +70,7 @@ tagged!(understage_gate_options, flags);
 tagged!(understage_gate_step, cancel);
 tagged!(understage_gate_info, waits_on_gpu);
 
-/// A gate on the engine's GPU. Its pinned memory, about the stored rows of `max_tokens`, is outside the budget.
+/// A gate on the engine's GPU. It pins about the stored rows of `max_tokens`, outside the budget.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_gate_new(
     engine: *const understage_engine,

@@ -58,7 +58,8 @@ int are_stored_rows(const void *bytes, size_t stride, size_t table, const unders
     uint64_t ids[COUNT(TOKENS) * HEADS];
     OK(understage_checkpoint_row_ids(model, table, sequence, ids, COUNT(ids)));
     for (size_t row = 0; row < sequence->token_count * HEADS; row++)
-        if (!is_stored_row((const char *)bytes + row / HEADS * stride + row % HEADS * STORED, table, ids[row])) return 0;
+        if (!is_stored_row((const char *)bytes + row / HEADS * stride + row % HEADS * STORED, table, ids[row]))
+            return 0;
     return 1;
 }
 

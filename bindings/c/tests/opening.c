@@ -38,7 +38,10 @@ static void configurations(void) {
 }
 
 static void note_progress(void *left, uint64_t done, uint64_t total) { *(uint64_t *)left = total - done; }
-static void cancel_midway(void *token, uint64_t done, uint64_t total) { CHECK(done <= total && !understage_cancel(token)); }
+static void cancel_midway(void *token, uint64_t done, uint64_t total) {
+    CHECK(done <= total);
+    OK(understage_cancel(token));
+}
 
 static void pinned_tables(void) {
     uint64_t left = 1;

@@ -113,7 +113,8 @@ static void completions(const understage_engine *engine) {
     // The engine is freed with these still open.
     SIZED(understage_rows_request, empty, .dtype = UNDERSTAGE_RAW);
     understage_status status = UNDERSTAGE_OK;
-    for (int i = 0; i < 100000 && status == UNDERSTAGE_OK; i++) status = understage_submit_rows(engine, &empty, &submitted);
+    for (int i = 0; i < 100000 && status == UNDERSTAGE_OK; i++)
+        status = understage_submit_rows(engine, &empty, &submitted);
     FAILS(BUSY, "take a completion", status);
 }
 
