@@ -1,0 +1,156 @@
+//! An engine's life.
+
+use std::ffi::c_char;
+use std::sync::Arc;
+use std::time::Duration;
+
+use understage::Engine;
+
+use crate::checkpoint::understage_checkpoint;
+use crate::opening::understage_options;
+use crate::plan::{slot_array, understage_slot_array};
+use crate::pointer::{Out, borrow, optional, take};
+use crate::status::{Result, guard, understage_status};
+use crate::tagged::{report, tagged};
+use crate::text::Strings;
+
+/// Serves one checkpoint's rows and experts.
+pub struct understage_engine {
+    /// Waves share it, so that C may free the two in either order.
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) strings: Strings,
+    warnings: Vec<*const c_char>,
+}
+
+/// What an engine settled on when it opened. The strings are spelt as in a configuration file.
+#[repr(C)]
+pub struct understage_engine_info {
+    pub struct_size: usize,
+    pub pipeline: *const c_char,
+    /// "host" or "cuda:N".
+    pub device: *const c_char,
+    pub backend: *const c_char,
+    pub reader: *const c_char,
+    pub decoder: *const c_char,
+    /// 1 if every file is read without the page cache.
+    pub direct_io: u64,
+    /// The coarsest alignment that a file's reads need, in bytes.
+    pub alignment: usize,
+    pub numa_node: usize,
+    pub host_bytes: u64,
+    pub device_bytes: u64,
+    /// The row cache's share of the host memory.
+    pub cache_bytes: u64,
+    pub slot_array_count: usize,
+    /// See understage_engine_profile.
+    pub stage_count: usize,
+    /// Fallbacks taken, and placement that failed.
+    pub warnings: *const *const c_char,
+    pub warning_count: usize,
+}
+
+tagged!(understage_engine_info, warning_count);
+
+/// The pointer must be null or a live handle.
+pub(crate) unsafe fn engine_of<'a>(handle: *const understage_engine) -> Result<&'a Arc<Engine>> {
+    // SAFETY: the caller vouches for it.
+    Ok(&unsafe { borrow(handle, "engine") }?.engine)
+}
+
+/// Plans its memory, refuses with the numbers if that does not fit, then allocates and starts. `options`
+/// may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_engine_open(
+    checkpoint: *const understage_checkpoint,
+    options: *const understage_options,
+    engine: *mut *mut understage_engine,
+) -> understage_status {
+    // SAFETY: the header's rules for pointers.
+    guard(|| unsafe {
+        let (out, handle) = (Out::new(engine, "engine")?, borrow(checkpoint, "checkpoint")?);
+        let engine = Arc::new(understage_options::read(options)?.open(&handle.checkpoint)?);
+        let strings = Strings::default();
+        out.give(understage_engine { warnings: strings.keep_all(&engine.info().warnings), engine, strings });
+        Ok(())
+    })
+}
+
+/// The modes in use, the memory planned, and any warnings.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_engine_describe(
+    engine: *const understage_engine,
+    info: *mut understage_engine_info,
+) -> understage_status {
+    let describe = |understage_engine { engine, strings, warnings }: &understage_engine| {
+        let info = engine.info();
+        Ok(understage_engine_info {
+            struct_size: 0,
+            pipeline: strings.keep(&info.pipeline),
+            device: strings.keep(info.device.to_string()),
+            backend: strings.keep(info.backend.to_string()),
+            reader: strings.keep(info.reader.to_string()),
+            decoder: strings.keep(info.decoder.to_string()),
+            direct_io: info.direct_io.into(),
+            alignment: info.alignment,
+            numa_node: info.numa_node,
+            host_bytes: info.host_bytes,
+            device_bytes: info.device_bytes,
+            cache_bytes: info.cache_bytes,
+            slot_array_count: info.slot_arrays.len(),
+            stage_count: engine.profile().len(),
+            warnings: warnings.as_ptr(),
+            warning_count: warnings.len(),
+        })
+    };
+    // SAFETY: the header's rules for pointers.
+    unsafe { report((engine, "engine"), (info, "info"), describe) }
+}
+
+/// Where the expert slots are.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_engine_slot_array(
+    engine: *const understage_engine,
+    index: usize,
+    array: *mut understage_slot_array,
+) -> understage_status {
+    let describe = |handle: &understage_engine| slot_array(&handle.engine.info().slot_arrays, index);
+    // SAFETY: the header's rules for pointers.
+    unsafe { report((engine, "engine"), (array, "array"), describe) }
+}
+
+/// Fails if the files that it reads have changed since the checkpoint was opened.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_engine_verify(engine: *const understage_engine) -> understage_status {
+    // SAFETY: the header's rules for pointers.
+    guard(|| Ok(unsafe { engine_of(engine) }?.verify()?))
+}
+
+/// Refuses all later requests and ends the open ones, without waiting. Their completions can still be taken,
+/// and calls that block on other threads return.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_engine_shutdown(engine: *const understage_engine) -> understage_status {
+    // SAFETY: the header's rules for pointers.
+    guard(|| unsafe { engine_of(engine) }.map(|engine| engine.shutdown()))
+}
+
+/// Shuts it down, waits for the work that has started, and drops the completions that nobody took. The engine
+/// is freed after a failure too, which means that the kernel or the GPU never answered: their memory is then
+/// leaked, and you should leak your destinations and slot memory likewise.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_engine_free(engine: *mut understage_engine) -> understage_status {
+    guard(|| {
+        // SAFETY: the header's rules for handles.
+        match optional(engine, || unsafe { take(engine, "engine") })?
+            .map(|handle| Arc::try_unwrap(handle.engine))
+        {
+            None => {}
+            Some(Ok(engine)) => engine.close()?,
+            // Waves keep it for now, but the destinations must be the caller's again.
+            Some(Err(engine)) => {
+                engine.shutdown();
+                while engine.wait(Duration::MAX).is_some() {}
+            }
+        }
+        Ok(())
+    })
+}
