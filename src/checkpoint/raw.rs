@@ -153,16 +153,16 @@ impl RawTable {
             "{name} has rows of {row_bytes} bytes, expected 1 to {MAX_WIDTH}"
         );
         let codec = self.codec(&name)?;
-        let block_bytes = codec.row_bytes(codec.width_multiple());
-        ensure!(
-            row_bytes.is_multiple_of(block_bytes),
-            Checkpoint,
-            "{name} has rows of {row_bytes} bytes, expected a multiple of {block_bytes} for {}",
-            codec.name()
-        );
+        let Some(width) = codec.width_of(row_bytes) else {
+            let (least, encoding) = (codec.row_bytes(codec.width_multiple()), codec.name());
+            let rule = if matches!(codec, Codec::Fp8Rows { .. }) { "at least" } else { "a multiple of" };
+            return Err(error!(
+                Checkpoint,
+                "{name} has rows of {row_bytes} bytes, expected {rule} {least} for {encoding}"
+            ));
+        };
         let (extents, rows) = files.extents(&name, &self.runs, row_bytes)?;
-        let (width, planes) =
-            (row_bytes / block_bytes * codec.width_multiple(), vec![RowPlane::joined(row_bytes, extents)]);
+        let planes = vec![RowPlane::joined(row_bytes, extents)];
         Ok(Table { layer: self.layer, hash: NgramHash::absent(rows), codec, width, rows, planes })
     }
 
@@ -179,7 +179,11 @@ impl RawTable {
             "e4m3" => scaled(Codec::fp8),
             "nvfp4" => scaled(Codec::nvfp4),
             _ => {
-                let plain = [Codec::Opaque, Codec::Fp8Blocks].into_iter().find(|codec| codec.name() == name);
+                let by_row = [2, 4].map(|scale_bytes| Codec::Fp8Rows { scale_bytes });
+                let plain = [Codec::Opaque, Codec::Fp8Blocks]
+                    .into_iter()
+                    .chain(by_row)
+                    .find(|codec| codec.name() == name);
                 let codec = plain.or_else(|| Codec::ggml(&name)).ok_or_else(|| {
                     error!(
                         Checkpoint,

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use half::bf16;
 
-use super::float::power_of_two;
+use super::float::{power_of_two, round_to_bf16, round_to_f32, widen_f32};
 
 /// Codes that share an E8M0 scale, and codes that a SIMD step decodes.
 pub(super) const BLOCK: usize = 32;
@@ -49,6 +49,24 @@ pub(super) fn scaled_value(code: u8, scale: f32) -> u16 {
     } else {
         bf16::from_f32(product as f32).to_bits()
     }
+}
+
+/// Every code's value, NaN included.
+pub(super) static CODE_VALUES: LazyLock<[f64; 256]> = LazyLock::new(|| {
+    std::array::from_fn(|code| if is_nan(code as u8) { f64::NAN } else { e4m3(code as u8) })
+});
+
+/// The codes of a row that ends with its own scale, and that scale. A BF16 is the top half of an f32.
+pub(super) fn split_row_scale(row: &[u8], scale_bytes: usize) -> (&[u8], f64) {
+    let (codes, scale) = row.split_at(row.len() - scale_bytes);
+    let mut bytes = [0; 4];
+    bytes[4 - scale_bytes..].copy_from_slice(scale);
+    (codes, widen_f32(u32::from_le_bytes(bytes)))
+}
+
+/// An exact product as an f32, and that as a BF16.
+pub(super) fn round_product(product: f64) -> u16 {
+    round_to_bf16(round_to_f32(product))
 }
 
 /// A code times an E8M0 scale, rounded to nearest-even.

@@ -142,6 +142,10 @@ pub(crate) enum Codec {
     Fp8(Arc<ScaledFp8>),
     /// E4M3 codes, then an E8M0 scale for every 32. Anything not finite is refused.
     Fp8Blocks,
+    /// E4M3 codes, then one scale of 2 bytes (BF16) or 4 (f32). NaN codes and scales decode to NaN.
+    Fp8Rows {
+        scale_bytes: usize,
+    },
     /// Pairs of E2M1 codes, then an E4M3 scale for every 16, under a second scale for the table.
     Nvfp4(Arc<ScaledFp4>),
     Ggml(GgmlType),
@@ -171,6 +175,8 @@ impl Codec {
             Self::Bf16 => "bf16",
             Self::Fp8(_) => "e4m3",
             Self::Fp8Blocks => "e4m3_e8m0_32_row264",
+            Self::Fp8Rows { scale_bytes: 2 } => "e4m3_row_bf16",
+            Self::Fp8Rows { .. } => "e4m3_row_f32",
             Self::Nvfp4(_) => "nvfp4",
             Self::Ggml(kind) => kind.name(),
             Self::Opaque => "opaque",
@@ -186,7 +192,7 @@ impl Codec {
     fn block(&self) -> (usize, usize) {
         match self {
             Self::Bf16 => (1, 2),
-            Self::Fp8(_) | Self::Opaque => (1, 1),
+            Self::Fp8(_) | Self::Fp8Rows { .. } | Self::Opaque => (1, 1),
             Self::Fp8Blocks => (BLOCK, BLOCK + 1),
             Self::Nvfp4(_) => (NVFP4_BLOCK, NVFP4_BLOCK / 2 + 1),
             Self::Ggml(kind) => (kind.block_values(), kind.block_bytes()),
@@ -199,7 +205,18 @@ impl Codec {
     }
 
     pub fn row_bytes(&self, width: usize) -> usize {
-        width / self.width_multiple() * self.block().1
+        width / self.width_multiple() * self.block().1 + self.trailer_bytes()
+    }
+
+    /// The width of a row of `row_bytes`, if there is such a row.
+    pub fn width_of(&self, row_bytes: usize) -> Option<usize> {
+        let ((values, bytes), blocks) = (self.block(), row_bytes.checked_sub(self.trailer_bytes())?);
+        (blocks > 0 && blocks.is_multiple_of(bytes)).then(|| blocks / bytes * values)
+    }
+
+    /// What a row has after its blocks.
+    fn trailer_bytes(&self) -> usize {
+        if let Self::Fp8Rows { scale_bytes } = self { *scale_bytes } else { 0 }
     }
 
     /// Its `CODEC_` number in expand_rows.cu.
@@ -211,6 +228,8 @@ impl Codec {
             Self::Fp8Blocks => 3,
             Self::Nvfp4(_) => 4,
             Self::Ggml(kind) => 5 + *kind as u32,
+            Self::Fp8Rows { scale_bytes: 2 } => 19,
+            Self::Fp8Rows { .. } => 20,
         }
     }
 
@@ -224,7 +243,7 @@ impl Codec {
         match self {
             Self::Fp8(scaled) => &scaled.values,
             Self::Fp8Blocks => fp8::block_values(),
-            Self::Bf16 | Self::Nvfp4(_) | Self::Ggml(_) | Self::Opaque => &[],
+            Self::Bf16 | Self::Fp8Rows { .. } | Self::Nvfp4(_) | Self::Ggml(_) | Self::Opaque => &[],
         }
     }
 
@@ -253,6 +272,15 @@ impl Codec {
                 let done = if scaled.ramp.as_ref().is_some_and(expand) { whole } else { 0 };
                 let rest = row[done..].iter().map(|&code| scaled.values[usize::from(code)]);
                 store(rest, dtype, &mut out[done * dtype.value_bytes()..]);
+            }
+            (&Self::Fp8Rows { scale_bytes }, _) => {
+                let (codes, scale) = fp8::split_row_scale(row, scale_bytes);
+                let values = &*fp8::CODE_VALUES;
+                store(
+                    codes.iter().map(|&code| fp8::round_product(values[usize::from(code)] * scale)),
+                    dtype,
+                    out,
+                );
             }
             (Self::Fp8Blocks, _) => {
                 let (codes, scales) = fp8::split_blocks(row);
@@ -288,6 +316,12 @@ impl Codec {
             (Self::Bf16, _) => store(bf16_values(row), dtype, out),
             (Self::Fp8(scaled), _) => {
                 store(row.iter().map(|&code| fp8::scaled_value(code, scaled.scale)), dtype, out);
+            }
+            (&Self::Fp8Rows { scale_bytes }, _) => {
+                let (codes, scale) = fp8::split_row_scale(row, scale_bytes);
+                let product = |code| if fp8::is_nan(code) { f64::NAN } else { fp8::e4m3(code) * scale };
+                let narrow = |product| half::bf16::from_f32(f32::from_bits(float::round_to_f32(product)));
+                store(codes.iter().map(|&code| narrow(product(code)).to_bits()), dtype, out);
             }
             (Self::Fp8Blocks, _) => {
                 let values: Result<Vec<u16>, _> = fp8::finite_block_values(row).collect();

@@ -94,10 +94,26 @@ TENSOR_FAULTS = {
         "layers.5.ple",
         "is a table on layer 5, but ple_layer_ids, which counts from 1, is [2]",
     ),
-    "scale for each row": (
-        {SCALE: np.ones((ROWS, 1), bfloat16)},
+    "scales for too few rows": (
+        {SCALE: np.ones((ROWS - 1, 1), bfloat16)},
         SCALE,
-        "expected one BF16 or F32",
+        "expected one BF16 or F32 value for the table, or one for each of 1408 rows",
+    ),
+    "scales for one shard only": (
+        {SCALE: None, shard(0, "weight_scale"): np.ones(88, bfloat16)},
+        f"{shard(1, 'weight_scale')} is missing",
+    ),
+    "scales of both kinds": (
+        {shard(3, "weight_scale"): np.ones(88, bfloat16)},
+        f"{shard(3, 'weight_scale')} has no place",
+    ),
+    "scales of two types": (
+        {
+            SCALE: None,
+            **{shard(n, "weight_scale"): np.ones(88, bfloat16) for n in range(15)},
+            shard(15, "weight_scale"): np.ones(88, np.float32),
+        },
+        "is F32 [88], expected BF16 as in",
     ),
     "integer scale": ({SCALE: np.ones(1, np.int32)}, FILE, SCALE, "is I32 [1], expected one"),
     **{

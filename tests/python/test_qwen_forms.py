@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 
 import bundled
 import gguf_files
@@ -138,3 +138,49 @@ def test_an_unknown_type_elsewhere_does_not_matter(cli, tmp_path):
     gguf_files.patch_record(path, "before", type_id=101)
     gguf_files.patch_record(path, "after", type_id=104)
     assert_same(cli.gather(path, TOKENS, dtype="raw")[0], Q8_0[ROW_IDS])
+
+
+def with_table(table, scales=None):
+    """The model's tensors with another table, and with `scales` by their names in it."""
+    stem = f"{module_name(1)}.ngram_embedding"
+    shards = {f"shard_{n}.weight": shard for n, shard in enumerate(np.split(table, 16))}
+    others = {name: each for name, each in MODEL.tensors().items() if stem not in name}
+    return {
+        **others,
+        **{f"{stem}.{name}": each for name, each in {**shards, **(scales or {})}.items()},
+    }
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_wider_floats(any_cli, tmp_path, dtype):
+    table = np.random.default_rng(0).normal(size=(ROWS, 160)).astype(dtype)
+    save_folder(tmp_path, MODEL.config_json(), with_table(table), files=2)
+    values = table[ROW_IDS].astype(np.float32)
+    assert_same(any_cli.gather(tmp_path, TOKENS, dtype="f32")[0], values.view(np.uint32))
+    assert_same(any_cli.gather(tmp_path, TOKENS)[0], values.astype(bfloat16).view(np.uint16))
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, np.float32])
+@pytest.mark.parametrize("sharded", [False, True], ids=["one tensor of scales", "in each shard"])
+def test_fp8_with_a_scale_for_each_row(any_cli, tmp_path, dtype, sharded):
+    codes = np.where(MODEL.tables[1] & 0x7F == 0x7F, 0, MODEL.tables[1]).view(float8_e4m3fn)
+    scales = np.exp(np.random.default_rng(0).uniform(-95, 5, (ROWS, 1))).astype(dtype)
+    named = {f"shard_{n}.weight_scale": part for n, part in enumerate(np.split(scales, 16))}
+    tensors = with_table(codes, named if sharded else {"weight_scale": scales.ravel()})
+    save_folder(tmp_path, MODEL.config_json(), tensors, files=3)
+
+    values = (codes.astype(np.float32) * scales.astype(np.float32)).astype(bfloat16)
+    for name, expected in {
+        "bf16": values.view(np.uint16),
+        "f32": values.astype(np.float32).view(np.uint32),
+        "raw": np.hstack([codes.view(np.uint8), scales.view(np.uint8)]),
+    }.items():
+        assert_same(any_cli.gather(tmp_path, TOKENS, dtype=name)[0], expected[ROW_IDS])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_json_from_other_editors(cli, tmp_path, encoding):
+    for path in MODEL.save(tmp_path, files=2).glob("*.json"):
+        text = json.dumps(json.loads(path.read_text()), indent=2)
+        path.write_bytes(f"\n{text}\n\n".replace("\n", "\r\n").encode(encoding))
+    assert_same(cli.gather(tmp_path, TOKENS)[0], MODEL.expected(TOKENS))

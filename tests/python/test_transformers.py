@@ -18,7 +18,7 @@ TOKENS = bundled.prose(700, vocab_size=EOS)
 TOKENS[[0, 40, 41, 299]] = EOS
 
 
-def save_tiny_model(folder, save_options=None, **text_config):
+def save_tiny_model(folder, save_options=None, dtype="bfloat16", **text_config):
     import torch
     from transformers import AutoModelForImageTextToText, Qwen4ExpConfig
 
@@ -26,7 +26,7 @@ def save_tiny_model(folder, save_options=None, **text_config):
     config["text_config"].update(text_config)
     torch.manual_seed(0)
     config = Qwen4ExpConfig.from_dict(config)
-    model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    model = AutoModelForImageTextToText.from_config(config, dtype=getattr(torch, dtype))
     model.save_pretrained(folder, **(save_options or {}))
 
 
@@ -65,6 +65,13 @@ def check_gather(cli, folder, tables=1):
 def test_each_way_of_saving(cli, tmp_path, options):
     save_tiny_model(tmp_path, options)
     check_gather(cli, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_wider_floats(cli, tmp_path, dtype):
+    save_tiny_model(tmp_path, dtype=dtype)
+    assert cli.report("inspect", tmp_path)["tables"][0]["encoding"] == f"f{dtype[-2:]}"
+    assert_same(cli.gather(tmp_path, TOKENS)[0], embedding_output(tmp_path))
 
 
 def test_shorter_last_shard(cli, tmp_path):

@@ -13,6 +13,7 @@ use crate::codec::Codec;
 use crate::error::Result;
 
 const MODULE: &str = ".ple.ple_embedding.";
+const DTYPES: &str = "BF16, F16, F32, F8_E4M3, or U8 holding NVFP4 rows of whole blocks of 16";
 /// The values of an NVFP4 row that share a scale.
 const NVFP4_BLOCK: u64 = 16;
 
@@ -77,14 +78,11 @@ fn encoding(
     let weights: Vec<&Tensor<'_>> = shards.values().map(|shard| &shard.weight).collect();
     let dtype = weights[0].dtype;
     let (columns, row_bytes) = match dtype {
-        Dtype::BF16 => (width, 2 * width),
+        Dtype::BF16 | Dtype::F16 => (width, 2 * width),
+        Dtype::F32 => (width, 4 * width),
         Dtype::F8_E4M3 => (width, width),
         Dtype::U8 if width.is_multiple_of(NVFP4_BLOCK) => (width / 2, width / 2),
-        _ => {
-            return Err(
-                folder.mismatch(weights[0], "BF16, F8_E4M3, or U8 holding NVFP4 rows of whole blocks of 16")
-            );
-        }
+        _ => return Err(folder.mismatch(weights[0], DTYPES)),
     };
     for weight in &weights {
         if weight.dtype != dtype
@@ -93,12 +91,16 @@ fn encoding(
             return Err(folder.mismatch(weight, format_args!("{dtype} [rows, {columns}]")));
         }
     }
+    let table_scale = module.optional(&format!("{TABLE}.weight_scale"))?;
+    let has_own_scale = |shard: &Shard<'_>| module.members.contains_key(&*shard.scale_name());
+    let shards_have_scales = dtype == Dtype::U8
+        || (dtype == Dtype::F8_E4M3 && table_scale.is_none() && shards.values().any(has_own_scale));
     // Decoding a shard without a companion that it has would give wrong values and no error.
     for Shard { stem, .. } in shards.values().filter(|shard| shard.stem != TABLE) {
         let start = format!("{stem}.");
         let mut companions =
             module.members.range(&*start..).map_while(|(name, &id)| Some((name.strip_prefix(&start)?, id)));
-        let is_used = |part| part == "weight" || (part == "weight_scale" && dtype == Dtype::U8);
+        let is_used = |part| part == "weight" || (part == "weight_scale" && shards_have_scales);
         if let Some((_, id)) = companions.find(|(part, _)| !is_used(*part)) {
             return Err(folder.unexpected(id, format_args!("has no place in a {dtype} table that is served")));
         }
@@ -107,14 +109,51 @@ fn encoding(
     let mut planes = vec![RowPlane::joined(row_bytes as usize, weights.iter().map(|weight| weight.extent()))];
     let scalar = |name| scale(folder, &module.tensor(&format!("{TABLE}.{name}"))?);
     let codec = match dtype {
-        Dtype::BF16 => Codec::Bf16,
-        Dtype::F8_E4M3 => Codec::fp8(scalar("weight_scale")?),
-        _ => {
+        Dtype::F8_E4M3 if shards_have_scales => {
+            let own = |shard: &Shard<'_>| Ok((module.tensor(&shard.scale_name())?, shard.weight.shape[0]));
+            row_scales(folder, &shards.values().map(own).collect::<Result<Vec<_>>>()?, &mut planes)?
+        }
+        Dtype::F8_E4M3 => match table_scale.filter(|scales| !is_scalar(scales)) {
+            Some(scales) => row_scales(folder, &[(scales, shards::total_rows(shards))], &mut planes)?,
+            None => Codec::fp8(scalar("weight_scale")?),
+        },
+        Dtype::U8 => {
             planes.push(block_scales(folder, module, shards, width / NVFP4_BLOCK)?);
             Codec::nvfp4(scalar("weight_scale_2")?)
         }
+        // ggml has the same names for these.
+        _ => Codec::ggml(&dtype.to_string()).ok_or_else(|| folder.mismatch(weights[0], DTYPES))?,
     };
     Ok((codec, planes))
+}
+
+/// Adds the plane of one scale for each row. Each tensor comes with the number of rows that it scales.
+fn row_scales(
+    folder: &Folder<'_>,
+    tensors: &[(Tensor<'_>, u64)],
+    planes: &mut Vec<RowPlane>,
+) -> Result<Codec> {
+    let dtype = tensors[0].0.dtype;
+    for (scales, rows) in tensors {
+        if !matches!(dtype, Dtype::BF16 | Dtype::F32)
+            || !matches!(scales.shape[..], [count] | [count, 1] if count == *rows)
+        {
+            return Err(folder.mismatch(
+                scales,
+                format_args!("one BF16 or F32 value for the table, or one for each of {rows} rows"),
+            ));
+        }
+        if scales.dtype != dtype {
+            return Err(folder.mismatch(scales, format_args!("{dtype} as in {}", tensors[0].0.name)));
+        }
+    }
+    let scale_bytes = dtype.bitsize() / 8;
+    planes.push(RowPlane::joined(scale_bytes, tensors.iter().map(|(scales, _)| scales.extent())));
+    Ok(Codec::Fp8Rows { scale_bytes })
+}
+
+fn is_scalar(tensor: &Tensor<'_>) -> bool {
+    tensor.shape.iter().all(|&dim| dim == 1)
 }
 
 fn block_scales(
@@ -123,8 +162,8 @@ fn block_scales(
     shards: &BTreeMap<u32, Shard<'_>>,
     blocks: u64,
 ) -> Result<RowPlane> {
-    let extents = shards.values().map(|Shard { stem, weight }| {
-        let (scales, shape) = (module.tensor(&format!("{stem}.weight_scale"))?, [weight.shape[0], blocks]);
+    let extents = shards.values().map(|shard| {
+        let (scales, shape) = (module.tensor(&shard.scale_name())?, [shard.weight.shape[0], blocks]);
         if scales.dtype != Dtype::F8_E4M3 || *scales.shape != shape {
             return Err(folder.mismatch(&scales, format_args!("F8_E4M3 {shape:?}")));
         }
@@ -146,8 +185,7 @@ fn stored_constants(folder: &Folder<'_>, tensor: &Tensor<'_>, count: usize, leas
 }
 
 fn scale(folder: &Folder<'_>, tensor: &Tensor<'_>) -> Result<f32> {
-    let is_scalar = tensor.shape.iter().all(|&dim| dim == 1);
-    let bytes = if is_scalar { folder.read(tensor)? } else { Vec::new() };
+    let bytes = if is_scalar(tensor) { folder.read(tensor)? } else { Vec::new() };
     let scale = match (tensor.dtype, &bytes[..]) {
         (Dtype::BF16, &[a, b]) => bf16::from_le_bytes([a, b]).to_f32(),
         (Dtype::F32, &[a, b, c, d]) => f32::from_le_bytes([a, b, c, d]),

@@ -14,6 +14,12 @@ pub(super) struct Shard<'a> {
     pub weight: Tensor<'a>,
 }
 
+impl Shard<'_> {
+    pub fn scale_name(&self) -> String {
+        format!("{}.weight_scale", self.stem)
+    }
+}
+
 /// How `save_pretrained` cuts a table: equal shards, but for a shorter last one.
 pub(super) struct Cut {
     pub rows: u64,

@@ -30,10 +30,22 @@ impl Sample {
     }
 }
 
-/// Every vector's row, and a long random one of the same codec.
+/// Every vector's row, and a long random one of the same codec, then FP8 with row scales.
 pub fn samples() -> Vec<Sample> {
     let with_random = |known: Sample| [Sample::random(known.codec.clone(), 1 << 15), known];
-    each(&load("quantised-rows")).map(Sample::from_vector).flat_map(with_random).collect()
+    let vectors = load("quantised-rows");
+    each(&vectors).map(Sample::from_vector).flat_map(with_random).chain(fp8_rows()).collect()
+}
+
+/// Every code under a row's scale that is ordinary, subnormal, huge, negative or NaN.
+fn fp8_rows() -> impl Iterator<Item = Sample> {
+    [0x3951_8001u32, 0x0003_0001, 0x7F7F_0000, 0xBF80_0000, 0x7FC1_0000].into_iter().flat_map(|scale| {
+        [2, 4].map(|scale_bytes| Sample {
+            codec: Codec::Fp8Rows { scale_bytes },
+            row: (0..=u8::MAX).chain(scale.to_le_bytes().into_iter().skip(4 - scale_bytes)).collect(),
+            width: 256,
+        })
+    })
 }
 
 pub fn assert_vectors_match(decoder: Option<Isa>) {

@@ -26,7 +26,8 @@ typedef struct {
 enum {
     CODEC_RAW, CODEC_BF16, CODEC_FP8, CODEC_FP8_BLOCKS, CODEC_NVFP4,
     CODEC_F32, CODEC_F16, CODEC_Q8_0, CODEC_Q4_0, CODEC_Q4_1, CODEC_Q5_0, CODEC_Q5_1, CODEC_IQ4_NL,
-    CODEC_MXFP4, CODEC_Q2_K, CODEC_Q3_K, CODEC_Q4_K, CODEC_Q5_K, CODEC_Q6_K
+    CODEC_MXFP4, CODEC_Q2_K, CODEC_Q3_K, CODEC_Q4_K, CODEC_Q5_K, CODEC_Q6_K,
+    CODEC_FP8_ROW_BF16, CODEC_FP8_ROW_F32
 };
 #define BLANK_ROW 0xFFFFFFFFu
 #define QUIET_NAN 0x7FC00000u
@@ -63,6 +64,12 @@ static __device__ float e4m3(unsigned int code) {
     if (magnitude == 0x7F) return from_bits(QUIET_NAN);
     unsigned int bits = magnitude < 8 ? to_bits((float)magnitude * (1.0f / 512.0f)) : (magnitude + (120 << 3)) << 20;
     return from_bits((code & 0x80) << 24 | bits);
+}
+
+// The product is an f32, and then a BF16.
+static __device__ unsigned int fp8_row(unsigned int code, unsigned int scale_bits) {
+    unsigned int bits = result_bits(e4m3(code) * from_bits(scale_bits));
+    return (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000u;
 }
 
 // Twice the magnitude of an E2M1 code.
@@ -157,6 +164,8 @@ static __device__ unsigned int value(unsigned int codec, const unsigned char *ro
     case CODEC_BF16: return load_16(row + 2 * column) << 16;
     case CODEC_FP8: return (unsigned int)values[row[column]] << 16;
     case CODEC_FP8_BLOCKS: return (unsigned int)values[row[width + column / 32] * 256 + row[column]] << 16;
+    case CODEC_FP8_ROW_BF16: return fp8_row(row[column], load_16(row + width) << 16);
+    case CODEC_FP8_ROW_F32: return fp8_row(row[column], load_16(row + width) | load_16(row + width + 2) << 16);
     case CODEC_NVFP4: return result_bits(nvfp4(row, column, width, scale));
     case CODEC_F32: return load_16(row + 4 * column) | load_16(row + 4 * column + 2) << 16;
     case CODEC_F16: return widen_f16(load_16(row + 2 * column));
