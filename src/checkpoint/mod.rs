@@ -11,6 +11,7 @@ pub(crate) mod qwen;
 mod raw;
 mod source;
 mod table;
+pub(crate) mod text;
 
 use std::fmt;
 use std::ops::Range;
@@ -27,6 +28,11 @@ use crate::error::{Result, ensure};
 
 const MAX_TABLES: usize = 64;
 const MAX_HEADS_PER_ORDER: u64 = 256;
+/// In all of a folder's tables. A prime is sought for each.
+const MAX_DERIVED_HEADS: usize = 4096;
+const MAX_BANKS: usize = 1024;
+/// Of a family or an encoding, which messages and reports repeat.
+const MAX_LABEL_BYTES: usize = 256;
 const MAX_HEAD_ROWS: u64 = 1 << 44;
 const MAX_WIDTH: u64 = 1 << 20;
 /// Within this, no sum of sizes overflows.
@@ -92,6 +98,12 @@ impl Checkpoint {
             "{origin}: this {} checkpoint has no n-gram table and no routed experts in a form that is served{}",
             contents.family,
             contents.notes.iter().map(|note| format!("; {note}")).collect::<String>()
+        );
+        let banks = contents.banks.len();
+        ensure!(
+            banks <= MAX_BANKS,
+            Checkpoint,
+            "{origin}: it has {banks} banks of experts, expected at most {MAX_BANKS}"
         );
         let bytes: u128 = contents.served_tensors().map(|extent| u128::from(extent.len)).sum();
         ensure!(
@@ -180,7 +192,7 @@ fn open_folder(path: &Path) -> Result<Contents> {
     let config = folder::ModelConfig::read(&path.join("config.json"))?;
     let index = folder::read_index(path)?;
     let folder = folder::Folder::open(path, config, index.as_deref())?;
-    let mut contents = Contents { family: folder.config.model_type(), ..Contents::default() };
+    let mut contents = Contents { family: folder.config.model_type()?, ..Contents::default() };
     qwen::safetensors::add_tables(&folder, &mut contents)?;
     deepseek::safetensors::add_tables(&folder, &mut contents)?;
     experts::safetensors::add_banks(&folder, &mut contents)?;

@@ -1,13 +1,16 @@
 //! TOML whose every error names its line.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
+use bytesize::ByteSize;
 use serde::de::DeserializeOwned;
-use toml::de::DeValue;
+use toml::de::{DeTable, DeValue};
 
-use crate::error::{Error, Result, error};
+use crate::checkpoint::text;
+use crate::error::{Error, Result, ensure, error};
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -44,17 +47,30 @@ pub(super) struct TomlFile<'a> {
 
 impl TomlFile<'_> {
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        toml::from_str(self.text).map_err(|cause| {
-            let offset = cause.span().map_or(0, |span| span.start);
-            let line = self.text.lines().nth(self.line_at(offset) - 1).unwrap_or_default();
-            self.error_at(offset, format_args!("{}, in `{:.80}`", cause.message(), line.trim()))
+        let len = self.text.len();
+        ensure!(
+            len as u64 <= MAX_BYTES,
+            Config,
+            "{}: it has {len} bytes, expected at most {MAX_BYTES}",
+            self.name
+        );
+        let text = self.mended();
+        toml::from_str(&text).map_err(|cause| {
+            let number = line_at(&text, cause.span().map_or(0, |span| span.start));
+            let line = self.text.lines().nth(number - 1).unwrap_or_default();
+            self.error_at(number, format_args!("{:.400}, in `{:.80}`", cause.message(), line.trim()))
         })
+    }
+
+    /// Valid TOML is left as it is.
+    fn mended(&self) -> Cow<'_, str> {
+        if DeTable::parse(self.text).is_ok() { self.text.into() } else { mend(self.text).into() }
     }
 
     /// Points at the fault's key or, if that is absent, at the nearest table that should hold it.
     pub fn locate(&self, fault: Fault) -> Error {
-        let mut offset = 0;
-        if let Ok(root) = toml::de::DeTable::parse(self.text) {
+        let (text, mut offset) = (self.mended(), 0);
+        if let Ok(root) = DeTable::parse(&text) {
             let root = DeValue::Table(root.into_inner());
             let mut value = &root;
             for part in fault.key.split('.') {
@@ -66,24 +82,40 @@ impl TomlFile<'_> {
                 (offset, value) = (child.span().start, child.get_ref());
             }
         }
-        self.error_at(offset, fault.message)
+        self.error_at(line_at(&text, offset), fault.message)
     }
 
-    fn line_at(&self, offset: usize) -> usize {
-        1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
-    }
-
-    fn error_at(&self, offset: usize, message: impl Display) -> Error {
-        error!(Config, "{}, line {}: {message}", self.name, self.line_at(offset))
+    fn error_at(&self, line: usize, message: impl Display) -> Error {
+        error!(Config, "{}, line {line}: {message}", self.name)
     }
 }
 
+fn line_at(text: &str, offset: usize) -> usize {
+    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+}
+
 pub(super) fn read(path: &Path) -> Result<String> {
-    use std::io::Read;
-    let mut text = String::new();
-    match std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text)) {
-        Ok(len) if len as u64 <= MAX_BYTES => Ok(text),
-        Ok(_) => Err(error!(Config, "{}: expected a TOML file of at most {MAX_BYTES} bytes", path.display())),
-        Err(cause) => Err(error!(Config, "cannot read {}: {cause}", path.display())),
-    }
+    text::read(path, MAX_BYTES)
+        .and_then(text::decode)
+        .map_err(|cause| error!(Config, "cannot read {}: {cause}", path.display()))
+}
+
+/// Forgives what TOML forbids but has only one meaning: CRs left over from a second conversion of
+/// line ends, no-break spaces, and a size without quotes. Every line keeps its number.
+fn mend(text: &str) -> String {
+    let mend_line = |line: &str| {
+        let line = line.replace(['\u{a0}', '\u{feff}'], " ");
+        let line = line.trim();
+        let setting = line.split_once('#').map_or(line, |(setting, _)| setting);
+        let is_size = |value: &str| {
+            value.starts_with(|c: char| c.is_ascii_digit())
+                && value.ends_with(|c: char| c.is_ascii_alphabetic())
+                && value.parse::<ByteSize>().is_ok()
+        };
+        match setting.split_once('=').filter(|(_, value)| is_size(value.trim())) {
+            Some((key, value)) => format!("{key}= \"{}\"\n", value.trim()),
+            None => format!("{line}\n"),
+        }
+    };
+    text.lines().map(mend_line).collect()
 }

@@ -153,8 +153,8 @@ RECORD = string(b"t") + struct.pack("<IQIQ", 1, 1, 0, 0)
 HEADERS = {
     "it does not start with GGUF": b"GGML....",
     "GGUF version is 1, expected 2 or 3": start(version=1),
-    f"claims {2**40} tensors, expected at most {2**20}": start(tensors=2**40),
-    f"claims {2**40} keys, expected at most {2**20}": start(keys=2**40),
+    f"claims {2**40} tensors, expected at most {2**18}": start(tensors=2**40),
+    f"claims {2**40} keys, expected at most {2**18}": start(keys=2**40),
     "a key claims 65536 bytes, expected at most 65535": start(keys=1) + struct.pack("<Q", 2**16),
     f"key k claims {2**30} bytes, expected at most {2**26}": KEY + struct.pack("<IQ", 8, 2**30),
     f"but the file has 49 bytes and the limit is {2**28}": KEY + struct.pack("<IIQ", 9, 4, 2**62),

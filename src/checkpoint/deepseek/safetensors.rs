@@ -43,6 +43,7 @@ pub(in crate::checkpoint) fn add_tables(folder: &Folder<'_>, contents: &mut Cont
 
     let ngram = config.bounded("engram_max_ngram_size", None, 2..=MAX_NGRAM as u64)? as usize;
     let heads = (ngram - 1) * config.bounded("engram_n_heads", None, 1..=MAX_HEADS_PER_ORDER)? as usize;
+    config.check_heads(layers.len(), heads)?;
     let width = config.bounded("engram_head_dim", None, BLOCK..=MAX_WIDTH)?;
     if !width.is_multiple_of(BLOCK) {
         return Err(

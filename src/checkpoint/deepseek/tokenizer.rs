@@ -5,8 +5,11 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use crate::checkpoint::folder::json::{self, Members, Text};
-use crate::error::{Result, error};
+use crate::checkpoint::folder::json::{self, MAX_MEMBERS, Members, Text};
+use crate::error::{Result, ensure, error};
+
+/// Of all tokens together. Normalising them is slow, and can make them 11 times longer.
+const MAX_TOKEN_BYTES: usize = 4 << 20;
 
 #[derive(Deserialize)]
 struct Tokenizer<'a> {
@@ -35,6 +38,13 @@ pub(super) fn tokens<'a>(path: &Path, text: &'a str) -> Result<Vec<Cow<'a, str>>
     // Added tokens come last, because they replace entries of the vocabulary.
     let mut listed = model.vocab.0;
     listed.extend(added_tokens.into_iter().map(|token| (token.content.0, token.id)));
+    let (count, bytes) = (listed.len(), listed.iter().map(|(token, _)| token.len()).sum::<usize>());
+    ensure!(
+        count <= MAX_MEMBERS && bytes <= MAX_TOKEN_BYTES,
+        Checkpoint,
+        "{}: it lists {count} tokens of {bytes} bytes in all, expected at most {MAX_MEMBERS} and {MAX_TOKEN_BYTES}",
+        path.display()
+    );
 
     let largest = listed.iter().map(|&(_, id)| id).max().unwrap_or(0);
     // An id beyond the number of entries leaves a gap below it, which is then what is reported.

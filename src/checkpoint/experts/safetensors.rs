@@ -37,7 +37,7 @@ struct Module<'a> {
 }
 
 pub(in crate::checkpoint) fn add_banks(folder: &Folder<'_>, contents: &mut Contents) -> Result<()> {
-    let Some(modules) = by_bank(folder, scan(folder), &mut contents.notes) else {
+    let Some(modules) = by_bank(folder, scan(folder)?, &mut contents.notes) else {
         return Ok(());
     };
     let config = &folder.config;
@@ -78,7 +78,7 @@ struct Quantisation {
 }
 
 /// Sorts the folder's tensors into modules, by name alone.
-fn scan<'a>(folder: &'a Folder<'_>) -> Vec<Module<'a>> {
+fn scan<'a>(folder: &'a Folder<'_>) -> Result<Vec<Module<'a>>> {
     let (mut modules, mut places) = (Vec::<Module<'_>>::new(), BTreeMap::new());
     let mut latest = None;
     for (id, name) in folder.names() {
@@ -95,6 +95,7 @@ fn scan<'a>(folder: &'a Folder<'_>) -> Vec<Module<'a>> {
             continue;
         };
         latest = Some(place);
+        folder.check_modules(modules.len(), modules[place].prefix)?;
         let module = &mut modules[place];
         match names::role(&name[module.prefix.len()..]) {
             Role::Plane { expert, projection, part } => {
@@ -107,7 +108,7 @@ fn scan<'a>(folder: &'a Folder<'_>) -> Vec<Module<'a>> {
     for tensors in modules.iter_mut().flat_map(|module| module.planes.values_mut()) {
         tensors.sort_unstable();
     }
-    modules
+    Ok(modules)
 }
 
 /// The language model's modules. If one is not understood none is served, since a host could not

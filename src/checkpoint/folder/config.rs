@@ -9,8 +9,13 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
-use super::json;
+use super::json::{self, Members};
+use crate::checkpoint::{MAX_DERIVED_HEADS, MAX_LABEL_BYTES};
 use crate::error::{Error, Result, error};
+
+const MAX_KEYS: usize = 1 << 16;
+/// Of a setting that a table needs.
+const MAX_VALUE_BYTES: usize = 1 << 16;
 
 /// Values stay as text until asked for: some are megabytes of settings that we never use.
 type Section = BTreeMap<String, Box<RawValue>>;
@@ -28,16 +33,39 @@ impl ModelConfig {
     }
 
     pub fn parse(path: &Path, text: &str) -> Result<Self> {
-        let top: Section = json::parse(path, &without_python_floats(text))?;
+        let section = |text: &str| {
+            let members: Members<'_, _, MAX_KEYS> = json::parse(path, text)?;
+            Result::<_>::Ok(
+                members.0.into_iter().map(|(key, value)| (key.into_owned(), value)).collect::<Section>(),
+            )
+        };
+        let top = section(&without_python_floats(text))?;
         let language = ["text_config", "language_config", "llm_config"]
             .into_iter()
-            .find_map(|key| serde_json::from_str(top.get(key)?.get()).ok());
-        Ok(Self { path: path.to_owned(), top, language })
+            .find_map(|key| Some(top.get(key)?.get()).filter(|value| value.starts_with('{')));
+        Ok(Self { path: path.to_owned(), language: language.map(section).transpose()?, top })
     }
 
-    pub fn model_type(&self) -> String {
+    pub fn model_type(&self) -> Result<String> {
         let stated = self.top.get("model_type").and_then(|value| serde_json::from_str(value.get()).ok());
-        stated.or_else(|| self.hint("model_type")).unwrap_or_else(|| "unknown".into())
+        let name: String = stated.or_else(|| self.hint("model_type")).unwrap_or_else(|| "unknown".into());
+        self.require_short("model_type", name.len(), MAX_LABEL_BYTES).map(|()| name)
+    }
+
+    fn require_short(&self, key: &str, len: usize, limit: usize) -> Result<()> {
+        if len > limit {
+            return Err(self.invalid(format_args!("{key} has {len} bytes, expected at most {limit}")));
+        }
+        Ok(())
+    }
+
+    pub fn check_heads(&self, tables: usize, heads: usize) -> Result<()> {
+        if tables * heads > MAX_DERIVED_HEADS {
+            return Err(self.invalid(format_args!(
+                "it describes {tables} tables of {heads} heads, expected at most {MAX_DERIVED_HEADS} heads in all"
+            )));
+        }
+        Ok(())
     }
 
     /// `None` if the key is absent or null.
@@ -45,6 +73,7 @@ impl ModelConfig {
         let Some(value) = self.language.as_ref().unwrap_or(&self.top).get(key) else {
             return Ok(None);
         };
+        self.require_short(key, value.get().len(), MAX_VALUE_BYTES)?;
         serde_json::from_str(value.get()).map_err(|cause| {
             // The position would count from the start of the value, not of the file.
             let cause = cause.to_string();
@@ -91,18 +120,20 @@ fn without_python_floats(text: &str) -> Cow<'_, str> {
     if !WORDS.iter().any(|word| text.contains(word)) {
         return text.into();
     }
-    let (mut plain, mut rest) = (String::with_capacity(text.len()), text);
+    let (mut plain, mut copied) = (String::with_capacity(text.len()), 0);
     let (mut quoted, mut escaped) = (false, false);
-    while let Some(next) = rest.chars().next() {
-        if !quoted && let Some(after) = WORDS.iter().find_map(|word| rest.strip_prefix(word)) {
-            plain.push_str("null");
-            rest = after;
-            continue;
+    for (at, byte) in text.bytes().enumerate() {
+        if !quoted
+            && matches!(byte, b'-' | b'I' | b'N')
+            && at >= copied
+            && let Some(word) = WORDS.iter().find(|word| text[at..].starts_with(*word))
+        {
+            plain.extend([&text[copied..at], "null"]);
+            copied = at + word.len();
         }
-        quoted ^= next == '"' && !escaped;
-        escaped = next == '\\' && !escaped;
-        plain.push(next);
-        rest = &rest[next.len_utf8()..];
+        quoted ^= byte == b'"' && !escaped;
+        escaped = byte == b'\\' && !escaped;
     }
+    plain.push_str(&text[copied..]);
     plain.into()
 }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::fs::File;
 use std::io::Read;
 use std::ops::Deref;
 use std::path::Path;
@@ -12,7 +13,7 @@ use serde::de::{Error as _, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use sha2::{Digest, Sha256};
 
-use super::json::{MAX_JSON_BYTES, Text};
+use super::json::{MAX_JSON_BYTES, MAX_MEMBERS, Text};
 use crate::checkpoint::SourceFile;
 use crate::checkpoint::evidence::HeaderEvidence;
 use crate::error::Result;
@@ -39,8 +40,13 @@ pub(super) struct Layout {
 pub(super) type Checked = Result<Layout, Box<str>>;
 
 impl Header {
-    pub fn read(path: &Path) -> Result<Self> {
-        let (mut source, file) = SourceFile::open(path)?;
+    /// The header's length, which has been checked, without reading it.
+    pub fn measure(path: &Path) -> Result<u64> {
+        Self::open(path).map(|(_, _, len)| len)
+    }
+
+    fn open(path: &Path) -> Result<(SourceFile, File, u64)> {
+        let (source, file) = SourceFile::open(path)?;
         let size = source.size();
         let Some(room) = size.checked_sub(PREFIX_BYTES) else {
             return Err(source.invalid(format_args!("it has {size} bytes, expected a safetensors header")));
@@ -51,6 +57,11 @@ impl Header {
                 "its safetensors header claims {len} bytes, but the file has {size} and the limit is {MAX_JSON_BYTES}"
             )));
         }
+        Ok((source, file, len))
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let (mut source, file, len) = Self::open(path)?;
         let text = String::from_utf8(source.read(&file, PREFIX_BYTES, len as usize)?).map_err(|cause| {
             source.invalid(format_args!("bad safetensors header: expected UTF-8: {cause}"))
         })?;
@@ -143,8 +154,12 @@ impl<'de> Visitor<'de> for Entries {
                 map.next_value::<IgnoredAny>()?;
                 continue;
             }
-            let entry =
-                map.next_value().map_err(|cause| A::Error::custom(format_args!("tensor {name}: {cause}")))?;
+            if entries.len() == MAX_MEMBERS {
+                return Err(A::Error::custom(format_args!("it lists more than {MAX_MEMBERS} tensors")));
+            }
+            let entry = map
+                .next_value()
+                .map_err(|cause| A::Error::custom(format_args!("tensor {name:.400}: {cause}")))?;
             entries.push((name, entry));
         }
         Ok(entries)

@@ -1,7 +1,7 @@
 //! The index of a sharded checkpoint, matched with the headers of the files that it names.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -10,12 +10,14 @@ use std::thread;
 use serde::Deserialize;
 
 use super::header::{Checked, Header};
-use super::json::{self, Members, Text};
+use super::json::{self, MAX_MEMBERS, Members, Text};
 use crate::checkpoint::SourceFile;
 use crate::error::{Result, ensure, error};
 
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 const MAX_FILES: usize = 1 << 16;
+/// In all files together. Many names may lead to one file, so its size on disk bounds nothing.
+const MAX_HEADER_BYTES: u64 = 256 << 20;
 /// Also the most descriptors that are open at once.
 const MAX_THREADS: usize = 8;
 const FILES_PER_THREAD: usize = 8;
@@ -26,7 +28,7 @@ pub(super) struct Listing<'a> {
     /// A file that cannot be read matters only if it should hold something that is served.
     pub homes: Vec<Result<(SourceFile, Layouts)>>,
     /// Tensors that are in a file where the index does not put them, with that file's place in `homes`.
-    pub strays: BTreeMap<String, usize>,
+    pub strays: HashMap<String, usize>,
 }
 
 pub(super) struct Listed<'a> {
@@ -53,7 +55,7 @@ impl<'a> Listing<'a> {
         };
         let (tensors, layouts): (Vec<_>, _) = header.tensors()?.into_iter().enumerate().map(listed).unzip();
         refuse_repeats(&tensors, path)?;
-        Ok(Self { tensors, homes: vec![Ok((header.source, layouts))], strays: BTreeMap::new() })
+        Ok(Self { tensors, homes: vec![Ok((header.source, layouts))], strays: HashMap::new() })
     }
 
     pub fn of_index(folder: &Path, text: &'a str) -> Result<Self> {
@@ -84,11 +86,29 @@ impl<'a> Listing<'a> {
         }
         refuse_repeats(&tensors, &index_path)?;
 
+        let bytes: u64 =
+            in_parallel(files.len(), |home| Header::measure(&files[home].0).unwrap_or(0)).into_iter().sum();
+        ensure!(
+            bytes <= MAX_HEADER_BYTES,
+            Checkpoint,
+            "{}: the files that it names have {bytes} bytes of headers, expected at most {MAX_HEADER_BYTES}",
+            index_path.display()
+        );
+
+        let found = AtomicUsize::new(0);
+        let check_count = || {
+            let path = index_path.display();
+            let fits = found.load(Ordering::Relaxed) <= MAX_MEMBERS;
+            ensure!(fits, Checkpoint, "{path}: the files that it names list more than {MAX_MEMBERS} tensors");
+            Ok(())
+        };
         let read = in_parallel(files.len(), |home| {
             let (path, ids) = &files[home];
-            read_file(path, ids.iter().map(|&id| &*tensors[id].name))
+            check_count()?;
+            read_file(path, ids.iter().map(|&id| &*tensors[id].name), &found)
         });
-        let mut strays = BTreeMap::new();
+        check_count()?;
+        let mut strays = HashMap::new();
         let homes = read.into_iter().enumerate().map(|(home, outcome)| {
             let (source, layouts, unlisted) = outcome?;
             strays.extend(unlisted.into_iter().map(|name| (name, home)));
@@ -98,16 +118,20 @@ impl<'a> Listing<'a> {
     }
 }
 
-/// The file, the layouts of the `expected` tensors, and the names of any others.
+/// The file, the layouts of the `expected` tensors, and the names of any others. `found` counts
+/// the tensors of all files.
 fn read_file<'a>(
     path: &Path,
     expected: impl Iterator<Item = &'a str>,
+    found: &AtomicUsize,
 ) -> Result<(SourceFile, Layouts, Vec<String>)> {
     let header = Header::read(path)?;
     // One file's map stays in the processor's cache, as a whole model's would not.
     let places: HashMap<&str, usize> = expected.zip(0..).collect();
     let (mut layouts, mut unlisted) = (vec![None; places.len()], Vec::new());
-    for (name, layout) in header.tensors()? {
+    let listed = header.tensors()?;
+    found.fetch_add(listed.len(), Ordering::Relaxed);
+    for (name, layout) in listed {
         let Some(&place) = places.get(&*name) else {
             unlisted.push(name.into_owned());
             continue;

@@ -5,13 +5,15 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::path::Path;
 
-use serde::de::{MapAccess, Visitor};
+use serde::de::{Error as _, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use crate::checkpoint::SourceFile;
+use crate::checkpoint::{SourceFile, text};
 use crate::error::{Result, error};
 
 pub(super) const MAX_JSON_BYTES: u64 = 64 << 20;
+/// Tensors in a folder, or tokens in a tokenizer.
+pub(in crate::checkpoint) const MAX_MEMBERS: usize = 1 << 20;
 
 pub(in crate::checkpoint) fn read(path: &Path) -> Result<String> {
     let (source, file) = SourceFile::open(path)?;
@@ -19,13 +21,12 @@ pub(in crate::checkpoint) fn read(path: &Path) -> Result<String> {
     if size > MAX_JSON_BYTES {
         return Err(source.invalid(format_args!("it has {size} bytes, expected at most {MAX_JSON_BYTES}")));
     }
-    String::from_utf8(source.read(&file, 0, size as usize)?)
-        .map_err(|cause| source.invalid(format_args!("expected UTF-8 JSON: {cause}")))
+    text::decode_unicode(source.read(&file, 0, size as usize)?)
+        .map_err(|_| source.invalid("expected UTF-8 JSON, or UTF-16"))
 }
 
 pub(in crate::checkpoint) fn parse<'a, T: Deserialize<'a>>(path: &Path, text: &'a str) -> Result<T> {
-    serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text))
-        .map_err(|cause| error!(Checkpoint, "{}: bad JSON: {cause}", path.display()))
+    serde_json::from_str(text).map_err(|cause| error!(Checkpoint, "{}: bad JSON: {cause}", path.display()))
 }
 
 /// A string that is borrowed unless it has escapes. A bare `Cow` is always copied.
@@ -34,18 +35,18 @@ pub(in crate::checkpoint) fn parse<'a, T: Deserialize<'a>>(path: &Path, text: &'
 pub(in crate::checkpoint) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 /// An object's members in order. A map would let the last of two equal names win unnoticed.
-pub(in crate::checkpoint) struct Members<'a, V>(pub Vec<(Cow<'a, str>, V)>);
+pub(in crate::checkpoint) struct Members<'a, V, const MOST: usize = MAX_MEMBERS>(pub Vec<(Cow<'a, str>, V)>);
 
-impl<'de: 'a, 'a, V: Deserialize<'de>> Deserialize<'de> for Members<'a, V> {
+impl<'de: 'a, 'a, V: Deserialize<'de>, const MOST: usize> Deserialize<'de> for Members<'a, V, MOST> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(MembersVisitor(PhantomData))
     }
 }
 
-struct MembersVisitor<'a, V>(PhantomData<Members<'a, V>>);
+struct MembersVisitor<'a, V, const MOST: usize>(PhantomData<Members<'a, V>>);
 
-impl<'de: 'a, 'a, V: Deserialize<'de>> Visitor<'de> for MembersVisitor<'a, V> {
-    type Value = Members<'a, V>;
+impl<'de: 'a, 'a, V: Deserialize<'de>, const MOST: usize> Visitor<'de> for MembersVisitor<'a, V, MOST> {
+    type Value = Members<'a, V, MOST>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a JSON object")
@@ -54,6 +55,9 @@ impl<'de: 'a, 'a, V: Deserialize<'de>> Visitor<'de> for MembersVisitor<'a, V> {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         let mut members = Vec::new();
         while let Some((Text(name), value)) = map.next_entry()? {
+            if members.len() == MOST {
+                return Err(A::Error::custom(format_args!("an object has more than {MOST} members")));
+            }
             members.push((name, value));
         }
         Ok(Members(members))

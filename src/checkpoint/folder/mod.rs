@@ -5,7 +5,7 @@ mod header;
 mod index;
 pub(super) mod json;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::path::Path;
 
@@ -14,7 +14,7 @@ use header::{Layout, Shape};
 use index::{INDEX, Layouts, Listed, Listing};
 use safetensors::Dtype;
 
-use super::{Extent, SourceFile, decimal};
+use super::{Extent, MAX_BANKS, SourceFile, decimal};
 use crate::error::{Error, Result, ensure, error};
 
 const SINGLE_FILE: &str = "model.safetensors";
@@ -30,7 +30,7 @@ pub(super) struct Folder<'a> {
     tensors: Vec<Listed<'a>>,
     /// Each file's position in `files` and its tensors' layouts, or why it could not be read.
     homes: Vec<Result<(usize, Layouts)>>,
-    strays: BTreeMap<String, usize>,
+    strays: HashMap<String, usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -108,8 +108,17 @@ impl<'a> Folder<'a> {
                 )));
             }
             found.members.insert(member, id);
+            self.check_modules(modules.len(), prefix)?;
         }
         Ok(modules)
+    }
+
+    /// Bounds what sorting tensors into modules can cost.
+    pub fn check_modules(&self, count: usize, prefix: &str) -> Result<()> {
+        if count > MAX_BANKS {
+            return Err(self.refuse(format_args!("it has more than {MAX_BANKS} modules like {prefix}")));
+        }
+        Ok(())
     }
 
     pub fn tensor(&self, id: TensorId) -> Result<Tensor<'_>> {

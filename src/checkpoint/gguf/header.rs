@@ -6,15 +6,19 @@ use std::io::Read;
 
 use sha2::{Digest, Sha256};
 
-use crate::checkpoint::SourceFile;
 use crate::checkpoint::evidence::HeaderEvidence;
+use crate::checkpoint::{MAX_LABEL_BYTES, SourceFile};
 use crate::error::Result;
 
 const MAX_HEADER_BYTES: u64 = 256 << 20;
 const MAX_NAME_BYTES: u64 = 65_535;
 /// Some files hold a whole tokenizer.json in one string.
 const MAX_STRING_BYTES: u64 = 64 << 20;
-const MAX_ENTRIES: u64 = 1 << 20;
+/// Of keys, and of tensors.
+const MAX_ENTRIES: u64 = 1 << 18;
+/// Strings and arrays inside arrays, which must be passed over one by one.
+const MAX_ITEMS: u64 = 1 << 22;
+const MAX_ALL_NAMES_BYTES: u64 = 32 << 20;
 const MAX_NESTING: u32 = 4;
 const MAX_DIMS: u32 = 4;
 
@@ -24,6 +28,8 @@ const ARRAY: u32 = 9;
 pub(super) enum Value {
     Integer(i128),
     Text(String),
+    /// A string that is longer than any that we use, with its length.
+    LongText(usize),
     /// Kept as stored, because most arrays are never looked at.
     Integers(IntegerType, Vec<u8>),
     /// An array of anything else, with its length.
@@ -36,6 +42,7 @@ impl fmt::Display for Value {
         match self {
             Self::Integer(value) => write!(f, "{value}"),
             Self::Text(text) => write!(f, "\"{text:.80}\""),
+            Self::LongText(len) => write!(f, "a string of {len} bytes"),
             Self::Integers(..) => f.write_str("an array of integers"),
             Self::Array(_) => f.write_str("an array of other values"),
             Self::Other => f.write_str("a float or a boolean"),
@@ -76,6 +83,16 @@ pub(super) struct TensorRecord {
     pub offset: u64,
 }
 
+/// What the headers so far have used. The limits are on all the files of a split GGUF together.
+#[derive(Default)]
+pub(super) struct Spent {
+    bytes: u64,
+    tensors: u64,
+    keys: u64,
+    items: u64,
+    name_bytes: u64,
+}
+
 pub(super) struct Header {
     pub keys: BTreeMap<String, Value>,
     pub tensors: Vec<TensorRecord>,
@@ -83,8 +100,9 @@ pub(super) struct Header {
 }
 
 impl Header {
-    pub fn read(source: &SourceFile, reader: &mut dyn Read) -> Result<Self> {
-        let mut parser = Parser { source, reader, position: 0, hasher: Sha256::new(), latest: Vec::new() };
+    pub fn read(source: &SourceFile, reader: &mut dyn Read, spent: &mut Spent) -> Result<Self> {
+        let mut parser =
+            Parser { source, reader, spent, position: 0, hasher: Sha256::new(), latest: Vec::new() };
         if source.size() < 4 || parser.bytes(4)? != b"GGUF" {
             return Err(
                 source.invalid("it does not start with GGUF; expected a GGUF file or a Hugging Face folder")
@@ -96,8 +114,9 @@ impl Header {
                 source.invalid(format_args!("GGUF version is {version}, expected 2 or 3, little-endian"))
             );
         }
-        let tensor_count = parser.count("tensors")?;
-        let key_count = parser.count("keys")?;
+        let (tensor_count, key_count) = (parser.u64()?, parser.u64()?);
+        spend(source, &mut parser.spent.tensors, tensor_count, MAX_ENTRIES, "tensors")?;
+        spend(source, &mut parser.spent.keys, key_count, MAX_ENTRIES, "keys")?;
 
         let mut keys = BTreeMap::new();
         for _ in 0..key_count {
@@ -133,15 +152,29 @@ impl Header {
             base: data_start,
             len: parser.position,
             digest: parser.hasher.finalize().into(),
-            find_base: |source, reader| Some(Self::read(source, reader).ok()?.evidence.base),
+            find_base: |source, reader| {
+                Some(Self::read(source, reader, &mut Spent::default()).ok()?.evidence.base)
+            },
         };
         Ok(Self { keys, tensors, evidence })
     }
 }
 
+fn spend(source: &SourceFile, spent: &mut u64, amount: u64, limit: u64, what: &str) -> Result<()> {
+    let before = std::mem::replace(spent, spent.saturating_add(amount));
+    if *spent > limit {
+        let others = if before == 0 { String::new() } else { format!(" after {before} others") };
+        return Err(
+            source.invalid(format_args!("it claims {amount} {what}{others}, expected at most {limit}"))
+        );
+    }
+    Ok(())
+}
+
 struct Parser<'a> {
     source: &'a SourceFile,
     reader: &'a mut dyn Read,
+    spent: &'a mut Spent,
     position: u64,
     hasher: Sha256,
     /// Reused, because most of a header is a tokenizer's strings, which are passed over.
@@ -156,6 +189,7 @@ impl Parser<'_> {
                 "its GGUF header runs to byte {end}, but the file has {size} bytes and the limit is {MAX_HEADER_BYTES}"
             )));
         }
+        spend(self.source, &mut self.spent.bytes, len, MAX_HEADER_BYTES, "bytes of header")?;
         self.latest.resize(len as usize, 0);
         self.reader.read_exact(&mut self.latest).map_err(|cause| self.source.io_error(cause))?;
         self.hasher.update(&self.latest);
@@ -175,15 +209,6 @@ impl Parser<'_> {
         Ok(self.integer(IntegerType { bytes: 8, signed: false })? as u64)
     }
 
-    fn count(&mut self, what: &str) -> Result<u64> {
-        match self.u64()? {
-            count @ ..=MAX_ENTRIES => Ok(count),
-            count => Err(self
-                .source
-                .invalid(format_args!("it claims {count} {what}, expected at most {MAX_ENTRIES}"))),
-        }
-    }
-
     fn string(&mut self, what: impl fmt::Display, limit: u64) -> Result<&[u8]> {
         let len = self.u64()?;
         if len > limit {
@@ -195,7 +220,10 @@ impl Parser<'_> {
     }
 
     fn name(&mut self, what: &str) -> Result<String> {
-        Ok(String::from_utf8_lossy(self.string(what, MAX_NAME_BYTES)?).into_owned())
+        let name = String::from_utf8_lossy(self.string(what, MAX_NAME_BYTES)?).into_owned();
+        let len = name.len() as u64;
+        spend(self.source, &mut self.spent.name_bytes, len, MAX_ALL_NAMES_BYTES, "bytes of names")?;
+        Ok(name)
     }
 
     fn text(&mut self, key: &str) -> Result<&[u8]> {
@@ -208,7 +236,10 @@ impl Parser<'_> {
         }
         match value_type {
             // Strings are not always UTF-8, and none that we use is affected.
-            STRING => Ok(Value::Text(String::from_utf8_lossy(self.text(key)?).into_owned())),
+            STRING => Ok(match self.text(key)? {
+                text if text.len() > MAX_LABEL_BYTES => Value::LongText(text.len()),
+                text => Value::Text(String::from_utf8_lossy(text).into_owned()),
+            }),
             ARRAY if depth < MAX_NESTING => self.array(key, depth),
             ARRAY => Err(self.source.invalid(format_args!("key {key} nests more than {MAX_NESTING} arrays"))),
             _ => self.skip_plain(key, value_type, 1).map(|()| Value::Other),
@@ -218,8 +249,13 @@ impl Parser<'_> {
     fn array(&mut self, key: &str, depth: u32) -> Result<Value> {
         let (element_type, count) = (self.u32()?, self.u64()?);
         if let Some(kind) = IntegerType::of(element_type) {
+            // Its own memory, or each short array would keep that of the longest string before it.
+            self.latest = Vec::new();
             self.bytes(count.saturating_mul(kind.bytes as u64))?;
             return Ok(Value::Integers(kind, std::mem::take(&mut self.latest)));
+        }
+        if let STRING | ARRAY = element_type {
+            spend(self.source, &mut self.spent.items, count, MAX_ITEMS, "strings and arrays inside arrays")?;
         }
         match element_type {
             STRING => (0..count).try_for_each(|_| self.text(key).map(drop))?,

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use super::header::Value;
-use crate::checkpoint::SourceFile;
+use crate::checkpoint::{MAX_LABEL_BYTES, SourceFile};
 use crate::error::{Error, Result};
 
 /// Converters disagree on integer widths, so any is accepted whose value fits.
@@ -36,7 +36,11 @@ impl<'a> Keys<'a> {
         match self.get(key) {
             None => Ok(None),
             Some(Value::Text(text)) => Ok(Some(text)),
-            Some(other) => Err(self.invalid(key, format_args!("is {other}"), "a string")),
+            Some(other) => Err(self.invalid(
+                key,
+                format_args!("is {other}"),
+                format_args!("a string of at most {MAX_LABEL_BYTES} bytes"),
+            )),
         }
     }
 

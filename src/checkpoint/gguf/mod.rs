@@ -9,7 +9,7 @@ use std::fmt;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
-use header::{Header, TensorRecord, Value};
+use header::{Header, Spent, TensorRecord, Value};
 pub(super) use keys::Keys;
 use types::GgmlType;
 
@@ -24,6 +24,7 @@ pub(super) struct Gguf {
     records: Vec<Vec<TensorRecord>>,
     places: BTreeMap<String, Place>,
     values: BTreeMap<String, Value>,
+    spent: Spent,
 }
 
 /// Where a tensor is listed. It is checked only if it is served.
@@ -70,6 +71,7 @@ impl Gguf {
             records: Vec::new(),
             places: BTreeMap::new(),
             values: BTreeMap::new(),
+            spent: Spent::default(),
         };
         gguf.values = gguf.add_file(path)?;
         if let Some(count @ 2..) = gguf.keys("split").optional::<u16>("count")? {
@@ -112,7 +114,8 @@ impl Gguf {
 
     fn add_file(&mut self, path: &Path) -> Result<BTreeMap<String, Value>> {
         let (mut source, file) = SourceFile::open(path)?;
-        let Header { keys, mut tensors, evidence } = Header::read(&source, &mut BufReader::new(file))?;
+        let Header { keys, mut tensors, evidence } =
+            Header::read(&source, &mut BufReader::new(file), &mut self.spent)?;
         source.header = Some(evidence);
         tensors.sort_by_key(|record| (record.offset, !record.dims.contains(&0)));
         let mut reach = None;

@@ -41,6 +41,7 @@ impl Geometry {
         let setting = |key, default, range| config.bounded(key, Some(default), range);
         let ngram = setting("ngram_size", 3, 2..=MAX_NGRAM as u64)? as usize;
         let heads = (ngram - 1) * setting("heads_per_ngram", 8, 1..=MAX_HEADS_PER_ORDER)? as usize;
+        config.check_heads(layer_ids.len(), heads)?;
         let hidden = config.get("hidden_size")?.unwrap_or(2048);
         let joined_width = setting("ple_embed_dim", hidden, 1..=MAX_WIDTH)? as usize;
         let base = setting("ngram_vocab_size_base", 20_000_000, 1..=MAX_HEAD_ROWS)?;
