@@ -2,6 +2,8 @@
 
 import json
 import os
+import resource
+import signal
 import subprocess
 from pathlib import Path
 
@@ -19,18 +21,33 @@ class Cli:
         self.direct_io = direct_io
         self.environment = dict(os.environ)
         self.device = None
+        # Resource limits for the commands, such as RLIMIT_CPU.
+        self.limits = {}
         self.out = scratch / "out" / "result.bin"
         self.out.parent.mkdir()
 
     def run(self, *arguments):
-        return subprocess.run(
-            [self.binary, *map(str, arguments)],
-            env=self.environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=TIMEOUT_SECONDS,
-        )
+        return subprocess.run(**self._process(arguments), timeout=TIMEOUT_SECONDS)
+
+    def start(self, *arguments, stdin=subprocess.DEVNULL):
+        return subprocess.Popen(**self._process(arguments, stdin))
+
+    def _process(self, arguments, stdin=subprocess.DEVNULL):
+        return {
+            "args": [self.binary, *map(str, arguments)],
+            "env": self.environment,
+            "stdin": stdin,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            "text": True,
+            "preexec_fn": self._prepare,
+        }
+
+    def _prepare(self):
+        # The tests themselves may run under nohup.
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        for kind, limit in self.limits.items():
+            resource.setrlimit(kind, (limit, limit))
 
     def succeed(self, *arguments):
         result = self.run(*arguments)

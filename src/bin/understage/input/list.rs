@@ -1,0 +1,85 @@
+//! One sequence of token ids, or its mask.
+
+use anyhow::{Result, ensure};
+
+use super::scanner::{Piece, Scanner, number};
+
+/// What may stand before the values, as a column's heading or a variable's name.
+const LABELS: [&str; 8] = ["token", "tokens", "token_id", "token_ids", "id", "ids", "input_ids", "mask"];
+const SEVERAL: &str = "a second sequence starts here, expected one flat list";
+
+pub fn tokens(text: &str) -> Result<Vec<u32>> {
+    list(text, "input_ids", "a token id from 0 to 4294967295, in plain digits", number)
+}
+
+pub fn mask(text: &str) -> Result<Vec<bool>> {
+    list(text, "mask", "1 for text or 0 for masked", |word| match word {
+        "1" | "true" | "True" | "TRUE" | "np.True_" => Some(true),
+        "0" | "false" | "False" | "FALSE" | "np.False_" => Some(false),
+        _ => number(word).filter(|&value| value <= 1).map(|value| value == 1),
+    })
+}
+
+/// Words, perhaps in brackets, of which tokenizers put two pairs round a single sequence. In an
+/// object, the list is the one under `key`.
+fn list<T>(text: &str, key: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
+    let mut scanner = Scanner::new(text, after_label(text));
+    let mut piece = scanner.next()?;
+    ensure!(piece.is_some(), "it holds no values, expected a list of them, or [] for none");
+    let is_member = matches!(piece, Some(Piece::Object(_)));
+    if let Some(Piece::Object(object)) = piece {
+        let start = member(object, key).map(|at| scanner.start + at);
+        let start = start.ok_or_else(|| {
+            scanner.fault(format_args!("found an object without \"{key}\", expected a list"))
+        })?;
+        if scanner.next()?.is_some() {
+            return Err(scanner.fault(SEVERAL));
+        }
+        scanner = Scanner::new(text, start);
+        piece = scanner.next()?;
+    } else if let Some(Piece::Word(_)) = piece {
+        // pandas leaves the heading of its row numbers empty.
+        if text.starts_with([',', ';']) {
+            return Err(scanner
+                .fault("the first cell is empty, as above a column of row numbers; save only the values"));
+        }
+        scanner.refuse_grouped_digits()?;
+    }
+
+    let (mut values, mut depth, mut ended) = (Vec::new(), 0, false);
+    while let Some(current) = piece {
+        match current {
+            Piece::Open if ended || !values.is_empty() => return Err(scanner.fault(SEVERAL)),
+            Piece::Word(_) if ended => return Err(scanner.fault(SEVERAL)),
+            Piece::Open => depth += 1,
+            Piece::Close => (depth, ended) = (depth - 1, true),
+            Piece::Word(word) | Piece::Object(word) => values.push(
+                parse(word)
+                    .ok_or_else(|| scanner.fault(format_args!("found `{word:.40}`, expected {expected}")))?,
+            ),
+        }
+        if is_member && depth == 0 {
+            break;
+        }
+        piece = scanner.next()?;
+    }
+    Ok(values)
+}
+
+/// Where the values start, after any of [`LABELS`] and its `:` or `=`.
+fn after_label(text: &str) -> usize {
+    let start = text.trim_start().trim_start_matches('"');
+    let rest = start.trim_start_matches(|c: char| c.is_ascii_alphabetic() || c == '_');
+    let word = &start[..start.len() - rest.len()];
+    let is_label = LABELS.iter().any(|label| label.eq_ignore_ascii_case(word))
+        && !rest.starts_with(|c: char| c.is_ascii_digit());
+    if is_label { text.len() - rest.trim_start_matches(['"', ' ', ':', '=']).len() } else { 0 }
+}
+
+/// Where the value of `key` starts, in JSON or in a printed Python dictionary.
+fn member(object: &str, key: &str) -> Option<usize> {
+    object.match_indices(key).find_map(|(at, _)| {
+        let value = object[at + key.len()..].strip_prefix(['"', '\''])?.trim_start().strip_prefix(':')?;
+        object[..at].ends_with(['"', '\'']).then_some(object.len() - value.len())
+    })
+}

@@ -1,0 +1,148 @@
+//! What must hold for any bytes, for the fuzz targets and the mutation tests alike. Each reader
+//! tells whether it accepted them.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+
+use understage::{
+    Acquire, Checkpoint, Config, DirectIo, Dtype, Engine, Error, ErrorKind, ExpertConfig, Gather, Pipeline,
+    ReaderKind, Sequence,
+};
+
+use crate::input::{self, Trace};
+
+/// Stands between the files of one input.
+pub const NEXT_FILE: &[u8] = b"\n----\n";
+/// Follows each header as a hole, so that an input need not hold its tensors.
+const PAYLOAD_BYTES: u64 = 1 << 20;
+
+/// One GGUF, or the two files of a split one.
+pub fn gguf(bytes: &[u8]) -> bool {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |number| folder.path().join(format!("m-0000{number}-of-00002.gguf"));
+    (1..=2).zip(files(bytes)).for_each(|(number, file)| write_with_payload(&path(number), &[file]));
+    open(&path(1))
+}
+
+/// config.json, tokenizer.json, the index, and two safetensors files. An empty one is left out. A
+/// header that starts with `{` gets its length put before it, and ends at a zero byte.
+pub fn safetensors(bytes: &[u8]) -> bool {
+    const NAMES: [&str; 5] =
+        ["config.json", "tokenizer.json", "model.safetensors.index.json", "model.safetensors", "b"];
+    let folder = tempfile::tempdir().unwrap();
+    for (name, file) in NAMES.into_iter().zip(files(bytes)).filter(|(_, file)| !file.is_empty()) {
+        let path = folder.path().join(name);
+        if name.ends_with(".json") {
+            fs::write(path, file).unwrap();
+        } else if file[0] == b'{' {
+            let len = file.iter().position(|&byte| byte == 0).unwrap_or(file.len());
+            let payload = file.get(len + 1..).unwrap_or_default();
+            write_with_payload(&path, &[&(len as u64).to_le_bytes(), &file[..len], payload]);
+        } else {
+            write_with_payload(&path, &[file]);
+        }
+    }
+    open(folder.path())
+}
+
+/// A configuration, and the pipeline file `p.toml` that it may name.
+pub fn config(bytes: &[u8]) -> bool {
+    let folder = tempfile::tempdir().unwrap();
+    let [config, pipeline] = ["c.toml", "p.toml"].map(|name| folder.path().join(name));
+    let mut files = files(bytes);
+    let (first, second) = (files.next().unwrap_or_default(), files.next().unwrap_or_default());
+    // With no slash and no escape, it can name no file outside this folder.
+    let confined: Vec<u8> = first.iter().copied().filter(|byte| !b"/\\".contains(byte)).collect();
+    fs::write(&config, confined).unwrap();
+    fs::write(&pipeline, second).unwrap();
+    let refused = |error: &Error| check_refusal(error, &[ErrorKind::Config]);
+    let _ = Pipeline::load(&pipeline).inspect_err(refused);
+    Config::load(&config).inspect_err(refused).is_ok()
+}
+
+/// A token list, a mask or a trace. What is accepted reads the same when it is written out plainly.
+pub fn text(bytes: &[u8]) -> bool {
+    let Ok(text) = input::text(bytes.to_vec()) else { return false };
+    let tokens =
+        input::tokens(&text).inspect(|ids| assert_eq!(&input::tokens(&format!("{ids:?}")).unwrap(), ids));
+    let mask =
+        input::mask(&text).inspect(|mask| assert_eq!(&input::mask(&format!("{mask:?}")).unwrap(), mask));
+    let trace = Trace::parse(&text).inspect(|trace| {
+        let header = &trace.header;
+        assert!(trace.acquires().len().is_multiple_of(header.layers));
+        for (layer, ids) in trace.acquires() {
+            assert!(layer < header.layers && ids.len() == header.top_k);
+            assert!(ids.iter().all(|&id| id < header.experts));
+        }
+    });
+    tokens.is_ok() || mask.is_ok() || trace.is_ok()
+}
+
+fn files(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut rest = Some(bytes);
+    std::iter::from_fn(move || {
+        let bytes = rest?;
+        let end = bytes.windows(NEXT_FILE.len()).position(|window| window == NEXT_FILE);
+        rest = end.map(|end| &bytes[end + NEXT_FILE.len()..]);
+        Some(&bytes[..end.unwrap_or(bytes.len())])
+    })
+}
+
+fn write_with_payload(path: &Path, parts: &[&[u8]]) {
+    let (mut file, bytes) = (File::create(path).unwrap(), parts.concat());
+    file.write_all(&bytes).unwrap();
+    file.set_len(bytes.len() as u64 + PAYLOAD_BYTES).unwrap();
+}
+
+fn check_refusal(error: &Error, kinds: &[ErrorKind]) {
+    let message = error.to_string();
+    assert!(kinds.contains(&error.kind()) && !message.contains(char::is_control), "{error:?}");
+}
+
+fn open(path: &Path) -> bool {
+    let checkpoint = match Checkpoint::open(path) {
+        Ok(checkpoint) => checkpoint,
+        Err(error) => {
+            check_refusal(&error, &[ErrorKind::Checkpoint, ErrorKind::Io]);
+            return false;
+        }
+    };
+    let mut places: Vec<_> =
+        checkpoint.external_tensors().map(|tensor| (tensor.path(), tensor.range())).collect();
+    places.sort_by_key(|(path, range)| (*path, range.start));
+    assert!(
+        places.iter().all(|(path, range)| !range.is_empty() && range.end <= path.metadata().unwrap().len())
+    );
+    assert!(places.windows(2).all(|pair| pair[0].0 != pair[1].0 || pair[0].1.end <= pair[1].1.start));
+    if let Err(error) = serve(&checkpoint) {
+        check_refusal(&error, &[ErrorKind::Capacity, ErrorKind::InvalidRow]);
+    }
+    true
+}
+
+/// Whatever opens can be served, from its first token to its last expert.
+fn serve(checkpoint: &Checkpoint) -> understage::Result<()> {
+    let mut config = Config::default();
+    (config.pipeline, config.memory.host_budget) = (Pipeline::inline(), Some(64 << 20));
+    (config.io.direct, config.io.reader, config.io.pread_threads) = (DirectIo::Off, ReaderKind::Pread, 1);
+    (config.rows.batch_tokens, config.rows.cache_mib) = (4, Some(0));
+    config.experts = Some(ExpertConfig::new(1, 16));
+    let engine = Engine::open(checkpoint, &config)?;
+
+    for bank in checkpoint.expert_banks() {
+        let lease = engine.acquire(&Acquire::new(bank.layer(), &[bank.experts() - 1]))?;
+        let planes = lease.planes(lease.slots()[0]).unwrap();
+        assert_eq!(planes.iter().map(|plane| plane.len()).sum::<usize>(), bank.expert_bytes());
+    }
+    let Some(vocab_size) = checkpoint.tables().iter().map(|table| table.vocab_size()).min() else {
+        return Ok(());
+    };
+    let tokens = [0, vocab_size - 1, vocab_size / 2];
+    let sequence = [Sequence::new(&[], &tokens)];
+    for table in checkpoint.tables() {
+        assert!(table.row_ids(&sequence[0])?.iter().all(|&row| row < table.rows()));
+    }
+    let gather = Gather::new(&sequence, Dtype::F32);
+    engine.gather(&gather, &mut vec![0; engine.gather_len(&gather)?]).map(drop)
+}
