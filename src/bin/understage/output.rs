@@ -1,7 +1,7 @@
 //! An `--out` file, which appears whole or not at all.
 
 use std::fs::{self, File, Permissions};
-use std::io::{BufWriter, Write};
+use std::io::{BufWriter, IntoInnerError, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -72,9 +72,12 @@ impl Output {
         Ok(())
     }
 
-    pub fn commit(mut self) -> Result<()> {
+    pub fn commit(self) -> Result<()> {
         let context = || format!("cannot write {}", self.path.display());
-        self.writer.flush().with_context(context)?;
+        let file = self.writer.into_inner().map_err(IntoInnerError::into_error).with_context(context)?;
+        // A network file system may say only now that it is full.
+        nix::unistd::close(file).with_context(context)?;
+        terminal::check_interrupt()?;
         self.pending.map_or(Ok(()), |(temporary, target)| temporary.persist(target)).with_context(context)
     }
 }
@@ -88,7 +91,7 @@ fn model_files(input: &Path) -> impl Iterator<Item = PathBuf> {
     let folder = if input.is_dir() { input } else { folder_of(input) };
     let is_model_file = |path: &PathBuf| {
         let name = path.to_string_lossy();
-        [".gguf", ".safetensors", ".safetensors.index.json", "/config.json"]
+        [".gguf", ".safetensors", ".safetensors.index.json", "/config.json", "/tokenizer.json"]
             .iter()
             .any(|ending| name.ends_with(ending))
     };

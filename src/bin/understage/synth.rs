@@ -136,8 +136,7 @@ pub fn write(blueprint: &Blueprint, out: &Path, sparse: bool) -> Result<()> {
         bar.inc(bytes);
         terminal::check_interrupt().is_ok()
     };
-    blueprint
-        .write(&draft, sparse, &mut advance)
-        .and_then(|()| std::fs::rename(&draft, out))
-        .with_context(context)
+    blueprint.write(&draft, sparse, &mut advance).with_context(context)?;
+    terminal::check_interrupt()?;
+    std::fs::rename(&draft, out).with_context(context)
 }

@@ -2,15 +2,22 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::flag;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::low_level;
 
-static INTERRUPTED: OnceLock<Arc<AtomicBool>> = OnceLock::new();
+/// A message may quote a name of any length.
+const MAX_MESSAGE_BYTES: usize = 4000;
+/// A signal this long after the first ends the process. Any sooner, it is a key pressed twice.
+const PATIENCE_MS: u64 = 3000;
+
+/// When the first signal came, in milliseconds from 1, or 0.
+static INTERRUPTED_AT: AtomicU64 = AtomicU64::new(0);
 
 /// Writes lines to standard output. Unlike `println!`, a closed pipe is an error and not a panic.
 pub fn print(text: impl Display) -> Result<()> {
@@ -23,12 +30,27 @@ pub fn note(text: impl Display) {
 }
 
 pub fn complain(level: &str, text: impl Display) {
+    let mut text = text.to_string();
+    if text.len() > MAX_MESSAGE_BYTES {
+        let (head, tail) = (MAX_MESSAGE_BYTES / 2, text.len() - MAX_MESSAGE_BYTES / 2);
+        text.replace_range(text.floor_char_boundary(head)..text.ceil_char_boundary(tail), " ... ");
+    }
     note(format_args!("{level}: {text}"));
 }
 
-/// Names from files must not steer the terminal.
+/// Names from files must not steer the terminal, or turn a line round. The escapes are JSON's, so
+/// that a name in JSON still parses as what it was.
 fn printable(text: impl Display) -> String {
-    text.to_string().replace(|c: char| c.is_control() && c != '\n', " ")
+    let steers = |c: char| {
+        (c.is_control() && c != '\n') || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    let text = text.to_string();
+    let (mut plain, mut copied) = (String::with_capacity(text.len()), 0);
+    for (at, found) in text.char_indices().filter(|&(_, c)| steers(c)) {
+        plain.extend([&text[copied..at], &format!("\\u{:04x}", u32::from(found))]);
+        copied = at + found.len_utf8();
+    }
+    plain + &text[copied..]
 }
 
 /// A bar on standard error, drawn only if that is a terminal. `unit` is a word, or `bytes`.
@@ -43,20 +65,43 @@ pub fn progress(total: u64, unit: &str) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
-/// Makes the first Ctrl-C an error from [`check_interrupt`], so that partial files are removed.
-/// The second ends the process.
+/// Makes Ctrl-C, a hang-up or `kill` an error from [`check_interrupt`], and a limit on file size an
+/// error from the write, so that partial files are removed.
 pub fn defer_interrupts() -> Result<()> {
-    let interrupted = Arc::new(AtomicBool::new(false));
-    if INTERRUPTED.set(interrupted.clone()).is_ok() {
-        for signal in [SIGINT, SIGTERM] {
-            flag::register_conditional_default(signal, interrupted.clone())?;
-            flag::register(signal, interrupted.clone())?;
-        }
+    static START: OnceLock<Instant> = OnceLock::new();
+    let start = Instant::now();
+    if START.set(start).is_err() {
+        return Ok(());
     }
+    // Under nohup, a hang-up must go on meaning nothing.
+    for signal in
+        [SIGINT, SIGTERM, SIGHUP].into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal))
+    {
+        let handle = move || {
+            let now = 1 + start.elapsed().as_millis() as u64;
+            let first = INTERRUPTED_AT.compare_exchange(0, now, Ordering::Relaxed, Ordering::Relaxed);
+            if first.is_err_and(|first| now > first + PATIENCE_MS) {
+                let _ = low_level::emulate_default_handler(signal);
+            }
+        };
+        // SAFETY: reading the clock, an atomic and the default action are all allowed in a handler.
+        unsafe { low_level::register(signal, handle) }?;
+    }
+    // SAFETY: the handler does nothing.
+    unsafe { low_level::register(SIGXFSZ, || {}) }?;
     Ok(())
 }
 
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and without a new one the call changes nothing.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
 pub fn check_interrupt() -> Result<()> {
-    ensure!(!INTERRUPTED.get().is_some_and(|flag| flag.load(Ordering::Relaxed)), "interrupted");
+    ensure!(INTERRUPTED_AT.load(Ordering::Relaxed) == 0, "interrupted");
     Ok(())
 }
