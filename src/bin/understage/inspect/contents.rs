@@ -1,62 +1,44 @@
-//! `understage inspect`: what a checkpoint serves.
-
-use std::path::PathBuf;
+//! The tables and experts that are served.
 
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 use understage::{Checkpoint, Dtype, ExpertBank, Plane, Table};
 
-use crate::terminal::print;
+use super::row;
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    /// A Hugging Face folder, a GGUF file, or the first file of a split GGUF
-    checkpoint: PathBuf,
-    /// Print one JSON object
-    #[arg(long)]
-    json: bool,
-}
-
-pub fn run(arguments: &Arguments) -> Result<()> {
-    let checkpoint = Checkpoint::open(&arguments.checkpoint)?;
-    if arguments.json {
-        return print(json!({
-            "family": checkpoint.family(),
-            "requires_direct_io": checkpoint.requires_direct_io(),
-            "tables": checkpoint.tables().iter().map(table_json).collect::<Value>(),
-            "experts": checkpoint.expert_banks().iter().map(bank_json).collect::<Value>(),
-            "notes": checkpoint.notes(),
-        }));
-    }
-
+pub fn print(checkpoint: &Checkpoint) -> Result<()> {
     let direct = if checkpoint.requires_direct_io() { " (requires direct I/O)" } else { "" };
-    print(format_args!("family   {}{direct}", checkpoint.family()))?;
+    row("family", format_args!("{}{direct}", checkpoint.family()))?;
     for table in checkpoint.tables() {
         let (layer, rows, width, heads) = (table.layer(), table.rows(), table.width(), table.heads());
         let (encoding, size) = (table.encoding(), ByteSize(table_bytes(table)));
-        print(format_args!(
-            "table    layer {layer}: {rows} rows of {width} values in {encoding}, {size}; {heads} rows a token"
-        ))?;
+        row(
+            "table",
+            format_args!(
+                "layer {layer}: {rows} rows of {width} values in {encoding}, {size}; {heads} rows a token"
+            ),
+        )?;
     }
-    let banks = checkpoint.expert_banks();
+    print_banks("experts", checkpoint.expert_banks())?;
+    print_banks("chunks", checkpoint.chunk_banks())?;
+    checkpoint.notes().iter().try_for_each(|note| row("note", note))
+}
+
+fn print_banks(label: &str, banks: &[ExpertBank]) -> Result<()> {
+    if banks.is_empty() {
+        return Ok(());
+    }
     for alike in banks.chunk_by(|a, b| a.layer() + 1 == b.layer() && describe(a) == describe(b)) {
         let layers = match alike {
             [first, .., last] => format!("layers {}-{}", first.layer(), last.layer()),
             _ => format!("layer {}", alike[0].layer()),
         };
-        print(format_args!("experts  {layers}: {}", describe(&alike[0])))?;
+        row(label, format_args!("{layers}: {}", describe(&alike[0])))?;
     }
-    if !banks.is_empty() {
-        let one_slot = banks.iter().map(|bank| bank.expert_bytes() as u64).sum();
-        let all = banks.iter().map(|bank| bank.expert_bytes() as u64 * u64::from(bank.experts())).sum();
-        print(format_args!(
-            "         {} in all; one slot in every layer takes {}",
-            ByteSize(all),
-            ByteSize(one_slot)
-        ))?;
-    }
-    checkpoint.notes().iter().try_for_each(|note| print(format_args!("note     {note}")))
+    let one_slot = ByteSize(banks.iter().map(|bank| bank.expert_bytes() as u64).sum());
+    let all = ByteSize(banks.iter().map(|bank| bank.expert_bytes() as u64 * u64::from(bank.experts())).sum());
+    row("", format_args!("{all} in all; one slot in every layer takes {one_slot}"))
 }
 
 fn table_bytes(table: &Table) -> u64 {
@@ -75,7 +57,7 @@ fn describe(bank: &ExpertBank) -> String {
     )
 }
 
-fn table_json(table: &Table) -> Value {
+pub fn table_json(table: &Table) -> Value {
     json!({
         "layer": table.layer(),
         "rows": table.rows(),
@@ -88,7 +70,7 @@ fn table_json(table: &Table) -> Value {
     })
 }
 
-fn bank_json(bank: &ExpertBank) -> Value {
+pub fn bank_json(bank: &ExpertBank) -> Value {
     let plane = |plane: &Plane| {
         json!({
             "name": plane.name(),

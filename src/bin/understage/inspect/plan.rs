@@ -1,0 +1,66 @@
+//! What an engine would allocate under one configuration.
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use serde::Serialize;
+use understage::{Checkpoint, Config, Engine};
+
+use super::row;
+
+#[derive(Default, Serialize)]
+pub struct Plan {
+    pub host_bytes: u64,
+    pub device_bytes: u64,
+    host: Vec<Item>,
+    device: Vec<Item>,
+    pub usable_host_bytes: Option<u64>,
+    /// Why an engine would not open. If there is no plan at all, the rest is empty.
+    pub refusal: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Item {
+    purpose: &'static str,
+    bytes: u64,
+}
+
+impl Plan {
+    pub fn new(checkpoint: &Checkpoint, config: &Config) -> Self {
+        let items = |list: &[_]| list.iter().map(|&(purpose, bytes)| Item { purpose, bytes }).collect();
+        match Engine::plan(checkpoint, config) {
+            Ok(plan) => Self {
+                host_bytes: total(&plan.host),
+                device_bytes: total(&plan.device),
+                host: items(&plan.host),
+                device: items(&plan.device),
+                usable_host_bytes: plan.usable_host_bytes,
+                refusal: plan.refusal.map(|refusal| refusal.to_string()),
+            },
+            Err(refusal) => Self { refusal: Some(refusal.to_string()), ..Self::default() },
+        }
+    }
+
+    pub fn print(&self, subject: &str) -> Result<()> {
+        let usable =
+            self.usable_host_bytes.map(|bytes| format!("; this machine has room for {}", ByteSize(bytes)));
+        row("plan", format_args!("for {subject}{}", usable.unwrap_or_default()))?;
+        for (memory, bytes, items) in
+            [("host", self.host_bytes, &self.host), ("device", self.device_bytes, &self.device)]
+        {
+            if !items.is_empty() {
+                let items: Vec<_> =
+                    items.iter().map(|item| format!("{} {}", item.purpose, ByteSize(item.bytes))).collect();
+                row("", format_args!("{memory} {}: {}", ByteSize(bytes), items.join(", ")))?;
+            }
+        }
+        match &self.refusal {
+            Some(refusal) => row("", format_args!("refused: {refusal}")),
+            None if self.host.is_empty() => row("", "nothing is served until [experts] or [rows] is set"),
+            None => Ok(()),
+        }
+    }
+}
+
+pub fn total(items: &[(&str, u64)]) -> u64 {
+    items.iter().fold(0, |total, (_, bytes)| total.saturating_add(*bytes))
+}
