@@ -17,7 +17,6 @@ from qwen_files import INDEX, Qwen, save_folder
 
 MIB = 1 << 20
 FILE = "model.safetensors"
-CAPS = {resource.RLIMIT_DATA: 768 * MIB, resource.RLIMIT_CPU: 2}
 # Only a checkpoint that has been read to its end gets this message.
 READ_IN_FULL = "has no n-gram table"
 QWEN = Qwen.random(ngram_vocab_size_base=50)
@@ -25,8 +24,10 @@ HEADER = b'{"layers":1,"experts":1,"top_k":1}\n'
 
 
 @pytest.fixture
-def capped(cli):
-    cli.limits = CAPS
+def capped(cli, request):
+    # The worst cases inside the limits take up to 3 seconds in a build that is barely optimised.
+    seconds = 6 if "inside" in request.node.name else 2
+    cli.limits = {resource.RLIMIT_DATA: 768 * MIB, resource.RLIMIT_CPU: seconds}
     return cli
 
 
@@ -181,6 +182,13 @@ FOLDERS = {
         },
         f"bytes of headers, expected at most {256 * MIB}",
     ),
+    "all headers inside": (
+        lambda: {
+            INDEX: [own_files(4)],
+            **{str(n): [header(2**18, b"%d.%%0190d" % n)] for n in range(4)},
+        },
+        READ_IN_FULL,
+    ),
     "files": (lambda: {INDEX: [own_files(2**16 + 1)]}, "more than 65536 files"),
     "files inside": (lambda: {INDEX: [own_files(2**16)]}, READ_IN_FULL),
     "tensors of a file": (lambda: {FILE: [header(2**20 + 1)]}, f"more than {2**20} tensors"),
@@ -267,14 +275,19 @@ def bomb(piece, count):
 
 
 TEXTS = {
-    "bytes": ("--tokens", lambda: [256 * MIB + 1], f"expected at most {256 * MIB}"),
-    "gzip bomb": ("--tokens", lambda: bomb(b" " * 16 * MIB, 4096), f"more than {256 * MIB} bytes"),
-    "bytes inside": ("--tokens", lambda: [*bomb(b" " * MIB, 255), *bomb(b"x", 1)], "found `x`"),
+    "bytes": ("--tokens", lambda: [128 * MIB + 1], f"expected at most {128 * MIB}"),
+    "gzip bomb": ("--tokens", lambda: bomb(b" " * 16 * MIB, 4096), f"more than {128 * MIB} bytes"),
+    "bytes inside": ("--tokens", lambda: [*bomb(b" " * MIB, 127), *bomb(b"x", 1)], "found `x`"),
     "values": ("--tokens", lambda: [b"0 " * (2**25 + 1)], f"more than {2**25} values"),
     "values inside": ("--mask", lambda: [b"1 " * 2**25], f"the mask has {2**25} entries"),
+    "UTF-16 inside": ("--tokens", lambda: bomb("\ufeff\u3042".encode("utf-16-le") * MIB, 32), "`"),
+    "Latin-1 inside": ("--tokens", lambda: bomb(b"\xe9" * MIB, 128), "found `"),
+    "comments inside": ("--tokens", lambda: bomb(b"#\n" * MIB, 64), "holds no values"),
+    "floats inside": ("--mask", lambda: [b"1e0 " * 2**25], f"the mask has {2**25} entries"),
+    "trace inside": ("--trace", lambda: [HEADER, b"[[0]]\n" * (21 * MIB), b"x"], "found `x`"),
     "long word": ("--tokens", lambda: [b"1" * 64 * MIB], "found `1111"),
     "nesting": ("--tokens", lambda: [b"[" * MIB], "nest more than 8 deep"),
-    "trace bomb": ("--trace", lambda: bomb(b"\n" * 16 * MIB, 4096), f"more than {256 * MIB} bytes"),
+    "trace bomb": ("--trace", lambda: bomb(b"\n" * 16 * MIB, 4096), f"more than {128 * MIB} bytes"),
     "trace header": ("--trace", lambda: [b"{", b" " * MIB, b"}"], f"expected at most {MIB}"),
     "trace nesting": ("--trace", lambda: [HEADER, b"[" * MIB], "nest more than 8 deep"),
     "config": ("--config", lambda: [MIB + 1], f"expected at most {MIB}"),
@@ -321,7 +334,7 @@ def test_a_checkpoint_that_is_not_a_file(capped):
 def test_an_endless_pipe(capped):
     with subprocess.Popen(["yes", "1"], stdout=subprocess.PIPE) as writer:
         process = capped.start(*command(capped, "--tokens", "/dev/stdin"), stdin=writer.stdout)
-        assert f"more than {256 * MIB} bytes" in process.communicate()[1]
+        assert f"more than {128 * MIB} bytes" in process.communicate()[1]
 
 
 def test_a_slow_writer_is_waited_for(cli):

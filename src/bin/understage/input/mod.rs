@@ -15,7 +15,7 @@ pub use list::{mask, tokens};
 pub use trace::{Trace, TraceHeader};
 
 /// Before gzip is undone, and after.
-const MAX_TEXT_BYTES: u64 = 256 << 20;
+const MAX_TEXT_BYTES: u64 = 128 << 20;
 
 /// Reads a file or a pipe, and names it in any error from `parse`.
 pub fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
