@@ -1,0 +1,141 @@
+//! The graph gate.
+
+use std::sync::{Arc, Mutex};
+
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use understage::{Device, Dtype, Engine, GateOptions, GateStep};
+
+use crate::array::{Array, Element};
+use crate::checkpoint::table_of;
+use crate::error::{OrRaise, StoppedError, refusal, require};
+use crate::foreign::Foreign;
+use crate::input::{self, Batch, with};
+use crate::stream::Stream;
+use crate::{Object, lock};
+
+/// A place in captured CUDA graphs at which the stream waits for one table's rows.
+#[pyclass(frozen, module = "understage")]
+pub struct Gate {
+    open: Mutex<Option<Arc<Open>>>,
+    device: Device,
+    dtype: Dtype,
+    max_tokens: usize,
+    line_values: usize,
+}
+
+struct Open {
+    /// Dropping it waits for the GPU, and so comes before the destinations go.
+    gate: understage::Gate,
+    _engine: Arc<Engine>,
+    destinations: Mutex<Vec<Foreign>>,
+}
+
+impl Gate {
+    pub fn new(
+        py: Python<'_>,
+        engine: Arc<Engine>,
+        max_tokens: usize,
+        table: usize,
+        dtype: Dtype,
+        heads: Option<Vec<usize>>,
+        timeout: Option<f64>,
+        fill_before_launch: bool,
+    ) -> PyResult<Self> {
+        let options = with(GateOptions::new(table, max_tokens, dtype), heads.as_deref(), GateOptions::heads);
+        let options = with(options, timeout.map(input::timeout).transpose()?, GateOptions::timeout);
+        let options = if fill_before_launch { options.fill_before_launch() } else { options };
+        let gate = py.detach(|| engine.gate(&options)).or_raise()?;
+        let table = table_of(engine.checkpoint(), table)?;
+        let line_bytes = heads.map_or(table.heads(), |heads| heads.len()) * table.row_bytes(dtype);
+        let (device, line_values) = (engine.info().device, line_bytes / Element::of(dtype).bytes);
+        let open = Some(Arc::new(Open { gate, _engine: engine, destinations: Mutex::default() })).into();
+        Ok(Self { open, device, dtype, max_tokens, line_values })
+    }
+
+    fn open(&self) -> PyResult<Arc<Open>> {
+        lock(&self.open).clone().ok_or_else(|| StoppedError::new_err("the gate was closed"))
+    }
+}
+
+#[pymethods]
+impl Gate {
+    /// Puts "wait for the rows, then write them to `out` as [token, head, value]" into the stream.
+    /// The gate keeps `out`, and must itself be kept for as long as the graph is replayed.
+    #[pyo3(signature = (out, *, stream=None))]
+    fn record(&self, out: &Object<'_>, stream: Option<&Object<'_>>) -> PyResult<()> {
+        let (open, out) = (self.open()?, Foreign::destination(out, stream, "out")?);
+        let expected = self.device;
+        let stream =
+            out.stream.as_ref().ok_or_else(|| refusal!("out is on the host, expected {expected}"))?.raw();
+        out.row_dtype(Some(self.dtype))?;
+        require!(out.shape.len() > 1, "out has shape {:?}, expected [token, head, value]", out.shape);
+        let tokens = out.shape[0];
+        let stride = out.line_stride(tokens, self.line_values, "out")?;
+        // SAFETY: the destination is kept with the gate, which the caller keeps.
+        unsafe { open.gate.record(stream, &out.buffer(), tokens, Some(stride)) }.or_raise()?;
+        let is_known = |kept: &Foreign| (kept.address, &kept.shape) == (out.address, &out.shape);
+        let mut kept = lock(&open.destinations);
+        if !kept.iter().any(is_known) {
+            kept.push(out);
+        }
+        Ok(())
+    }
+
+    /// Starts on the rows for the next replay. Call it before the launch, outside any capture.
+    #[pyo3(signature = (tokens, *, history=None, mask=None, late=false, stream=None))]
+    fn submit(
+        &self,
+        tokens: &Object<'_>,
+        history: Option<&Object<'_>>,
+        mask: Option<&Object<'_>>,
+        late: bool,
+        stream: Option<&Object<'_>>,
+    ) -> PyResult<()> {
+        let (py, open, batch) = (tokens.py(), self.open()?, Batch::read(tokens, history, mask)?);
+        let stream = Stream::choose(py, stream, self.device, "a gate")?.expect("a gate is on a GPU");
+        let sequences = batch.sequences();
+        let step = GateStep::new(&sequences);
+        py.detach(|| open.gate.submit(stream.raw(), &if late { step.late_tokens() } else { step })).or_raise()
+    }
+
+    /// Raises the first reason, since the last check, why a replay got zeros.
+    fn check(&self) -> PyResult<()> {
+        self.open()?.gate.check().or_raise()
+    }
+
+    #[getter]
+    fn late_tokens(&self) -> PyResult<Array> {
+        let open = self.open()?;
+        Ok(Array {
+            address: open.gate.late_tokens(),
+            owner: open,
+            device: Device::Host,
+            element: Element::INT32,
+            shape: vec![self.max_tokens],
+            is_read_only: false,
+        })
+    }
+
+    #[getter]
+    fn waits_on_gpu(&self) -> PyResult<bool> {
+        Ok(self.open()?.gate.waits_on_gpu())
+    }
+
+    /// Waits for the GPU's work, and frees the gate. Its graphs must not be replayed afterwards.
+    fn close(&self, py: Python<'_>) {
+        let open = lock(&self.open).take().and_then(Arc::into_inner);
+        if let Some(Open { gate, _engine, destinations: _kept }) = open {
+            py.detach(|| drop(gate));
+        }
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) {
+        self.close(py);
+    }
+}

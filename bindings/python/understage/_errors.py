@@ -1,0 +1,58 @@
+"""The exceptions. A message names the file, tensor or setting at fault."""
+
+
+class Error(Exception):
+    """The base of the others."""
+
+
+class CheckpointError(Error):
+    """The checkpoint is damaged, inconsistent or in a form that is not served."""
+
+
+class InvalidRowError(CheckpointError):
+    """A row holds a code that has no finite value."""
+
+
+class UnsupportedError(CheckpointError):
+    """The transformers adapter does not run this model, quantisation or operation."""
+
+
+class ConfigError(Error, ValueError):
+    """A setting or pipeline is wrong."""
+
+
+class RequestError(Error, ValueError):
+    """The request is wrong."""
+
+
+class BusyError(Error):
+    """The engine has no room now. Take a ticket's result or release a lease, then try again."""
+
+
+class CancelledError(Error):
+    """The request was cancelled."""
+
+
+class CapacityError(Error):
+    """The memory plan is over its budget, or the slots cannot hold the experts asked for."""
+
+
+class ReadError(Error, OSError):
+    """A file could not be opened or read."""
+
+
+class DirectIoError(ReadError):
+    """Direct I/O is required, and the file system does not provide it."""
+
+
+class DeviceError(Error):
+    """CUDA is missing, or a call to it failed."""
+
+
+class StoppedError(Error):
+    """The engine has closed or failed, or was opened before this process forked."""
+
+
+# Tracebacks and pickles then use the public names.
+for _class in [each for each in globals().values() if isinstance(each, type)]:
+    _class.__module__ = "understage"
