@@ -17,19 +17,22 @@ type Optional<'a, 'py> = Option<&'a Object<'py>>;
 
 /// Serves one checkpoint's rows and experts to any thread. It is a context manager.
 #[pyclass(frozen, module = "understage")]
-pub struct Engine(Mutex<Option<Arc<understage::Engine>>>);
+pub struct Engine {
+    core: Mutex<Option<Arc<understage::Engine>>>,
+    process: u32,
+}
 
 impl Engine {
     pub fn new(engine: understage::Engine) -> Self {
-        Self(Some(Arc::new(engine)).into())
+        Self { core: Some(Arc::new(engine)).into(), process: std::process::id() }
     }
 
     fn core(&self) -> PyResult<Arc<understage::Engine>> {
-        lock(&self.0).clone().ok_or_else(|| StoppedError::new_err("the engine was closed"))
+        lock(&self.core).clone().ok_or_else(|| StoppedError::new_err("the engine was closed"))
     }
 
     fn terms(&self, layer: u32, chunk_experts: bool) -> PyResult<Terms> {
-        Ok(Terms::new(self.core()?, layer, chunk_experts))
+        Ok(Terms::new(self.core()?, self.process, layer, chunk_experts))
     }
 
     fn hint(&self, py: Python<'_>, source: &Source) -> PyResult<()> {
@@ -53,6 +56,11 @@ impl Engine {
     /// Totals since it opened.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         records::stats(py, &self.core()?.stats())
+    }
+
+    /// How long work has waited for each actor, and taken in it, since it opened.
+    fn profile<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        records::tuple(py, &self.core()?.profile(), records::stage)
     }
 
     /// The tokens' rows as [token, table, head, value]. The tokens of several sequences follow each other.
@@ -229,7 +237,7 @@ impl Engine {
 
     /// Refuses further calls. Its memory is freed once its tickets, leases, gates and slot views are gone.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let last = lock(&self.0).take().and_then(Arc::into_inner);
+        let last = lock(&self.core).take().and_then(Arc::into_inner);
         py.detach(|| last.map_or(Ok(()), understage::Engine::close)).or_raise()
     }
 

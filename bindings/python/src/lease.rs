@@ -7,7 +7,7 @@ use pyo3::types::{PyDict, PyTuple};
 use understage::{Acquire, CancelToken, Engine, ErrorKind, ExpertBank, Plane, Priority};
 
 use crate::array::{Array, Element};
-use crate::error::{OrRaise, refusal, require};
+use crate::error::{OrRaise, StoppedError, refusal, require};
 use crate::foreign::Foreign;
 use crate::input::{self, Integers, with};
 use crate::stream::Stream;
@@ -18,6 +18,8 @@ use crate::{Object, lock};
 #[derive(Clone)]
 pub struct Terms {
     engine: Arc<Engine>,
+    /// The one that opened the engine. A forked child has no slot memory.
+    process: u32,
     layer: u32,
     chunk_experts: bool,
     /// On a GPU, where the slots are read.
@@ -25,15 +27,18 @@ pub struct Terms {
 }
 
 impl Terms {
-    pub fn new(engine: Arc<Engine>, layer: u32, chunk_experts: bool) -> Self {
-        Self { engine, layer, chunk_experts, stream: None }
+    pub fn new(engine: Arc<Engine>, process: u32, layer: u32, chunk_experts: bool) -> Self {
+        Self { engine, process, layer, chunk_experts, stream: None }
     }
 
     pub fn hold(self, lease: understage::Lease) -> Lease {
         Lease { ids: lease.ids().to_vec(), slots: lease.slots().to_vec(), held: Some((lease, self)).into() }
     }
 
-    fn bank(&self) -> PyResult<&ExpertBank> {
+    fn bank_to_view(&self) -> PyResult<&ExpertBank> {
+        if self.process != std::process::id() {
+            return Err(StoppedError::new_err("the engine was opened before this process forked"));
+        }
         let (checkpoint, layer) = (self.engine.checkpoint(), self.layer);
         let banks = if self.chunk_experts { checkpoint.chunk_banks() } else { checkpoint.expert_banks() };
         banks
@@ -56,7 +61,7 @@ impl Terms {
     }
 
     pub fn slot_arrays<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let (planes, arrays) = (self.bank()?.planes(), PyDict::new(py));
+        let (planes, arrays) = (self.bank_to_view()?.planes(), PyDict::new(py));
         for array in &self.engine.info().slot_arrays {
             if array.chunk_experts == self.chunk_experts && array.layers.contains(&self.layer) {
                 let plane = &planes[array.plane];
@@ -185,7 +190,7 @@ impl Lease {
             (buffers.iter().map(|buffer| buffer.address()).collect(), terms.clone())
         };
         let planes = PyDict::new(py);
-        for (plane, address) in terms.bank()?.planes().iter().zip(addresses) {
+        for (plane, address) in terms.bank_to_view()?.planes().iter().zip(addresses) {
             planes.set_item(plane.name(), terms.view(plane, address, None))?;
         }
         Ok(planes)

@@ -2,7 +2,9 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
-use understage::{EngineInfo, ExpertBank, ExternalTensor, MemoryPlan, Plane, Stats, Table};
+use understage::{
+    EngineInfo, ExpertBank, ExternalTensor, Histogram, MemoryPlan, Plane, StageProfile, Stats, Table,
+};
 
 use crate::Object;
 
@@ -99,5 +101,23 @@ pub fn stats<'py>(py: Python<'py>, stats: &Stats) -> PyResult<Object<'py>> {
         expert_misses: stats.expert_misses,
         expert_staging_hits: stats.expert_staging_hits,
         experts_read: stats.experts_read,
+        keep_alive_reads: stats.keep_alive_reads,
+    }}
+}
+
+pub fn stage<'py>(py: Python<'py>, stage: &StageProfile) -> PyResult<Object<'py>> {
+    record! { py, StageProfile {
+        actor: stage.actor,
+        wait: durations(py, &stage.wait)?,
+        service: durations(py, &stage.service)?,
+    }}
+}
+
+fn durations<'py>(py: Python<'py>, histogram: &Histogram) -> PyResult<Object<'py>> {
+    record! { py, Durations {
+        count: histogram.count(),
+        mean: histogram.mean().as_secs_f64(),
+        p50: histogram.quantile(0.5).as_secs_f64(),
+        p99: histogram.quantile(0.99).as_secs_f64(),
     }}
 }

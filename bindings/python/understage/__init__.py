@@ -24,7 +24,17 @@ from ._errors import (
     UnsupportedError,
 )
 from ._native import Array, Checkpoint, Engine, Gate, Lease, Ticket, Waves, __version__, open, plan
-from ._records import EngineInfo, ExpertBank, ExternalTensor, MemoryPlan, Plane, Stats, Table
+from ._records import (
+    Durations,
+    EngineInfo,
+    ExpertBank,
+    ExternalTensor,
+    MemoryPlan,
+    Plane,
+    StageProfile,
+    Stats,
+    Table,
+)
 
 __all__ = [
     "Array",
@@ -36,6 +46,7 @@ __all__ = [
     "ConfigError",
     "DeviceError",
     "DirectIoError",
+    "Durations",
     "Engine",
     "EngineInfo",
     "Error",
@@ -48,6 +59,7 @@ __all__ = [
     "Plane",
     "ReadError",
     "RequestError",
+    "StageProfile",
     "Stats",
     "StoppedError",
     "Table",

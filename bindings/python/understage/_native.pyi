@@ -5,9 +5,20 @@ from typing import Any, Generic, Literal, Protocol, TypedDict, TypeVar, final, o
 
 from typing_extensions import Self, TypeAlias, Unpack
 
-from ._records import EngineInfo, ExpertBank, ExternalTensor, MemoryPlan, Stats, Table
+from ._records import EngineInfo, ExpertBank, ExternalTensor, MemoryPlan, StageProfile, Stats, Table
 
-__all__ = ["Array", "Checkpoint", "Engine", "Gate", "Lease", "Ticket", "Waves", "__version__", "open", "plan"]
+__all__ = [
+    "Array",
+    "Checkpoint",
+    "Engine",
+    "Gate",
+    "Lease",
+    "Ticket",
+    "Waves",
+    "__version__",
+    "open",
+    "plan",
+]
 __version__: str
 
 class _Tensor(Protocol):
@@ -32,7 +43,12 @@ class _Settings(TypedDict, total=False):
     cache_mib: int | None
     policy: str | None
 
-def open(checkpoint: _Path | Checkpoint, *, progress: Callable[[int, int], object] | None = None, **settings: Unpack[_Settings]) -> Engine: ...
+def open(
+    checkpoint: _Path | Checkpoint,
+    *,
+    progress: Callable[[int, int], object] | None = None,
+    **settings: Unpack[_Settings],
+) -> Engine: ...
 def plan(checkpoint: _Path | Checkpoint, **settings: Unpack[_Settings]) -> MemoryPlan: ...
 
 @final
@@ -48,7 +64,14 @@ class Array:
     @property
     def address(self) -> int: ...
     def as_bytes(self) -> Array: ...
-    def __dlpack__(self, *, stream: object = None, max_version: tuple[int, int] | None = None, dl_device: tuple[int, int] | None = None, copy: bool | None = None) -> Any: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any: ...
 
@@ -66,7 +89,14 @@ class Checkpoint:
     @property
     def notes(self) -> tuple[str, ...]: ...
     def external_tensors(self) -> tuple[ExternalTensor, ...]: ...
-    def row_ids(self, tokens: _Integers, *, history: _Integers | None = None, mask: _Integers | None = None, table: int = 0) -> Array: ...
+    def row_ids(
+        self,
+        tokens: _Integers,
+        *,
+        history: _Integers | None = None,
+        mask: _Integers | None = None,
+        table: int = 0,
+    ) -> Array: ...
     def verify(self) -> None: ...
 
 @final
@@ -104,7 +134,15 @@ class Gate:
     @property
     def waits_on_gpu(self) -> bool: ...
     def record(self, out: _Tensor, *, stream: _Stream | None = None) -> None: ...
-    def submit(self, tokens: _Integers, *, history: _Integers | None = None, mask: _Integers | None = None, late: bool = False, stream: _Stream | None = None) -> None: ...
+    def submit(
+        self,
+        tokens: _Integers,
+        *,
+        history: _Integers | None = None,
+        mask: _Integers | None = None,
+        late: bool = False,
+        stream: _Stream | None = None,
+    ) -> None: ...
     def check(self) -> None: ...
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
@@ -117,30 +155,157 @@ class Engine:
     @property
     def info(self) -> EngineInfo: ...
     def stats(self) -> Stats: ...
+    def profile(self) -> tuple[StageProfile, ...]: ...
     @overload
-    def gather(self, tokens: _Integers, *, history: _Integers | None = None, mask: _Integers | None = None, tables: _Integers | None = None, heads: _Integers | None = None, dtype: _Dtype | None = None, out: None = None, stream: None = None, priority: _Priority | None = None) -> Array: ...
+    def gather(
+        self,
+        tokens: _Integers,
+        *,
+        history: _Integers | None = None,
+        mask: _Integers | None = None,
+        tables: _Integers | None = None,
+        heads: _Integers | None = None,
+        dtype: _Dtype | None = None,
+        out: None = None,
+        stream: None = None,
+        priority: _Priority | None = None,
+    ) -> Array: ...
     @overload
-    def gather(self, tokens: _Integers, *, history: _Integers | None = None, mask: _Integers | None = None, tables: _Integers | None = None, heads: _Integers | None = None, dtype: _Dtype | None = None, out: _Out, stream: _Stream | None = None, priority: _Priority | None = None) -> _Out: ...
+    def gather(
+        self,
+        tokens: _Integers,
+        *,
+        history: _Integers | None = None,
+        mask: _Integers | None = None,
+        tables: _Integers | None = None,
+        heads: _Integers | None = None,
+        dtype: _Dtype | None = None,
+        out: _Out,
+        stream: _Stream | None = None,
+        priority: _Priority | None = None,
+    ) -> _Out: ...
     @overload
-    def submit_gather(self, tokens: _Integers, *, history: _Integers | None = None, mask: _Integers | None = None, tables: _Integers | None = None, heads: _Integers | None = None, dtype: _Dtype | None = None, out: None = None, stream: None = None, priority: _Priority | None = None) -> Ticket[Array]: ...
+    def submit_gather(
+        self,
+        tokens: _Integers,
+        *,
+        history: _Integers | None = None,
+        mask: _Integers | None = None,
+        tables: _Integers | None = None,
+        heads: _Integers | None = None,
+        dtype: _Dtype | None = None,
+        out: None = None,
+        stream: None = None,
+        priority: _Priority | None = None,
+    ) -> Ticket[Array]: ...
     @overload
-    def submit_gather(self, tokens: _Integers, *, history: _Integers | None = None, mask: _Integers | None = None, tables: _Integers | None = None, heads: _Integers | None = None, dtype: _Dtype | None = None, out: _Out, stream: _Stream | None = None, priority: _Priority | None = None) -> Ticket[_Out]: ...
-    def hint_gather(self, tokens: _Integers, *, history: _Integers | None = None, mask: _Integers | None = None, tables: _Integers | None = None, heads: _Integers | None = None) -> None: ...
+    def submit_gather(
+        self,
+        tokens: _Integers,
+        *,
+        history: _Integers | None = None,
+        mask: _Integers | None = None,
+        tables: _Integers | None = None,
+        heads: _Integers | None = None,
+        dtype: _Dtype | None = None,
+        out: _Out,
+        stream: _Stream | None = None,
+        priority: _Priority | None = None,
+    ) -> Ticket[_Out]: ...
+    def hint_gather(
+        self,
+        tokens: _Integers,
+        *,
+        history: _Integers | None = None,
+        mask: _Integers | None = None,
+        tables: _Integers | None = None,
+        heads: _Integers | None = None,
+    ) -> None: ...
     @overload
-    def rows(self, ids: _Integers, *, table: int = 0, dtype: _Dtype | None = None, out: None = None, stream: None = None, priority: _Priority | None = None) -> Array: ...
+    def rows(
+        self,
+        ids: _Integers,
+        *,
+        table: int = 0,
+        dtype: _Dtype | None = None,
+        out: None = None,
+        stream: None = None,
+        priority: _Priority | None = None,
+    ) -> Array: ...
     @overload
-    def rows(self, ids: _Integers, *, table: int = 0, dtype: _Dtype | None = None, out: _Out, stream: _Stream | None = None, priority: _Priority | None = None) -> _Out: ...
+    def rows(
+        self,
+        ids: _Integers,
+        *,
+        table: int = 0,
+        dtype: _Dtype | None = None,
+        out: _Out,
+        stream: _Stream | None = None,
+        priority: _Priority | None = None,
+    ) -> _Out: ...
     @overload
-    def submit_rows(self, ids: _Integers, *, table: int = 0, dtype: _Dtype | None = None, out: None = None, stream: None = None, priority: _Priority | None = None) -> Ticket[Array]: ...
+    def submit_rows(
+        self,
+        ids: _Integers,
+        *,
+        table: int = 0,
+        dtype: _Dtype | None = None,
+        out: None = None,
+        stream: None = None,
+        priority: _Priority | None = None,
+    ) -> Ticket[Array]: ...
     @overload
-    def submit_rows(self, ids: _Integers, *, table: int = 0, dtype: _Dtype | None = None, out: _Out, stream: _Stream | None = None, priority: _Priority | None = None) -> Ticket[_Out]: ...
+    def submit_rows(
+        self,
+        ids: _Integers,
+        *,
+        table: int = 0,
+        dtype: _Dtype | None = None,
+        out: _Out,
+        stream: _Stream | None = None,
+        priority: _Priority | None = None,
+    ) -> Ticket[_Out]: ...
     def hint_rows(self, ids: _Integers, *, table: int = 0) -> None: ...
-    def acquire(self, layer: int, ids: _Integers, *, slots_out: _Tensor | None = None, stream: _Stream | None = None, priority: _Priority | None = None, chunk_experts: bool = False) -> Lease: ...
-    def submit_acquire(self, layer: int, ids: _Integers, *, stream: _Stream | None = None, priority: _Priority | None = None, chunk_experts: bool = False) -> Ticket[Lease]: ...
-    def waves(self, layer: int, ids: _Integers, *, stream: _Stream | None = None, priority: _Priority | None = None, chunk_experts: bool = False) -> Waves: ...
+    def acquire(
+        self,
+        layer: int,
+        ids: _Integers,
+        *,
+        slots_out: _Tensor | None = None,
+        stream: _Stream | None = None,
+        priority: _Priority | None = None,
+        chunk_experts: bool = False,
+    ) -> Lease: ...
+    def submit_acquire(
+        self,
+        layer: int,
+        ids: _Integers,
+        *,
+        stream: _Stream | None = None,
+        priority: _Priority | None = None,
+        chunk_experts: bool = False,
+    ) -> Ticket[Lease]: ...
+    def waves(
+        self,
+        layer: int,
+        ids: _Integers,
+        *,
+        stream: _Stream | None = None,
+        priority: _Priority | None = None,
+        chunk_experts: bool = False,
+    ) -> Waves: ...
     def hint_experts(self, layer: int, ids: _Integers, *, chunk_experts: bool = False) -> None: ...
     def slot_arrays(self, layer: int, *, chunk_experts: bool = False) -> dict[str, Array]: ...
-    def gate(self, max_tokens: int, *, table: int = 0, dtype: _Dtype = "f32", heads: _Integers | None = None, timeout: float | None = None, fill_before_launch: bool = False) -> Gate: ...
+    def gate(
+        self,
+        max_tokens: int,
+        *,
+        table: int = 0,
+        dtype: _Dtype = "f32",
+        heads: _Integers | None = None,
+        timeout: float | None = None,
+        fill_before_launch: bool = False,
+    ) -> Gate: ...
     def verify(self) -> None: ...
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...

@@ -103,3 +103,23 @@ class Stats:
     expert_staging_hits: int
     """Misses that needed no read of their own."""
     experts_read: int
+    keep_alive_reads: int
+
+
+@dataclass(frozen=True)
+class Durations:
+    """A summary of `count` samples, in seconds."""
+
+    count: int
+    mean: float
+    p50: float
+    p99: float
+
+
+@dataclass(frozen=True)
+class StageProfile:
+    """One actor's times. A sample is a batch, an acquire or an expert."""
+
+    actor: str
+    wait: Durations
+    service: Durations

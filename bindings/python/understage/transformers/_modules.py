@@ -37,7 +37,9 @@ class ServedTable(torch.nn.Module):
         dtype = torch.bfloat16 if self.weight.dtype == torch.bfloat16 else torch.float32
         width = self._engine.checkpoint.tables[self._table].width
         rows = torch.empty(*ids.shape, width, dtype=dtype, device=self._device)
-        return self._engine.rows(ids.cpu().contiguous(), table=self._table, out=rows).to(self.weight)
+        return self._engine.rows(ids.cpu().contiguous(), table=self._table, out=rows).to(
+            self.weight
+        )
 
 
 class ServedExperts(torch.nn.Module):

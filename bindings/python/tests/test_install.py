@@ -1,0 +1,47 @@
+"""The main job, from a fresh environment outside the checkout."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import zlib
+from pathlib import Path
+
+import pytest
+
+import bundled
+from support import TOKENS
+
+pytestmark = pytest.mark.full
+
+JOB = f"""
+import ctypes, sys, zlib, understage
+assert understage.__file__.startswith(sys.prefix), understage.__file__
+rows = understage.open(sys.argv[1]).gather({TOKENS.tolist()}, dtype="f32")
+print(zlib.crc32(ctypes.string_at(rows.address, rows.nbytes)))
+"""
+
+
+def wheel():
+    [path] = Path(os.environ["UNDERSTAGE_WHEELS"]).glob("*-cp39-abi3-*.whl")
+    return path
+
+
+def git_url():
+    if not (bundled.ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=bundled.ROOT, text=True)
+    return f"git+{bundled.ROOT.as_uri()}@{commit.strip()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_install(run_python, qwen, qwen_folder, source):
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    with tempfile.TemporaryDirectory() as folder:
+        python, outside = f"{folder}/venv/bin/python", {"cwd": folder, "env": environment}
+        subprocess.run(
+            [sys.executable, "-m", "venv", "--without-pip", "venv"], check=True, **outside
+        )
+        run_python("-m", "pip", "--python", python, "install", source(), **outside)
+        output = subprocess.check_output([python, "-c", JOB, qwen_folder], **outside)
+    assert int(output) == zlib.crc32(qwen.expected(TOKENS, dtype="f32").tobytes())
