@@ -93,7 +93,7 @@ def test_generate(torch, saved, family, way):
     if way == "beams":
         options.update(num_beams=3, num_return_sequences=2)
     elif way == "assisted":
-        drafter = load(saved("mixtral"))
+        drafter = load(saved(family, seed=1))
         drafter.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
         options.update(input_ids=tokens[1:], attention_mask=mask[1:], assistant_model=drafter)
     elif way == "sampled":

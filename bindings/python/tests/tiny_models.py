@@ -32,7 +32,7 @@ def auto_class(folder):
     return getattr(transformers, f"AutoModelFor{'ImageTextToText' if is_qwen else 'CausalLM'}")
 
 
-def save(family, folder, **save_options):
+def save(family, folder, seed=0, **save_options):
     import torch
     import transformers
 
@@ -45,7 +45,7 @@ def save(family, folder, **save_options):
             **(qwen if family == "qwen4_exp" else qwen["text_config"])
         )
     config.save_pretrained(folder)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = auto_class(folder).from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder, **save_options)
     return folder
