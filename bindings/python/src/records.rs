@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 use understage::{
-    EngineInfo, ExpertBank, ExternalTensor, Histogram, MemoryPlan, Plane, StageProfile, Stats, Table,
+    Device, EngineInfo, ExpertBank, ExternalTensor, Histogram, MemoryPlan, Plane, StageProfile, Stats, Table,
 };
 
 use crate::Object;
@@ -66,10 +66,11 @@ pub fn external_tensor<'py>(py: Python<'py>, tensor: ExternalTensor<'_>) -> PyRe
     }}
 }
 
-pub fn plan<'py>(py: Python<'py>, plan: &MemoryPlan) -> PyResult<Object<'py>> {
+pub fn plan<'py>(py: Python<'py>, plan: &MemoryPlan, device: Device) -> PyResult<Object<'py>> {
     record! { py, MemoryPlan {
         host: plan.host.iter().copied().into_py_dict(py)?,
         device: plan.device.iter().copied().into_py_dict(py)?,
+        device_name: device.to_string(),
         slot_bytes: plan.slot_arrays.iter().map(|array| array.bytes).sum::<usize>(),
         usable_host_bytes: plan.usable_host_bytes,
         refusal: plan.refusal.as_ref().map(ToString::to_string),

@@ -52,7 +52,11 @@ pub fn open(
 pub fn plan<'py>(checkpoint: &Object<'py>, settings: Option<&Bound<'py, PyDict>>) -> PyResult<Object<'py>> {
     let py = checkpoint.py();
     let (config, checkpoint) = (config(settings)?, Checkpoint::of(checkpoint)?);
-    records::plan(py, &py.detach(|| understage::Engine::plan(&checkpoint, &config)).or_raise()?)
+    records::plan(
+        py,
+        &py.detach(|| understage::Engine::plan(&checkpoint, &config)).or_raise()?,
+        config.device,
+    )
 }
 
 fn config(settings: Option<&Bound<'_, PyDict>>) -> PyResult<Config> {

@@ -84,6 +84,16 @@ def test_fp8_form_equals_stock_on_its_dequantised_weights(torch, saved, tmp_path
     assert_same_logits(torch, model, tiny_models.stock(plain))
 
 
+def test_a_table_of_the_published_size(torch, tmp_path):
+    tokens = bundled.prose(30, 248_000)
+    folder, reference = tiny_models.with_published_table(tmp_path, tokens)
+    model, rows = load(folder), []
+    embedding = model.model.language_model.layers[1].ple.ple_embedding
+    embedding.register_forward_hook(lambda _module, _inputs, output: rows.append(output))
+    model(input_ids=torch.tensor(tokens[None]))
+    assert_bits(rows[0].view(torch.uint16).view(30, 1, 16, 160), reference.expected(tokens))
+
+
 @pytest.mark.parametrize("family", ["qwen4_exp", "qwen3_moe"])
 @pytest.mark.parametrize("way", ["padded batch", "beams", "assisted", "sampled"])
 def test_generate(torch, saved, family, way):

@@ -4,9 +4,12 @@ import copy
 import json
 
 import bundled
+import sparse_files
+from qwen_files import INDEX
 
 VOCABULARY = 500
 BLOCK = (16, 32)
+_BASE = "ngram_vocab_size_base"
 _SIZES = {
     "vocab_size": 512,
     "hidden_size": 64,
@@ -32,12 +35,13 @@ def auto_class(folder):
     return getattr(transformers, f"AutoModelFor{'ImageTextToText' if is_qwen else 'CausalLM'}")
 
 
-def save(family, folder, seed=0, **save_options):
+def save(family, folder, seed=0, qwen_changes=(), **save_options):
     import torch
     import transformers
 
     qwen = copy.deepcopy(bundled.vectors("qwen-tiny-config"))
     qwen["text_config"].update(ple_layer_ids=[1, 3], initializer_range=0.1)
+    qwen["text_config"].update(qwen_changes)
     if family in _OTHERS:
         config = transformers.AutoConfig.for_model(family, **_OTHERS[family])
     else:
@@ -88,6 +92,8 @@ def to_fp8(source, folder):
                 blocks = weight.unflatten(1, (-1, BLOCK[1])).unflatten(0, (-1, BLOCK[0]))
                 scales = tensors[name + "_scale_inv"] = blocks.abs().amax((1, 3)) / 440
                 store(tensors, name, torch.kron(scales.float(), torch.ones(BLOCK)))
+        # The published draft layer has experts of its own, which nobody loads.
+        tensors["mtp.layers.0.mlp.experts.0.up_proj.weight"] = torch.ones(3, 5)
 
     scheme = {
         "quant_method": "fp8",
@@ -97,3 +103,23 @@ def to_fp8(source, folder):
     }
     fp8 = rewrite(source, folder / "fp8", quantise, quantization_config=scheme)
     return fp8, rewrite(source, folder / "plain", lambda tensors: tensors.update(plain))
+
+
+def with_published_table(folder, tokens):
+    """A tiny Qwen around a sparse FP8 table of 51 GB. Returns its folder and reference."""
+    from safetensors.torch import load_file, save_file
+
+    (table := folder / "table").mkdir()
+    reference = sparse_files.qwen(table, tokens, None)
+    hashing = {"ple_embed_dim": 2560, **reference.config, "hidden_size": 128}
+    small = save("qwen4_exp", folder / "small", qwen_changes={**hashing, _BASE: 10})
+    dense = load_file(small / "model.safetensors")
+    dense = {name: tensor for name, tensor in dense.items() if ".ple_embedding." not in name}
+    save_file(dense, table / "dense.safetensors", {"format": "pt"})
+    index = json.loads((table / INDEX).read_text())
+    index["weight_map"].update(dict.fromkeys(dense, "dense.safetensors"))
+    (table / INDEX).write_text(json.dumps({"metadata": {}, **index}))
+    config = json.loads((small / "config.json").read_text())
+    config["text_config"][_BASE] = hashing[_BASE]
+    (table / "config.json").write_text(json.dumps(config))
+    return table, reference

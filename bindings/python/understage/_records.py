@@ -62,8 +62,10 @@ class MemoryPlan:
     host: dict[str, int]
     """Bytes by purpose. The purposes are for people, and may change."""
     device: dict[str, int]
+    device_name: str
+    """`host` or `cuda:N`."""
     slot_bytes: int
-    """The expert slots' share of those."""
+    """The expert slots' share of the host's or the device's bytes."""
     usable_host_bytes: int | None
     """The most host bytes that a plan may have on this machine now, if that is known."""
     refusal: str | None

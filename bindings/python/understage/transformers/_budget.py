@@ -1,7 +1,8 @@
-"""Chooses the number of slots for a user who has not."""
+"""Chooses the expert settings that a user has left open."""
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +14,44 @@ from .._native import Checkpoint, plan
 _MIB = 1 << 20
 
 
-def free_mib(checkpoint: Checkpoint, folder: Path, device: torch.device) -> int:
-    """Half of what the dense weights will leave. The rest is for caches and activations."""
-    if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0]
-    else:
-        free = plan(checkpoint).usable_host_bytes or 0
+def with_slots(
+    checkpoint: Checkpoint, folder: Path, settings: dict[str, Any], ranks: int
+) -> dict[str, Any]:
+    """The settings, with as many slots as fit unless they say how many."""
+    if settings["slots"] is not None or not checkpoint.expert_banks:
+        return settings
+    configured = plan(checkpoint, config=settings["config"], device=settings["device"])
+    if configured.slot_bytes:
+        return settings
+    if settings["cache_mib"] is None:
+        if configured.device_name == "host":
+            ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            free = (configured.usable_host_bytes or 0) // ranks_here
+        else:
+            free = torch.cuda.mem_get_info(configured.device_name)[0]
+        # The other half is for the model's caches and activations.
+        half = (free - _dense_bytes(checkpoint, folder)) // 2
+        settings = {**settings, "cache_mib": max(1, half // _MIB)}
+    experts = max(bank.experts for bank in checkpoint.expert_banks)
+    return {**settings, "slots": _most_slots(checkpoint, -(-experts // ranks), settings)}
+
+
+def _dense_bytes(checkpoint: Checkpoint, folder: Path) -> int:
     stored = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-    dense = stored - sum(tensor.nbytes for tensor in checkpoint.external_tensors())
-    return max(1, int(free - dense) // 2 // _MIB)
+    return stored - sum(tensor.nbytes for tensor in checkpoint.external_tensors())
 
 
-def most_slots(checkpoint: Checkpoint, limit: int, settings: dict[str, Any]) -> int:
-    """The most, up to `limit`, that fit the settings. If none do it is 1, and opening says why."""
+def _most_slots(checkpoint: Checkpoint, limit: int, settings: dict[str, Any]) -> int:
+    """If none fit it is 1, and opening says why."""
 
-    def is_too_many(slots: int) -> bool:
+    def fits(slots: int) -> bool:
         try:
-            return plan(checkpoint, **{**settings, "slots": slots}).refusal is not None
+            return plan(checkpoint, **{**settings, "slots": slots}).refusal is None
         except CapacityError:
-            return True
+            return False
 
     fitting = 1
     while fitting < limit:
         middle = (fitting + limit + 1) // 2
-        fitting, limit = (fitting, middle - 1) if is_too_many(middle) else (middle, limit)
+        fitting, limit = (middle, limit) if fits(middle) else (fitting, middle - 1)
     return fitting

@@ -19,7 +19,7 @@ import transformers
 from .. import _native
 from .._errors import CheckpointError, ConfigError, UnsupportedError
 from .._native import Checkpoint, Engine
-from ._budget import free_mib, most_slots
+from ._budget import with_slots
 from ._forms import ExpertForm
 from ._modules import ServedExperts, ServedTable, torch_device
 
@@ -36,6 +36,7 @@ _REFUSED_OPTIONS = (
     "quantization_config",
     "subfolder",
     "tp_plan",
+    "tp_size",
     "variant",
 )
 _SERVED = r"layers\.(\d+)\.(?:\w+\.)+(experts|ngram_embedding)"
@@ -83,10 +84,12 @@ def load(
     if checkpoint.notes:
         raise UnsupportedError(f"{name_or_path}: {'; '.join(checkpoint.notes)}")
     forms = {bank.layer: ExpertForm(bank, block) for bank in checkpoint.expert_banks}
-    if device is not None and torch.device(device) == torch.device("cuda"):
-        device = torch.device("cuda", torch.cuda.current_device())
-    settings = {"config": engine_config, "device": device, "policy": policy}
-    engine = _open(checkpoint, folder, {**settings, "slots": slots, "cache_mib": cache_mib}, group)
+    if str(device) == "cuda" and torch.cuda.is_available():
+        device = f"cuda:{torch.cuda.current_device()}"
+    settings: dict[str, Any] = {"config": engine_config, "device": device, "policy": policy}
+    settings.update(slots=slots, cache_mib=cache_mib)
+    ranks = 1 if group is None else dist.get_world_size(group)
+    engine = _native.open(checkpoint, **with_slots(checkpoint, folder, settings, ranks))
     for warning in engine.info.warnings:
         warnings.warn(f"understage: {warning}", RuntimeWarning, stacklevel=2)
 
@@ -154,24 +157,6 @@ def _dequantise_dense_weights(config: transformers.PreTrainedConfig) -> tuple[in
             part.quantization_config = {**scheme, "dequantize": True, "modules_to_convert": None}
             rows, columns = scheme.get("weight_block_size") or (rows, columns)
     return rows, columns
-
-
-def _open(
-    checkpoint: Checkpoint, folder: Path, settings: dict[str, Any], group: dist.ProcessGroup | None
-) -> Engine:
-    if settings["slots"] is None and checkpoint.expert_banks:
-        configured = _native.plan(checkpoint, config=settings["config"], device=settings["device"])
-        if not configured.slot_bytes:
-            if settings["cache_mib"] is None:
-                one_slot = _native.plan(checkpoint, **{**settings, "slots": 1})
-                is_on_gpu = bool(one_slot.device)
-                device = torch.device(settings["device"] or ("cuda" if is_on_gpu else "cpu"))
-                ranks_here = 1 if is_on_gpu else int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-                settings["cache_mib"] = max(1, free_mib(checkpoint, folder, device) // ranks_here)
-            experts = max(bank.experts for bank in checkpoint.expert_banks)
-            ranks = 1 if group is None else dist.get_world_size(group)
-            settings["slots"] = most_slots(checkpoint, -(-experts // ranks), settings)
-    return _native.open(checkpoint, **settings)
 
 
 def _model_class(config: transformers.PreTrainedConfig) -> Any:

@@ -23,7 +23,7 @@ class ServedTable(torch.nn.Module):
     ) -> None:
         super().__init__()
         self._engine, self._table, self._group = engine, table, group
-        self._device = torch_device(engine)
+        self._width, self._device = engine.checkpoint.tables[table].width, torch_device(engine)
         # The parent reads its device, and `to` keeps its type the model's.
         self.register_buffer("weight", stock.weight.new_empty(0), persistent=False)
 
@@ -35,8 +35,7 @@ class ServedTable(torch.nn.Module):
 
     def _read(self, ids: torch.Tensor) -> torch.Tensor:
         dtype = torch.bfloat16 if self.weight.dtype == torch.bfloat16 else torch.float32
-        width = self._engine.checkpoint.tables[self._table].width
-        rows = torch.empty(*ids.shape, width, dtype=dtype, device=self._device)
+        rows = torch.empty(*ids.shape, self._width, dtype=dtype, device=self._device)
         return self._engine.rows(ids.cpu().contiguous(), table=self._table, out=rows).to(
             self.weight
         )
