@@ -110,7 +110,7 @@ def with_published_table(folder, tokens):
     from safetensors.torch import load_file, save_file
 
     (table := folder / "table").mkdir()
-    reference = sparse_files.qwen(table, tokens, None)
+    reference, _ = sparse_files.qwen(table, tokens, None)
     hashing = {"ple_embed_dim": 2560, **reference.config, "hidden_size": 128}
     small = save("qwen4_exp", folder / "small", qwen_changes={**hashing, _BASE: 10})
     dense = load_file(small / "model.safetensors")
