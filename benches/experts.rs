@@ -54,7 +54,8 @@ fn main() -> Result<()> {
     println!("round  fio GB/s  layer/fio  pool/fio  rows p99 ms  with rows/fio  one read us  hit/read");
     let mut table = Vec::new();
     for round in 1..=rounds {
-        let limit = bench.fio("3m", 8)?["bw_bytes"].as_f64().context("fio gave no rate")?;
+        let rate = |(size, depth)| bench.fio(size, depth)?["bw_bytes"].as_f64().context("fio gave no rate");
+        let limit = rate(("3m", 8))?.max(rate(("1m", 4))?).max(rate(("1m", 16))?);
         let (layer, pool) =
             (bench.all_miss(Sharing::Layer, false)?.0, bench.all_miss(Sharing::Pool, false)?.0);
         let (beside_rows, p99) = bench.all_miss(Sharing::Pool, true)?;
@@ -101,6 +102,8 @@ impl Bench<'_> {
         let output = Command::new("fio")
             .args(job.split(' '))
             .args(["--filename", &file])
+            // Huge pages, as the engine has, make for fewer and larger requests to the drive.
+            .env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
             .output()
             .context("cannot run fio")?;
         ensure!(output.status.success(), "fio failed: {}", String::from_utf8_lossy(&output.stderr));

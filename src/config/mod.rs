@@ -92,6 +92,10 @@ pub struct IoConfig {
     pub direct: DirectIo,
     /// Threads for each reader that uses `pread`.
     pub pread_threads: usize,
+    /// Direct reads are whole blocks of at least this many bytes, a power of two. Some drives give more reads a
+    /// second at 4 KiB than at their own sector size.
+    #[serde(deserialize_with = "size")]
+    pub min_read: u64,
     /// Neighbouring rows are merged into reads of up to this many bytes. Each read in flight costs
     /// this much host memory.
     #[serde(deserialize_with = "size")]
@@ -102,8 +106,8 @@ pub struct IoConfig {
     /// An expert's planes are read in pieces of this many bytes.
     #[serde(deserialize_with = "size")]
     pub expert_read: u64,
-    /// No further piece starts while this many bytes of experts are being read. More can give more
-    /// bandwidth, and makes a decode token's rows wait longer.
+    /// Bytes of experts in flight while decode is reading rows, and a quarter of those at other times.
+    /// More can give more bandwidth, and makes the rows wait longer.
     #[serde(deserialize_with = "size")]
     pub expert_window: u64,
     /// Reads a sector of each drive this often, for 30 s after the last real read, so that a drive does
@@ -148,7 +152,7 @@ pub struct RowConfig {
     /// Turn this off to serve only experts, with no memory for rows.
     pub enabled: bool,
     /// Tokens in a prefill batch, within which repeats are read once. A batch costs about one
-    /// table's stored rows for this many tokens.
+    /// table's stored rows for this many tokens. Small ones let decode in sooner; with no cache, raise it.
     pub batch_tokens: usize,
     /// Tokens in a decode batch. Requests up to this size have decode priority by default.
     pub decode_tokens: usize,
@@ -221,6 +225,13 @@ impl Config {
     fn check(&self) -> Result<(), Fault> {
         let Self { io, rows, .. } = self;
         Fault::unless_within("io.pread_threads", io.pread_threads, 1..=1024)?;
+        Fault::unless_within("io.min_read", io.min_read, 512..=64 << 10)?;
+        if !io.min_read.is_power_of_two() {
+            return Err(Fault::new(
+                "io.min_read",
+                format_args!("io.min_read is {}; set it to a power of two", io.min_read),
+            ));
+        }
         Fault::unless_within("io.max_row_read", io.max_row_read, 512..=16 << 20)?;
         Fault::unless_within("io.max_row_gap", io.max_row_gap, 0..=io.max_row_read)?;
         Fault::unless_within("io.expert_read", io.expert_read, 4096..=1 << 30)?;
@@ -259,6 +270,7 @@ impl Default for IoConfig {
             reader: ReaderKind::Auto,
             direct: DirectIo::Auto,
             pread_threads: 32,
+            min_read: 512,
             max_row_read: 16 << 10,
             max_row_gap: 0,
             expert_read: 1 << 20,
@@ -272,7 +284,7 @@ impl Default for RowConfig {
     fn default() -> Self {
         Self {
             enabled: true,
-            batch_tokens: 2048,
+            batch_tokens: 256,
             decode_tokens: 64,
             cache_mib: None,
             decoder: DecoderKind::Auto,

@@ -2,6 +2,7 @@
 
 use super::{Cargo, Link, Transfer};
 use crate::error::{Result, error};
+use crate::memory::copy_past_cache;
 
 /// Few enough that a reader on the same thread keeps its queue full, even while a slot's pages are
 /// touched for the first time.
@@ -30,7 +31,7 @@ impl<T: Cargo> HostLink<T> {
         while let Some(plane) = slot.get_mut(self.plane) {
             let rest = &mut plane.host_mut()[self.copied..];
             let len = rest.len().min(allowance);
-            rest[..len].copy_from_slice(&staging.host()[staged_at[self.plane] + self.copied..][..len]);
+            copy_past_cache(&staging.host()[staged_at[self.plane] + self.copied..][..len], &mut rest[..len]);
             if len < rest.len() {
                 self.copied += len;
                 return None;

@@ -33,7 +33,8 @@ pub(super) fn plan(checkpoint: &Checkpoint, config: &Config) -> Result<MemoryPla
         Err(error) if error.kind() == ErrorKind::DirectIo => open(DirectIo::Off),
         opened => opened,
     };
-    Ok(Plan::new(served, config, files?.alignment(), true)?.describe(served, config))
+    Ok(Plan::new(served, config, files?.widened_to(config.io.min_read as usize).alignment(), true)?
+        .describe(served, config))
 }
 
 pub(super) fn open(checkpoint: &Checkpoint, config: &Config, mut options: OpenOptions<'_>) -> Result<Engine> {
@@ -41,7 +42,8 @@ pub(super) fn open(checkpoint: &Checkpoint, config: &Config, mut options: OpenOp
     let isa = Isa::select(config.rows.decoder)?;
     let served = Served::new(checkpoint, config);
     let mut warnings = Vec::new();
-    let files = Files::open(checkpoint, served.files(), config.io.direct, &mut warnings)?;
+    let files = Files::open(checkpoint, served.files(), config.io.direct, &mut warnings)?
+        .widened_to(config.io.min_read as usize);
     let plan = Plan::new(served, config, files.alignment(), options.slot_memory.is_none())?;
     plan.admit(config)?;
     let target = Target::open(config.device, options.cuda_context)?;

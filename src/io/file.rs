@@ -112,6 +112,16 @@ impl Files {
         Ok(Self { open: files, alignment, allowance })
     }
 
+    /// Makes every direct read whole blocks of at least `bytes`, a power of two.
+    pub fn widened_to(mut self, bytes: usize) -> Self {
+        for file in self.open.iter_mut().flatten().filter_map(Arc::get_mut).filter(|file| file.alignment > 1)
+        {
+            file.alignment = file.alignment.max(bytes);
+            self.alignment.0 = self.alignment.0.max(bytes);
+        }
+        self
+    }
+
     pub fn get(&self, index: usize) -> &Arc<DataFile> {
         self.open[index].as_ref().expect("every served file was opened")
     }

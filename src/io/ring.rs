@@ -10,6 +10,11 @@ use slab::Slab;
 use super::{Disk, PATIENCE, Read, wait_readable};
 use crate::error::{Result, error};
 
+const ENTER_GETEVENTS: u32 = 1;
+/// The kernel hands a submission to the drive only when it has prepared all of it. An idle drive gets
+/// this many reads first, to work on meanwhile.
+const HEAD_START: usize = 4;
+
 pub(crate) struct Ring {
     ring: IoUring,
     /// The kernel writes to a buffer even after a cancel or the ring's drop, so only a completion
@@ -20,7 +25,10 @@ pub(crate) struct Ring {
 impl Ring {
     /// Fails if io_uring is missing, denied, or too old to read.
     pub fn new(depth: usize) -> io::Result<Self> {
-        let mut ring: IoUring = IoUring::builder().dontfork().build(depth as u32)?;
+        // Since Linux 5.19, a completion need not interrupt the thread that submitted its read.
+        let quiet =
+            IoUring::builder().dontfork().setup_coop_taskrun().setup_taskrun_flag().build(depth as u32);
+        let mut ring: IoUring = quiet.or_else(|_| IoUring::builder().dontfork().build(depth as u32))?;
         let mut probe = Probe::new();
         ring.submitter().register_probe(&mut probe)?;
         if !probe.is_supported(opcode::Read::CODE) {
@@ -44,6 +52,13 @@ impl Ring {
         pushed.expect("the ring has an entry for every read in flight");
     }
 
+    /// Submits up to `count` reads, and lets the kernel post the completions that it has held back.
+    fn enter(&self, count: usize) {
+        // SAFETY: no argument is passed. After an error, `submit` and the next call try again.
+        let _ =
+            unsafe { self.ring.submitter().enter::<libc::sigset_t>(count as u32, 0, ENTER_GETEVENTS, None) };
+    }
+
     fn submit(&mut self) -> Result<()> {
         let deadline = Instant::now() + PATIENCE;
         while !self.ring.submission().is_empty() {
@@ -65,7 +80,14 @@ impl Disk for Ring {
     }
 
     fn advance(&mut self, ended: &mut Vec<(Read, Result<()>)>) -> Result<()> {
+        let queued = self.ring.submission().len();
+        if queued > HEAD_START && queued == self.reads.len() {
+            self.enter(HEAD_START);
+        }
         self.submit()?;
+        if self.ring.submission().taskrun() {
+            self.enter(0);
+        }
         loop {
             let Some(completion) = self.ring.completion().next() else { break };
             let (key, code) = (completion.user_data() as usize, completion.result());

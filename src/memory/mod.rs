@@ -3,6 +3,7 @@
 pub(crate) mod available;
 pub(crate) mod budget;
 mod buffer;
+mod copy;
 mod pages;
 pub(crate) mod resident;
 pub(crate) mod row_cache;
@@ -10,4 +11,5 @@ pub(crate) mod slots;
 
 pub use buffer::Buffer;
 pub(crate) use buffer::{DeviceMemory, HostPin, Tile, Tiler};
+pub(crate) use copy::copy_past_cache;
 pub(crate) use pages::Pages;

@@ -22,6 +22,7 @@ pub(crate) fn prepare_thread() {
 /// On a core that others want, a thread that yields waits out their time slices, where one that sleeps
 /// is woken at once. So after a long yield the thread does not spin for a while.
 pub(crate) fn spin_until<T>(limit: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    const YIELD_EVERY: Duration = Duration::from_micros(40);
     const LONG_YIELD: Duration = Duration::from_micros(500);
     const PAUSE_PER_YIELD: u32 = 50;
     const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -32,15 +33,18 @@ pub(crate) fn spin_until<T>(limit: Duration, mut look: impl FnMut() -> Option<T>
         return found;
     }
     let started = Instant::now();
-    let mut now = started;
+    let (mut now, mut last_yield) = (started, started);
     while found.is_none() && now - started < limit && PAUSED_UNTIL.get().is_none_or(|end| now >= end) {
         // What is awaited may need this very core.
-        std::thread::yield_now();
-        let before = std::mem::replace(&mut now, Instant::now());
-        if now - before > LONG_YIELD {
-            PAUSED_UNTIL.set(Some(now + LONGEST_PAUSE.min((now - before) * PAUSE_PER_YIELD)));
+        if now - last_yield >= YIELD_EVERY {
+            std::thread::yield_now();
+            last_yield = Instant::now();
+            if last_yield - now > LONG_YIELD {
+                PAUSED_UNTIL.set(Some(last_yield + LONGEST_PAUSE.min((last_yield - now) * PAUSE_PER_YIELD)));
+            }
         }
-        found = look();
+        (0..16).for_each(|_| std::hint::spin_loop());
+        (found, now) = (look(), Instant::now());
     }
     found
 }

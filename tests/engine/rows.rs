@@ -93,7 +93,7 @@ fn rows_by_id_reach_every_row_and_leave_the_gaps_alone() {
 fn repeats_and_masked_positions_cost_no_reads() {
     let model = Model::deepseek();
     let mut config = Config::default();
-    config.rows.cache_mib = Some(0);
+    (config.rows.cache_mib, config.rows.batch_tokens) = (Some(0), 2048);
     let engine = model.engine(&config);
     let reads = |tokens: &[u32], text: bool| {
         let (before, mask, mut out) =

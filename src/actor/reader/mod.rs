@@ -20,10 +20,10 @@ use crate::io::plan::MergeLimits;
 use crate::io::{Disk, Read};
 use crate::memory::Buffer;
 
-/// After a decode step's rows, another's are likely to come. This many of a prefill's reads, some tens
-/// of milliseconds' worth, then keep the queue short, as the disk serves it in order.
+/// After a decode step's rows, another's are likely to come, and the disk serves its queue in order. So
+/// for this many other reads the queue is kept short.
 const COURTEOUS_READS: usize = 4096;
-/// The share of the queue that such reads, and hints, may take is one in this many.
+/// A short queue, which hints always keep to, is one part in this many of a full one.
 const SHORT_QUEUE: usize = 4;
 
 #[derive(Clone, Copy)]
@@ -33,7 +33,7 @@ pub(crate) struct ReadLimits {
     pub merge: MergeLimits,
     /// The longest read of an expert, a multiple of the files' staging unit.
     pub expert_read: usize,
-    /// Bytes of experts in flight. The disk serves a row only after these.
+    /// Bytes of experts in a short queue.
     pub expert_window: usize,
 }
 
@@ -134,7 +134,8 @@ impl Reader {
             // A demand may arrive at any time, and finds these in its way.
             Urgency::Hint => (depth.div_ceil(SHORT_QUEUE), expert_window.div_ceil(2)),
             Urgency::Prefill if self.courteous_reads > 0 => (depth.div_ceil(SHORT_QUEUE), expert_window),
-            Urgency::Decode | Urgency::Prefill => (depth, expert_window),
+            Urgency::Decode if self.courteous_reads > 0 => (depth, expert_window),
+            Urgency::Decode | Urgency::Prefill => (depth, expert_window * SHORT_QUEUE),
         };
         self.flying.len() < depth && !(task.is_expert() && self.expert_bytes_flying >= window)
     }

@@ -21,6 +21,7 @@ const LEAST_BYTES: u64 = 4 << 20;
 /// The second is a pipeline's default `queues.reads`.
 const DEPTHS: [usize; 3] = [32, 128, 512];
 const EXPERT_LOAD: Load = Load { depth: 8, bytes: 1 << 20 };
+const PAGE_LOAD: Load = Load { depth: DEPTHS[1], bytes: 4096 };
 /// Drives that sleep do so after about 100 ms.
 const IDLE: Duration = Duration::from_millis(250);
 
@@ -100,8 +101,11 @@ impl Storage {
             );
         }
 
-        let loads: Vec<_> =
-            DEPTHS.iter().map(|&depth| Load { depth, bytes: sector }).chain([EXPERT_LOAD]).collect();
+        let loads: Vec<_> = DEPTHS
+            .iter()
+            .map(|&depth| Load { depth, bytes: sector })
+            .chain([EXPERT_LOAD, Load { bytes: PAGE_LOAD.bytes.max(sector), ..PAGE_LOAD }])
+            .collect();
         let rates = drive.survey(&loads, Duration::from_millis(120))?;
         let (at_default, bandwidth) = (rates[1], rates[DEPTHS.len()] * EXPERT_LOAD.bytes as f64);
         let (&best, depth) =
@@ -115,7 +119,10 @@ impl Storage {
         let is_small = drive.bytes() < 1 << 30;
         let caveat = is_small.then(|| format!("; within {}, which may flatter it", ByteSize(drive.bytes())));
         facts["file_bytes"] = drive.bytes().into();
-        let check = Check::new("drive", summary + &caveat.unwrap_or_default(), facts);
+        let mut check = Check::new("drive", summary + &caveat.unwrap_or_default(), facts);
+        if sector < PAGE_LOAD.bytes && rates[DEPTHS.len() + 1] > 1.1 * at_default {
+            check = check.set("io.min_read = 4096", "the drive gives more reads a second at this size");
+        }
         Ok(if best < 20_000.0 {
             check.warn("A Qwen token needs up to 16 reads, and an Engram token 48. Use a local NVMe drive, or backend \"pinned\".")
         } else if scheduler.as_deref().is_some_and(|scheduler| scheduler != "none") {
