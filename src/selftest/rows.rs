@@ -10,10 +10,11 @@ use crate::{
 
 /// Each with the bytes of a row of 768 values.
 #[rustfmt::skip]
-const ENCODINGS: [(&str, usize); 18] = [
+const ENCODINGS: [(&str, usize); 20] = [
     ("bf16", 1536), ("e4m3", 768), ("e4m3_e8m0_32_row264", 792), ("nvfp4", 432), ("f32", 3072), ("f16", 1536),
     ("q8_0", 816), ("q4_0", 432), ("q4_1", 480), ("q5_0", 528), ("q5_1", 576), ("iq4_nl", 432), ("mxfp4", 408),
     ("q2_k", 252), ("q3_k", 330), ("q4_k", 432), ("q5_k", 528), ("q6_k", 630),
+    ("e4m3_row_bf16", 770), ("e4m3_row_f32", 772),
 ];
 
 /// The rows are random bytes, so NaNs, infinities and subnormals are among their values and scales.
