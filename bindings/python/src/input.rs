@@ -182,7 +182,7 @@ pub fn priority(name: Option<&str>) -> PyResult<Option<Priority>> {
 }
 
 pub fn timeout(seconds: f64) -> PyResult<Duration> {
-    require!(seconds >= 0.0, "timeout is {seconds}, expected 0 or more seconds");
+    require!((0.0..).contains(&seconds), "timeout is {seconds}, expected 0 or more seconds");
     Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
 }
 

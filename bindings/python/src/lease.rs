@@ -135,9 +135,10 @@ impl ExpertRequest {
         out.line_stride(1, count, "slots_out")?;
         let lease = py.detach(|| match &out.stream {
             _ if count == 0 => self.terms.engine.acquire(&self.acquire()),
-            // SAFETY: `out` outlives the call, and the write is in the order of the stream that uses it.
             Some(stream) => {
-                self.terms.engine.acquire_on(&self.acquire(), &mut unsafe { out.buffer() }, stream.raw())
+                // SAFETY: `out` outlives the call, and the write is in the order of the stream that uses it.
+                let mut slots = unsafe { out.buffer() };
+                self.terms.engine.acquire_on(&self.acquire(), &mut slots, stream.raw())
             }
             None => {
                 let first = std::ptr::with_exposed_provenance_mut(out.address);
