@@ -76,6 +76,8 @@ mod selftest;
 mod sim;
 #[cfg(any(test, feature = "cli"))]
 mod synth;
+mod text;
+mod thread;
 #[cfg(test)]
 mod vectors;
 
@@ -112,6 +114,10 @@ pub mod unstable {
     #[cfg(feature = "cli")]
     pub mod selftest {
         pub use crate::selftest::*;
+    }
+
+    pub mod text {
+        pub use crate::text::{decode, read, read_bounded};
     }
 
     pub mod synth {

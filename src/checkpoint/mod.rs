@@ -11,7 +11,6 @@ pub(crate) mod qwen;
 mod raw;
 mod source;
 mod table;
-pub(crate) mod text;
 
 use std::fmt;
 use std::ops::Range;

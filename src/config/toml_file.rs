@@ -9,8 +9,8 @@ use bytesize::ByteSize;
 use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
 
-use crate::checkpoint::text;
 use crate::error::{Error, Result, ensure, error};
+use crate::text;
 
 const MAX_BYTES: u64 = 1 << 20;
 

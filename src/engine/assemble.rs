@@ -20,7 +20,8 @@ use crate::io::{Disk, Files, PreadPool, Ring};
 use crate::memory::Buffer;
 use crate::profile::Profiler;
 use crate::runtime::numa::{Machine, block_device_path, node_of_device};
-use crate::runtime::{Capacities, Crew, Router, Shift, prepare_thread};
+use crate::runtime::{Capacities, Crew, Router, Shift};
+use crate::thread::prepare_thread;
 
 pub(super) fn plan(checkpoint: &Checkpoint, config: &Config) -> Result<MemoryPlan> {
     config.validate()?;

@@ -65,6 +65,7 @@ impl<'a> BulkRead<'a> {
             for landed in std::iter::repeat_n(landed, threads) {
                 let (first_error, guarded, next_piece) = (&first_error, &guarded, &next_piece);
                 let mut work = move || {
+                    crate::thread::prepare_thread();
                     let mut bounce = Buffer::from_pages(Pages::new(scratch / threads)?, None);
                     while let Some((piece, first_row)) = next_piece().filter(|_| first_error.get().is_none())
                     {

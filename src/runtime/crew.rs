@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::{Receiver, Sender, bounded};
 
 use super::numa::Placement;
-use super::{Mailbox, Router, Shift, prepare_thread, spin_until};
+use super::{Mailbox, Router, Shift};
 use crate::config::Pipeline;
 use crate::error::{Error, Result, error};
 use crate::io::PATIENCE;
+use crate::thread::{prepare_thread, spin_until};
 
 /// Once an inline engine has stopped, a completion can come from another caller's sweep, which
 /// wakes no driver.

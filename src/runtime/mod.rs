@@ -6,7 +6,6 @@ mod mailbox;
 pub(crate) mod numa;
 mod router;
 mod stage;
-mod thread;
 
 use std::sync::atomic;
 
@@ -14,4 +13,3 @@ pub(crate) use crew::Crew;
 pub(crate) use mailbox::{Mailbox, Pickup, Ticketing};
 pub(crate) use router::{Capacities, Router};
 pub(crate) use stage::Shift;
-pub(crate) use thread::{prepare_thread, spin_until};

@@ -4,11 +4,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::Router;
 use super::router::{Inbox, Waker};
-use super::{Router, spin_until};
 use crate::actor::{Actor, Wait};
 use crate::config::Role;
 use crate::error::{Error, Result, error, panic_message};
+use crate::thread::spin_until;
 
 /// How often an idle thread asks a GPU whether it has finished.
 const DEVICE_POLL: Duration = Duration::from_micros(10);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::rig::{Model, Rig, UNWRITTEN, compare};
-use crate::device::cuda::stand_in::{Span, Stream};
+use super::stand_in::{Span, Stream};
 use crate::{Acquire, Engine, ExpertBank, Lease};
 
 /// Experts for each token. Where a layer has only as many slots, each acquire evicts.

@@ -5,6 +5,7 @@ mod gates;
 mod replays;
 mod rig;
 mod rows;
+mod stand_in;
 mod streams;
 mod timings;
 

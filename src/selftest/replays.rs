@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::rig::{Rig, UNWRITTEN, compare, expect};
-use crate::device::cuda::stand_in::{Graph, Memory, Stream};
+use super::stand_in::{Graph, Memory, Stream};
 use crate::{CancelToken, Dtype, Engine, ErrorKind, Gate, GateOptions, GateStep, Sequence};
 
 const GRAPH_TOKENS: [usize; 3] = [1, 4, MOST_TOKENS];

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Options;
-use crate::device::cuda::stand_in::StandIn;
+use super::stand_in::StandIn;
 use crate::hash::constants::split_mix;
 use crate::oracle::Oracle;
 use crate::synth::{Blueprint, DeepSeek, Qwen};

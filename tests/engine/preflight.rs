@@ -217,6 +217,10 @@ fn raw_extents_serve_rows_and_experts() {
 
     let unhashed = checkpoint.tables()[0].row_ids(&Sequence::new(&[], &[1])).unwrap_err();
     assert_says(&unhashed.to_string(), &["layer 4 has no hash"]);
+    let gather = engine.gather_len(&understage::Gather::new(&[], Dtype::Raw)).unwrap_err();
+    assert_says(&gather.to_string(), &["table 0 has no hash"]);
+    let opaque = engine.rows(&Rows::new(0, &[0], Dtype::F32), &mut [0; 148]).unwrap_err();
+    assert_says(&opaque.to_string(), &["table 0 has no known encoding"]);
     edit_quietly(&b, 0, &[0]);
     assert_says(&checkpoint.verify().unwrap_err().to_string(), &["b.bin: its ctime changed"]);
 }

@@ -8,8 +8,9 @@ use std::path::Path;
 use serde::de::{Error as _, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use crate::checkpoint::{SourceFile, text};
+use crate::checkpoint::SourceFile;
 use crate::error::{Result, error};
+use crate::text;
 
 pub(super) const MAX_JSON_BYTES: u64 = 64 << 20;
 /// Tensors in a folder, or tokens in a tokenizer.

@@ -206,7 +206,7 @@ impl Board {
     /// stream was not waiting by then, or if this thread missed it.
     #[cfg(feature = "cli")]
     pub fn time_replay(&self, patience: std::time::Duration) -> Option<std::time::Duration> {
-        use crate::runtime::spin_until;
+        use crate::thread::spin_until;
         let look = || self.word().load(Acquire);
         let raised = spin_until(patience, || Some(look()).filter(|word| word & u64::from(RAISED) != 0))?;
         let start = std::time::Instant::now();

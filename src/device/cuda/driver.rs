@@ -9,13 +9,13 @@ use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction,
 
 use crate::error::{Result, error};
 
-pub(super) const NOT_READY: u32 = 600;
+pub(crate) const NOT_READY: u32 = 600;
 
 /// Declares a table of calls.
 macro_rules! driver_calls {
     ($table:ident: $($name:ident($($argument:ty),*);)+) => {
         #[allow(non_snake_case)]
-        pub(super) struct $table {
+        pub(crate) struct $table {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> u32,)+
         }
 
@@ -107,6 +107,6 @@ macro_rules! call {
     };
 }
 
-pub(super) use call;
+pub(crate) use call;
 #[cfg(feature = "cli")]
-pub(super) use driver_calls;
+pub(crate) use driver_calls;

@@ -6,8 +6,6 @@ mod event;
 mod kernel;
 mod link;
 mod memory;
-#[cfg(feature = "cli")]
-pub(crate) mod stand_in;
 
 use std::ffi::{CStr, CString};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
@@ -26,7 +24,7 @@ pub(super) use link::CudaLink;
 use crate::error::{Result, ensure, error};
 
 const PTX: &str = include_str!("expand_rows.ptx");
-const STREAM_NON_BLOCKING: u32 = 1;
+pub(crate) const STREAM_NON_BLOCKING: u32 = 1;
 const CAPTURE_MODE_RELAXED: u32 = 2;
 const ATTRIBUTE_INTEGRATED: u32 = 18;
 

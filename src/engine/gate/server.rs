@@ -24,7 +24,8 @@ use crate::error::{Error, Result, ensure, error, panic_message};
 use crate::hash::Context;
 use crate::memory::Buffer;
 use crate::request::CancelToken;
-use crate::runtime::{Crew, Mailbox, Router, spin_until};
+use crate::runtime::{Crew, Mailbox, Router};
+use crate::thread::spin_until;
 
 /// How long a replay that no submit came before may wait.
 const WATCH: Duration = Duration::from_millis(50);
@@ -148,7 +149,7 @@ impl Server {
 
     /// It ends at `None`.
     fn run(&self, steps: &Receiver<Option<Step>>) {
-        crate::runtime::prepare_thread();
+        crate::thread::prepare_thread();
         let (mut was_busy, mut last) = (false, 0);
         loop {
             let next = spin_until(if was_busy { SPIN } else { Duration::ZERO }, || steps.try_recv().ok());

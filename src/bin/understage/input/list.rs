@@ -25,7 +25,10 @@ pub fn mask(text: &str) -> Result<Vec<bool>> {
 fn list<T>(text: &str, key: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
     let mut scanner = Scanner::new(text, after_label(text));
     let mut piece = scanner.next()?;
-    ensure!(piece.is_some(), "it holds no values, expected a list of them, or [] for none");
+    ensure!(
+        piece.is_some() || text.trim().is_empty(),
+        "it holds no values, expected a list of them, or [] for none"
+    );
     let is_member = matches!(piece, Some(Piece::Object(_)));
     if let Some(Piece::Object(object)) = piece {
         let start = member(object, key).map(|at| scanner.start + at);

@@ -1,7 +1,5 @@
 //! Token lists, masks and routing traces, as people save them.
 
-#[path = "../../../checkpoint/text.rs"]
-mod file;
 mod list;
 mod scanner;
 mod trace;
@@ -10,6 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use flate2::read::MultiGzDecoder;
+use understage::unstable::text as file;
 
 pub use list::{mask, tokens};
 pub use trace::{Trace, TraceHeader};

@@ -1,5 +1,4 @@
-//! Text files as people save them. The command line compiles this file too, so it names nothing
-//! else in the crate.
+//! Text files as people save them.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -14,7 +13,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 const WRITER_WAIT_MS: u16 = 1000;
 
 /// All of a regular file or a pipe, unless that is more than `limit` bytes.
-pub(crate) fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     // Before opening, which for a device can have effects.
     let metadata = path.metadata()?;
     let kind = metadata.file_type();
@@ -41,7 +40,8 @@ pub(crate) fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub(crate) fn read_bounded(mut source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
+/// All of `source`, unless that is more than `limit` bytes.
+pub fn read_bounded(mut source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     source.by_ref().take(limit).read_to_end(&mut bytes)?;
     // Apart from the rest, because one byte more could double the allocation.
@@ -52,7 +52,7 @@ pub(crate) fn read_bounded(mut source: impl Read, limit: u64) -> io::Result<Vec<
 }
 
 /// Decodes UTF-8 or UTF-16 and drops a byte order mark. The error gives the bytes back.
-pub(crate) fn decode_unicode(bytes: Vec<u8>) -> Result<String, Vec<u8>> {
+pub fn decode_unicode(bytes: Vec<u8>) -> Result<String, Vec<u8>> {
     // Without a mark, UTF-16 shows in the zero halves of its first two characters.
     let unit = match bytes[..] {
         [0xFF, 0xFE, ..] | [1..0x80, 0, 1..0x80, 0, ..] => Some(u16::from_le_bytes as fn(_) -> _),
@@ -74,7 +74,7 @@ pub(crate) fn decode_unicode(bytes: Vec<u8>) -> Result<String, Vec<u8>> {
 }
 
 /// Also takes Latin-1, as a comment may be, and CR alone as a line end.
-pub(crate) fn decode(bytes: Vec<u8>) -> io::Result<String> {
+pub fn decode(bytes: Vec<u8>) -> io::Result<String> {
     let latin_1 = |bytes: Vec<u8>| (!bytes.contains(&0)).then(|| bytes.into_iter().map(char::from).collect());
     let text = decode_unicode(bytes).map_or_else(latin_1, Some).filter(|text| !text.contains('\0'));
     let text = text.ok_or_else(|| io::Error::other("it is binary, expected text in UTF-8 or UTF-16"))?;

@@ -10,9 +10,9 @@ use cudarc::driver::sys::{
     CUcontext, CUdevice, CUdeviceptr, CUfunction, CUgraph, CUgraphExec, CUmodule, CUstream,
 };
 
-use super::driver::{Driver, NOT_READY, call, driver_calls};
-use super::{CudaStream, STREAM_NON_BLOCKING};
 use crate::config::Device;
+use crate::device::cuda::driver::{Driver, NOT_READY, call, driver_calls};
+use crate::device::cuda::{CudaStream, STREAM_NON_BLOCKING};
 use crate::engine::{Gate, OpenOptions};
 use crate::error::{Result, ensure};
 use crate::memory::Buffer;
