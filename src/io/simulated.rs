@@ -36,6 +36,7 @@ impl Disk for SimulatedDisk {
     fn start(&mut self, mut read: Read) {
         assert!(self.reads.len() < self.depth, "the disk's queue overflows");
         read.remainder().1.fill(0xDB);
+        sim::world(|world| world.reads.push((read.len(), self.reads.len())));
         self.reads.push(read);
     }
 

@@ -8,6 +8,7 @@ mod client;
 pub(crate) mod device;
 mod each_fault;
 mod fixture;
+mod scheduling;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -50,6 +51,8 @@ pub(crate) struct World {
     pub random: fastrand::Rng,
     /// Of the files.
     pub alignment: usize,
+    /// Each read's length, and how many were in flight before it.
+    pub reads: Vec<(usize, usize)>,
     /// How many turns in 16 each actor lets pass, and then the disk and the device.
     laziness: [u8; Role::ALL.len() + 2],
     turns: u64,
@@ -98,6 +101,7 @@ fn simulate<T>(seed: u64, faults: Faults, scenario: impl FnOnce() -> T) -> T {
         alignment: [1, 512, 4096][random.usize(..3)],
         laziness: std::array::from_fn(|_| [0, 0, 8, 14][random.usize(..4)]),
         random,
+        reads: Vec::new(),
         turns: 0,
         faults,
         operations: 0,

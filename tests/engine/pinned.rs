@@ -51,8 +51,8 @@ fn an_invalid_pinned_row_is_named() {
 
 #[test]
 fn a_fill_that_stops_halfway_leaves_nothing_behind() {
-    // Freed arenas would stay mapped.
-    if rerun_in_child(|child| child.env("MALLOC_ARENA_MAX", "1")) {
+    // Freed arenas would stay mapped, and so would the symbols for a backtrace.
+    if rerun_in_child(|child| child.env("MALLOC_ARENA_MAX", "1").env("RUST_BACKTRACE", "0")) {
         return;
     }
     let (model, config, token) = (large_model(), pinned(Config::default()), CancelToken::new());
