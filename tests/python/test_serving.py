@@ -35,7 +35,8 @@ def test_scales_that_lie_apart_are_held_when_the_budget_allows(cli, tmp_path):
     assert "resident scales" in json.dumps(plan)
     scales = sum(len(table) * 8 for table in official.model.tables.values())
     tight = gather(f"memory.host_budget = {held['engine']['host_bytes'] - scales}")
-    assert 0 < held["reads"] <= 48 and held["reads"] < tight["reads"]
+    assert 0 < held["reads"] <= 48
+    assert held["reads"] < tight["reads"]
 
 
 def test_a_pinned_table_joins_its_planes_and_shards(any_cli, tmp_path):
