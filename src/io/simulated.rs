@@ -50,6 +50,7 @@ impl Disk for SimulatedDisk {
                     ended.push((self.reads.swap_remove(index), outcome));
                 }
             }
+            world.reads_in_flight = self.reads.len();
             Ok(())
         })
     }

@@ -57,10 +57,7 @@ fn random_config(random: &mut Rng, fixture: &Fixture) -> Config {
     experts.sharing = if random.bool() { Sharing::Layer } else { Sharing::Pool };
     experts.host_cache_mib = u64::from(device != Device::Host && random.u8(..4) == 0);
     // The least that holds the slots, which leaves staging anything from top-k up.
-    experts.cache_mib = 1;
-    while Engine::plan(&fixture.checkpoint, &config).is_err() {
-        config.experts.as_mut().unwrap().cache_mib += 1;
-    }
+    experts.cache_mib = 1 + u64::from(experts.sharing == Sharing::Pool && experts.slots == 8);
     match random.u8(..8) {
         0 => (config.backend, config.memory.lock) = (Backend::Pinned, false),
         1 | 2 => {}
@@ -267,8 +264,14 @@ impl Client<'_> {
         if self.engine.acquire(&Acquire::new(0, &[])).is_err_and(|error| error.kind() == ErrorKind::Stopped) {
             return;
         }
-        // A read that was failed before the calm may still be on its way, and may fail one acquire that joins it.
-        (0..40).for_each(|_| assert!(self.engine.poll().is_none()));
+        // A hint's read that was failed before the calm would fail an acquire that joined it.
+        let mut quiet_polls = 0;
+        while quiet_polls < 10 {
+            let before = world(|world| world.operations);
+            assert!(self.engine.poll().is_none());
+            let is_quiet = world(|world| world.operations == before && world.reads_in_flight == 0);
+            quiet_polls = if is_quiet { quiet_polls + 1 } else { 0 };
+        }
         self.fixture.check_all_slots(&self.engine, self.slots());
         let queues = self.config.pipeline.queues();
         let leases: Vec<Lease> =

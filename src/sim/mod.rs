@@ -53,6 +53,7 @@ pub(crate) struct World {
     pub alignment: usize,
     /// Each read's length, and how many were in flight before it.
     pub reads: Vec<(usize, usize)>,
+    pub reads_in_flight: usize,
     /// How many turns in 16 each actor lets pass, and then the disk and the device.
     laziness: [u8; Role::ALL.len() + 2],
     turns: u64,
@@ -102,6 +103,7 @@ fn simulate<T>(seed: u64, faults: Faults, scenario: impl FnOnce() -> T) -> T {
         laziness: std::array::from_fn(|_| [0, 0, 8, 14][random.usize(..4)]),
         random,
         reads: Vec::new(),
+        reads_in_flight: 0,
         turns: 0,
         faults,
         operations: 0,

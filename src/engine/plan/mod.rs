@@ -96,7 +96,11 @@ impl Plan {
             );
         }
 
-        let available = available_host_memory().map(Limit::share_of);
+        let available = available_host_memory;
+        // A seed must replay alike on any machine.
+        #[cfg(test)]
+        let available = || (!crate::sim::is_active()).then(available)?;
+        let available = available().map(Limit::share_of);
         let limits = [config.memory.host_budget, available.as_ref().map(|available| available.bytes)];
         let room = |host: &Ledger| {
             limits.into_iter().flatten().min().unwrap_or(u64::MAX).saturating_sub(host.total())
