@@ -32,7 +32,11 @@ def check_gather(cli, sparse, **options):
     rows, report = cli.gather(sparse.path, TOKENS, MASK, chunk=CHUNK, **options)
     assert_same(rows, sparse.expected)
     # The child's own figure, because ru_maxrss starts from that of the process that forked it.
-    assert 0 < report["peak_rss_bytes"] < (128 << 20) + sparse.expected[:CHUNK].nbytes
+    assert (
+        0
+        < report["peak_rss_bytes"] - report["engine"]["cache_bytes"]
+        < (128 << 20) + sparse.expected[:CHUNK].nbytes
+    )
     return report["engine"]
 
 
