@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use nix::fcntl::OFlag;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use super::descriptor::{Allowance, Descriptor, Handle};
 use crate::checkpoint::{Checkpoint, SourceFile};
@@ -27,12 +27,32 @@ pub(crate) struct DataFile {
     /// Offsets and lengths of reads are multiples of this. It is 1 for buffered reads.
     pub alignment: usize,
     has_been_read: AtomicBool,
+    /// Whether the page cache may stand in when a direct read is refused.
+    may_fall_back: bool,
+    has_fallen_back: AtomicBool,
 }
 
 /// A file with a descriptor to read it through.
 pub(crate) struct OpenFile {
     pub(super) data: Arc<DataFile>,
     pub(super) descriptor: Arc<Descriptor>,
+}
+
+impl OpenFile {
+    /// Some file systems pass the probe and refuse a later direct read. This turns direct I/O off if
+    /// `cause` is such a refusal and that is allowed, and says whether it did.
+    pub(super) fn fall_back(&self, cause: &io::Error) -> bool {
+        let fell_back = self.data.may_fall_back
+            && matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::EFAULT))
+            && fcntl(&self.descriptor.file, FcntlArg::F_SETFL(OFlag::empty())).is_ok();
+        if fell_back && !self.data.has_fallen_back.swap(true, Ordering::Relaxed) {
+            let path = self.data.source.path.display();
+            tracing::warn!(
+                "a direct read of {path} failed: {cause}; reading it through the page cache instead"
+            );
+        }
+        fell_back
+    }
 }
 
 /// The coarsest alignment of some files' reads.
@@ -67,6 +87,7 @@ impl Files {
     ) -> Result<Self> {
         let mut files = vec![None; checkpoint.files().len()];
         let mut refusals = Vec::new();
+        let may_buffer = mode != DirectIo::Required && !checkpoint.requires_direct_io();
         // The first to be named stay open: the tables', whose reads are the most frequent.
         let mut is_named = vec![false; files.len()];
         let wanted: Vec<usize> =
@@ -92,12 +113,18 @@ impl Files {
             let alignment = crate::sim::with(|world| world.alignment).unwrap_or(alignment);
             let flags = if alignment > 1 { OFlag::O_DIRECT } else { OFlag::empty() };
             let handle = Handle::new(file, flags, rank < allowance.kept);
-            let (source, has_been_read) = (source.clone(), AtomicBool::new(false));
-            files[index] = Some(Arc::new(DataFile { handle, source, alignment, has_been_read }));
+            files[index] = Some(Arc::new(DataFile {
+                handle,
+                source: source.clone(),
+                alignment,
+                has_been_read: AtomicBool::new(false),
+                may_fall_back: may_buffer && alignment > 1,
+                has_fallen_back: AtomicBool::new(false),
+            }));
         }
         if let Some(refusal) = refusals.first() {
             ensure!(
-                mode != DirectIo::Required && !checkpoint.requires_direct_io(),
+                may_buffer,
                 DirectIo,
                 "{refusal}. {} requires it: move the checkpoint to a file system that has it, such as ext4 or XFS, \
                  or set io.direct = \"off\" to read through the page cache",

@@ -9,6 +9,8 @@ mod ring;
 mod signal;
 #[cfg(test)]
 pub(crate) mod simulated;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -51,6 +53,7 @@ pub(crate) struct Read {
     /// The bytes that must arrive. The padding after them may lie past the end of the file.
     needed: usize,
     arrived: usize,
+    has_fallen_back: bool,
     pub buffer: Buffer,
     /// The caller's name for this read.
     pub tag: usize,
@@ -58,7 +61,7 @@ pub(crate) struct Read {
 
 impl Read {
     pub fn new(file: OpenFile, offset: u64, needed: usize, buffer: Buffer, tag: usize) -> Self {
-        Self { file, offset, needed, arrived: 0, buffer, tag }
+        Self { file, offset, needed, arrived: 0, has_fallen_back: false, buffer, tag }
     }
 
     /// The bytes asked of the kernel.
@@ -84,6 +87,10 @@ impl Read {
             Ok(count) => self.resume_at() + count,
             // io_uring cancels the reads of a thread that exits, as an inline caller may.
             Err(cause) if matches!(cause.raw_os_error(), Some(libc::EINTR | libc::ECANCELED)) => return None,
+            Err(cause) if !self.has_fallen_back && self.file.fall_back(&cause) => {
+                self.has_fallen_back = true;
+                return None;
+            }
             Err(cause) => {
                 return Some(Err(error!(Io, "cannot read {path} at byte {}: {cause}", self.offset)));
             }
