@@ -22,48 +22,54 @@ pub(super) fn expand_avx2(
     dtype: Dtype,
     out: &mut [u8],
 ) -> bool {
-    let table = |bytes: [u8; 16]| {
-        // SAFETY: reads the 16 bytes of `bytes`.
-        _mm256_broadcastsi128_si256(unsafe { _mm_loadu_si128(bytes.as_ptr().cast()) })
-    };
-    let low_bytes = table(ramp.map(|bits| bits as u8));
-    let high_bytes = table(ramp.map(|bits| (bits >> 8) as u8));
-    let splat = |value: u16| _mm256_set1_epi16(value as i16);
-    let mut largest = _mm256_setzero_si256();
+    // SAFETY: reads the 32 bytes of `ramp`.
+    let ramp = unsafe { _mm256_loadu_si256(ramp.as_ptr().cast()) };
+    // Packing works within each half, so both halves get the whole table.
+    let table = |words| _mm256_permute4x64_epi64::<0b10_00_10_00>(_mm256_packus_epi16(words, words));
+    let low_bytes = table(_mm256_and_si256(ramp, _mm256_set1_epi16(0xFF)));
+    let high_bytes = table(_mm256_srli_epi16::<8>(ramp));
+    let (splat, zero) = (_mm256_set1_epi8, _mm256_setzero_si256());
+    let words = |low, high| [_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)];
+    let mut largest = zero;
 
-    let outputs = out.chunks_exact_mut(16 * dtype.value_bytes());
-    for (step, (codes, out)) in codes.chunks_exact(16).zip(outputs).enumerate() {
-        // SAFETY: reads the 16 bytes of `codes`.
-        let code = _mm256_cvtepu8_epi16(unsafe { _mm_loadu_si128(codes.as_ptr().cast()) });
+    let outputs = out.chunks_exact_mut(BLOCK * dtype.value_bytes());
+    for (block, (codes, out)) in codes.chunks_exact(BLOCK).zip(outputs).enumerate() {
+        // SAFETY: reads the 32 bytes of `codes`.
+        let code = unsafe { _mm256_loadu_si256(codes.as_ptr().cast()) };
+        // So does unpacking, which this order makes up for.
+        let code = _mm256_permute4x64_epi64::<0b11_01_10_00>(code);
         let magnitude = _mm256_and_si256(code, splat(0x7F));
-        largest = _mm256_max_epu16(largest, magnitude);
+        largest = _mm256_max_epu8(largest, magnitude);
 
-        let above = _mm256_subs_epu16(_mm256_and_si256(code, splat(0x78)), splat(8));
-        let index = _mm256_sub_epi16(magnitude, above);
-        // Each index's upper byte is 0 and selects `ramp[0]`, which is zero.
-        let low = _mm256_shuffle_epi8(low_bytes, index);
-        let high = _mm256_slli_epi16::<8>(_mm256_shuffle_epi8(high_bytes, index));
-        let unscaled = _mm256_add_epi16(_mm256_or_si256(low, high), _mm256_slli_epi16::<4>(above));
-        // `sign` drops the shift where the magnitude is zero.
-        let shift = _mm256_sign_epi16(_mm256_set1_epi16(exponent_shift(scales, step / 2)), magnitude);
-        let sign = _mm256_slli_epi16::<8>(_mm256_xor_si256(code, magnitude));
-        let bits = _mm256_or_si256(_mm256_add_epi16(unscaled, shift), sign);
+        let above = _mm256_subs_epu8(_mm256_and_si256(code, splat(0x78)), splat(8));
+        let index = _mm256_sub_epi8(magnitude, above);
+        let high = _mm256_or_si256(_mm256_shuffle_epi8(high_bytes, index), _mm256_xor_si256(code, magnitude));
+        let bases = words(_mm256_shuffle_epi8(low_bytes, index), high);
+        let (aboves, magnitudes) = (words(above, zero), words(magnitude, zero));
+        let shift = _mm256_set1_epi16(exponent_shift(scales, block));
 
-        let out = out.as_mut_ptr().cast::<__m256i>();
-        if dtype == Dtype::F32 {
-            let widen = |half| _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(half));
-            // SAFETY: an F32 chunk of `out` is two vectors long.
-            unsafe {
-                _mm256_storeu_si256(out, widen(_mm256_castsi256_si128(bits)));
-                _mm256_storeu_si256(out.add(1), widen(_mm256_extracti128_si256::<1>(bits)));
+        for half in 0..2 {
+            let mut bits = _mm256_add_epi16(bases[half], _mm256_slli_epi16::<4>(aboves[half]));
+            if scales.is_some() {
+                // `sign` drops the shift where the magnitude is zero.
+                bits = _mm256_add_epi16(bits, _mm256_sign_epi16(shift, magnitudes[half]));
             }
-        } else {
-            assert_eq!(dtype, Dtype::Bf16);
-            // SAFETY: a BF16 chunk of `out` is one vector long.
-            unsafe { _mm256_storeu_si256(out, bits) };
+            let out = out.as_mut_ptr().cast::<__m256i>();
+            if dtype == Dtype::F32 {
+                let widen = |quarter| _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(quarter));
+                // SAFETY: an F32 chunk of `out` is four vectors long.
+                unsafe {
+                    _mm256_storeu_si256(out.add(2 * half), widen(_mm256_castsi256_si128(bits)));
+                    _mm256_storeu_si256(out.add(2 * half + 1), widen(_mm256_extracti128_si256::<1>(bits)));
+                }
+            } else {
+                assert_eq!(dtype, Dtype::Bf16);
+                // SAFETY: a BF16 chunk of `out` is two vectors long.
+                unsafe { _mm256_storeu_si256(out.add(half), bits) };
+            }
         }
     }
-    _mm256_movemask_epi8(_mm256_cmpeq_epi16(largest, splat(0x7F))) == 0
+    _mm256_movemask_epi8(_mm256_cmpeq_epi8(largest, splat(0x7F))) == 0
 }
 
 #[target_feature(enable = "avx512f,avx512bw")]
