@@ -111,7 +111,8 @@ pub(crate) enum Output {
 
 pub(crate) struct Batch {
     pub(super) space: Box<Workspace>,
-    pub(super) part: Part,
+    /// Boxed, because a batch is moved many times at every hop.
+    pub(super) part: Box<Part>,
 }
 
 /// A batch's share of its request.
@@ -155,7 +156,7 @@ impl Batch {
         }
         Self {
             space,
-            part: Part {
+            part: Box::new(Part {
                 output,
                 lines,
                 order,
@@ -164,7 +165,7 @@ impl Batch {
                 clock: Clock::queued_now(),
                 span,
                 job,
-            },
+            }),
         }
     }
 

@@ -34,7 +34,8 @@ type Refusal = (u32, InvalidCode);
 impl Task {
     /// Says whether the batch is done.
     fn advance(&mut self, catalog: &Catalog, isa: Isa) -> Result<bool, Refusal> {
-        let Batch { space, part: Part { output, order, table, lines, .. } } = &mut self.batch;
+        let Batch { space, part } = &mut self.batch;
+        let Part { output, order, table, lines, .. } = &mut **part;
         let (pinned, table) = (catalog.resident.rows(*table), &catalog.checkpoint.tables()[*table]);
         let (dtype, columns, stored) = (order.dtype, order.columns(), table.row_bytes(Dtype::Raw));
         let rows = pinned.unwrap_or(&space.staging).host();

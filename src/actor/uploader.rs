@@ -51,7 +51,7 @@ enum Contents {
     Rows {
         space: Box<Workspace>,
         index_at: usize,
-        part: Option<Part>,
+        part: Option<Box<Part>>,
     },
 }
 
@@ -62,7 +62,8 @@ impl Cargo for Shipment {
                 Transfer::Planes { staging: &load.staging, staged_at: &load.layout.staged_at, slot: planes }
             }
             Contents::Rows { space, index_at, part } => {
-                let Some(Part { output: Output::Tile(tile), order, table, job, .. }) = part else {
+                let Some(Part { output: Output::Tile(tile), order, table, job, .. }) = part.as_deref_mut()
+                else {
                     unreachable!("only a batch with a tile is uploaded, and only once")
                 };
                 Transfer::Rows(RowTransfer {
@@ -86,7 +87,7 @@ impl Cargo for Shipment {
 
     fn enqueued(&mut self) {
         let ends_early =
-            |part: &mut Part| part.job.stream_order.as_ref().is_some_and(|order| order.completes_early);
+            |part: &mut Box<Part>| part.job.stream_order.as_ref().is_some_and(|order| order.completes_early);
         if let Contents::Rows { part, .. } = &mut self.contents
             && let Some(part) = part.take_if(ends_early)
         {
