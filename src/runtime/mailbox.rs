@@ -10,6 +10,7 @@ use crate::actor::{Finished, JobSink};
 use crate::config::Queues;
 use crate::error::{Error, Result, ensure, error};
 use crate::io::Signal;
+use crate::memory::ForkMark;
 
 /// How a request is admitted.
 #[derive(Clone, Copy)]
@@ -32,7 +33,7 @@ pub(crate) struct Mailbox {
     changed: Condvar,
     /// Counts changes, so that a waiter cannot miss one. It moves only under the lock.
     generation: AtomicU64,
-    process: u32,
+    origin: ForkMark,
     stop_cause: OnceLock<Error>,
     /// Made on request, so that only those who watch it pay for it.
     signal: OnceLock<Signal>,
@@ -57,7 +58,7 @@ impl Mailbox {
             state: Mutex::default(),
             changed: Condvar::new(),
             generation: AtomicU64::new(0),
-            process: std::process::id(),
+            origin: ForkMark::new(),
             stop_cause: OnceLock::new(),
             signal: OnceLock::new(),
         }
@@ -147,7 +148,7 @@ impl Mailbox {
     /// Whether this is a forked child's copy. Its threads are gone, its locks may be held for good, and
     /// its ring and descriptors are the parent's.
     pub fn is_inherited(&self) -> bool {
-        std::process::id() != self.process
+        self.origin.is_in_child()
     }
 
     pub fn check_process(&self) -> Result<()> {
@@ -155,7 +156,7 @@ impl Mailbox {
             !self.is_inherited(),
             Stopped,
             "the engine belongs to process {}, from which this one was forked; open a new one here",
-            self.process
+            self.origin.process()
         );
         Ok(())
     }
