@@ -24,7 +24,7 @@ TEXTS = ("prose", "code")
 
 # An image cannot see its page's theme, so each colour has enough contrast on white and on black.
 INK, OURS, THEIRS = "#737c87", "#2f81f7", "#8c959f"
-MARGIN, PANEL_WIDTH, LABEL_WIDTH, BAR_WIDTH, LINE = 12, 420, 140, 170, 24
+MARGIN, PANEL_WIDTH, LABEL_WIDTH, BAR_WIDTH, LINE = 12, 420, 140, 150, 24
 
 
 @dataclass

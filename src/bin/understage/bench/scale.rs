@@ -14,7 +14,7 @@ const MOST_TOKENS: usize = 4096;
 pub fn run(subject: &Subject, tenth: Option<&Subject>, asked: Option<usize>) -> Result<Value> {
     let tokens =
         asked.map_or(subject.tokens_for(1 << 14), |asked| (asked / 10).next_power_of_two().min(MOST_TOKENS));
-    // A cache becomes resident as it fills. One that the shortest run fills leaves only real growth to see.
+    // A cache that the shortest run fills leaves only real growth to see.
     let cache_mib = (tokens * subject.token_bytes(Dtype::Raw)) as u64 >> 20;
     let cache_mib = cache_mib.min(subject.config.rows.cache_mib.unwrap_or(u64::MAX));
     let prefill = |subject, times| prefill(subject, tokens * times, tokens.min(PREFILL_TOKENS), cache_mib);
