@@ -36,7 +36,7 @@ pub(super) fn expand_avx2(
     for (block, (codes, out)) in codes.chunks_exact(BLOCK).zip(outputs).enumerate() {
         // SAFETY: reads the 32 bytes of `codes`.
         let code = unsafe { _mm256_loadu_si256(codes.as_ptr().cast()) };
-        // So does unpacking, which this order makes up for.
+        // Unpacking works within each half, which this order makes up for.
         let code = _mm256_permute4x64_epi64::<0b11_01_10_00>(code);
         let magnitude = _mm256_and_si256(code, splat(0x7F));
         largest = _mm256_max_epu8(largest, magnitude);

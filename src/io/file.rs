@@ -29,7 +29,7 @@ pub(crate) struct DataFile {
     has_been_read: AtomicBool,
     /// Whether the page cache may stand in when a direct read is refused.
     may_fall_back: bool,
-    has_fallen_back: AtomicBool,
+    has_warned: AtomicBool,
 }
 
 /// A file with a descriptor to read it through.
@@ -45,7 +45,7 @@ impl OpenFile {
         let fell_back = self.data.may_fall_back
             && matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::EFAULT))
             && fcntl(&self.descriptor.file, FcntlArg::F_SETFL(OFlag::empty())).is_ok();
-        if fell_back && !self.data.has_fallen_back.swap(true, Ordering::Relaxed) {
+        if fell_back && !self.data.has_warned.swap(true, Ordering::Relaxed) {
             let path = self.data.source.path.display();
             tracing::warn!(
                 "a direct read of {path} failed: {cause}; reading it through the page cache instead"
@@ -119,7 +119,7 @@ impl Files {
                 alignment,
                 has_been_read: AtomicBool::new(false),
                 may_fall_back: may_buffer && alignment > 1,
-                has_fallen_back: AtomicBool::new(false),
+                has_warned: AtomicBool::new(false),
             }));
         }
         if let Some(refusal) = refusals.first() {

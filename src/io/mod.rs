@@ -53,6 +53,7 @@ pub(crate) struct Read {
     /// The bytes that must arrive. The padding after them may lie past the end of the file.
     needed: usize,
     arrived: usize,
+    /// A refused read is tried again only once.
     has_fallen_back: bool,
     pub buffer: Buffer,
     /// The caller's name for this read.

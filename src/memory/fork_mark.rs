@@ -36,6 +36,7 @@ impl ForkMark {
     }
 }
 
+/// Not [`super::Pages`], which the simulator holds to the memory plan and the order of unwinding.
 fn flag_that_forks_clear() -> Option<NonNull<AtomicBool>> {
     let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
     // SAFETY: the kernel chooses the address, and nothing else refers to the new page.
