@@ -61,23 +61,17 @@ mod engine;
 mod error;
 mod hash;
 mod io;
-#[cfg(feature = "cli")]
-mod lab;
 mod memory;
-#[cfg(any(test, feature = "cli"))]
-mod oracle;
 mod policy;
 mod profile;
 mod request;
 mod runtime;
-#[cfg(feature = "cli")]
-mod selftest;
 #[cfg(test)]
 mod sim;
-#[cfg(any(test, feature = "cli"))]
-mod synth;
 mod text;
 mod thread;
+#[cfg(any(test, feature = "cli"))]
+mod tooling;
 #[cfg(test)]
 mod vectors;
 
@@ -104,23 +98,5 @@ pub use request::{Acquire, CancelToken, Gather, Priority, Rows};
 #[cfg(any(test, feature = "cli"))]
 #[doc(hidden)]
 pub mod unstable {
-    pub use crate::oracle::Oracle;
-
-    #[cfg(feature = "cli")]
-    pub mod lab {
-        pub use crate::lab::*;
-    }
-
-    #[cfg(feature = "cli")]
-    pub mod selftest {
-        pub use crate::selftest::*;
-    }
-
-    pub mod text {
-        pub use crate::text::{decode, read, read_bounded};
-    }
-
-    pub mod synth {
-        pub use crate::synth::{Blueprint, DeepSeek, Qwen};
-    }
+    pub use crate::tooling::*;
 }

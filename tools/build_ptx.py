@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-SOURCES = [ROOT / "src/device/cuda/expand_rows.cu", ROOT / "src/selftest/read_slots.cu"]
+SOURCES = [ROOT / "src/device/cuda/expand_rows.cu", ROOT / "src/tooling/selftest/read_slots.cu"]
 
 # A driver refuses PTX from a newer compiler than itself, so this is the oldest of CUDA 12.
 PACKAGE, VERSION = "nvidia-cuda-nvrtc-cu12", "12.0.140"

@@ -120,7 +120,7 @@ mod tests {
 
     use super::*;
     use crate::Checkpoint;
-    use crate::synth::DeepSeek;
+    use crate::tooling::synth::DeepSeek;
 
     #[test]
     fn a_header_is_checked_on_direct_and_buffered_descriptors() {

@@ -5,7 +5,7 @@ mod bank;
 mod deepseek;
 mod evidence;
 mod experts;
-mod folder;
+pub(crate) mod folder;
 mod gguf;
 pub(crate) mod qwen;
 mod raw;

@@ -12,7 +12,7 @@ pub(super) fn power_of_two(exponent: i32) -> f64 {
 
 /// The bits of a computed value.
 #[inline(always)]
-pub(super) fn result_bits(value: f32) -> u32 {
+pub(crate) fn result_bits(value: f32) -> u32 {
     if value.is_nan() { NAN } else { value.to_bits() }
 }
 
@@ -45,7 +45,7 @@ pub(super) fn widen_f32(bits: u32) -> f64 {
 }
 
 /// The bits of the f32 nearest to a computed value.
-pub(super) fn round_to_f32(value: f64) -> u32 {
+pub(crate) fn round_to_f32(value: f64) -> u32 {
     if value.abs() < power_of_two(-126) {
         u32::from(value.is_sign_negative()) << 31 | (value.abs() * power_of_two(149)).round_ties_even() as u32
     } else {

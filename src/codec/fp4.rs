@@ -6,7 +6,7 @@ use super::float::{power_of_two, round_to_f32, widen_f32};
 use super::fp8;
 
 /// NVFP4 codes that share a scale.
-pub(super) const NVFP4_BLOCK: usize = 16;
+pub(crate) const NVFP4_BLOCK: usize = 16;
 
 /// The values of the 16 codes under each scale byte.
 pub(super) type Values = [[u32; 16]; 256];
@@ -23,26 +23,26 @@ fn e2m1(code: u8) -> f64 {
 }
 
 /// As in ggml, there is no negative zero, and scale 255 is a power of two like the others.
-pub(super) fn mxfp4_value(code: u8, scale: u8) -> u32 {
+pub(crate) fn mxfp4_value(code: u8, scale: u8) -> u32 {
     if code == 8 { 0 } else { round_to_f32(e2m1(code) * power_of_two(i32::from(scale) - 127)) }
 }
 
 /// Both products are exact in f64, so each is rounded once, as f32 arithmetic would.
-pub(super) fn nvfp4_value(code: u8, scale: u8, scale_2: f32) -> u32 {
+pub(crate) fn nvfp4_value(code: u8, scale: u8, scale_2: f32) -> u32 {
     let scale = if fp8::is_nan(scale) { f64::NAN } else { fp8::e4m3(scale) };
     let both_scales = round_to_f32(scale * widen_f32(scale_2.to_bits()));
     round_to_f32(e2m1(code) * widen_f32(both_scales))
 }
 
 /// The packed codes and the scales of an NVFP4 row.
-pub(super) fn split_nvfp4(row: &[u8]) -> (&[u8], &[u8]) {
+pub(crate) fn split_nvfp4(row: &[u8]) -> (&[u8], &[u8]) {
     row.split_at(row.len() / (NVFP4_BLOCK / 2 + 1) * (NVFP4_BLOCK / 2))
 }
 
 /// All values under one table's second scale.
 #[derive(Debug)]
 pub(crate) struct ScaledFp4 {
-    pub(super) scale_2: f32,
+    pub(crate) scale_2: f32,
     values: Box<Values>,
 }
 

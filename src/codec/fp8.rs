@@ -26,11 +26,11 @@ pub(super) type Ramp = [u16; 16];
 pub(super) static UNIT_RAMP: LazyLock<Ramp> =
     LazyLock::new(|| std::array::from_fn(|code| block_value(code as u8, 127)));
 
-pub(super) fn is_nan(code: u8) -> bool {
+pub(crate) fn is_nan(code: u8) -> bool {
     code & 0x7F == 0x7F
 }
 
-pub(super) fn e4m3(code: u8) -> f64 {
+pub(crate) fn e4m3(code: u8) -> f64 {
     let (exponent, fraction) = (i32::from(code >> 3 & 15), f64::from(code & 7));
     let magnitude = match exponent {
         0 => fraction * power_of_two(-9),
@@ -40,7 +40,7 @@ pub(super) fn e4m3(code: u8) -> f64 {
 }
 
 /// A code times a table's scale. As in the reference, the product is an f32 before it is a BF16.
-pub(super) fn scaled_value(code: u8, scale: f32) -> u16 {
+pub(crate) fn scaled_value(code: u8, scale: f32) -> u16 {
     let product = e4m3(code) * f64::from(scale);
     if is_nan(code) {
         NAN
@@ -57,7 +57,7 @@ pub(super) static CODE_VALUES: LazyLock<[f64; 256]> = LazyLock::new(|| {
 });
 
 /// The codes of a row that ends with its own scale, and that scale. A BF16 is the top half of an f32.
-pub(super) fn split_row_scale(row: &[u8], scale_bytes: usize) -> (&[u8], f64) {
+pub(crate) fn split_row_scale(row: &[u8], scale_bytes: usize) -> (&[u8], f64) {
     let (codes, scale) = row.split_at(row.len() - scale_bytes);
     let mut bytes = [0; 4];
     bytes[4 - scale_bytes..].copy_from_slice(scale);
@@ -89,7 +89,7 @@ pub(super) fn split_blocks(row: &[u8]) -> (&[u8], &[u8]) {
     row.split_at(row.len() / (BLOCK + 1) * BLOCK)
 }
 
-pub(super) fn finite_block_values(row: &[u8]) -> impl Iterator<Item = Result<u16, InvalidCode>> {
+pub(crate) fn finite_block_values(row: &[u8]) -> impl Iterator<Item = Result<u16, InvalidCode>> {
     let (codes, scales) = split_blocks(row);
     codes.iter().enumerate().map(move |(column, &code)| {
         let scale = scales[column / BLOCK];
@@ -111,8 +111,8 @@ pub(super) fn check_blocks(row: &[u8]) -> Result<(), InvalidCode> {
 /// All 256 values under one scale.
 #[derive(Debug)]
 pub(crate) struct ScaledFp8 {
-    #[cfg(any(test, feature = "cli"))]
-    pub(super) scale: f32,
+    #[allow(dead_code, reason = "only the oracle, which uses no look-up table, reads it")]
+    pub(crate) scale: f32,
     pub(super) values: [u16; 256],
     /// `None` if the scale is so extreme that doubling the ramp does not give `values`.
     pub(super) ramp: Option<Ramp>,
@@ -122,12 +122,7 @@ impl ScaledFp8 {
     pub(super) fn new(scale: f32) -> Self {
         let values: [u16; 256] = std::array::from_fn(|code| scaled_value(code as u8, scale));
         let doubles = (16..0x7F).all(|code| values[code] == values[code - 8] + 0x80);
-        Self {
-            #[cfg(any(test, feature = "cli"))]
-            scale,
-            values,
-            ramp: doubles.then(|| std::array::from_fn(|code| values[code])),
-        }
+        Self { scale, values, ramp: doubles.then(|| std::array::from_fn(|code| values[code])) }
     }
 }
 

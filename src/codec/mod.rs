@@ -1,9 +1,9 @@
 //! Stored rows to values. Everything here is a pure function.
 
-mod float;
-mod fp4;
-mod fp8;
-mod ggml;
+pub(crate) mod float;
+pub(crate) mod fp4;
+pub(crate) mod fp8;
+pub(crate) mod ggml;
 mod sink;
 #[cfg(test)]
 mod tests;
@@ -297,39 +297,6 @@ impl Codec {
         }
         Ok(())
     }
-
-    /// The oracle for [`Self::decode`]: each value from its formula, with no tables and no SIMD.
-    #[cfg(any(test, feature = "cli"))]
-    pub fn decode_plainly(&self, row: &[u8], dtype: Dtype, out: &mut [u8]) -> Result<(), InvalidCode> {
-        match (self, dtype) {
-            (_, Dtype::Raw) | (Self::Opaque, _) => out.copy_from_slice(row),
-            (Self::Ggml(kind), _) => {
-                store_plainly(|column| ggml::plain::value(*kind, row, column), dtype, out)
-            }
-            (Self::Nvfp4(scaled), _) => {
-                let (codes, scales) = fp4::split_nvfp4(row);
-                let code = |column: usize| codes[column / 2] >> (column % 2 * 4) & 15;
-                let value =
-                    |column| fp4::nvfp4_value(code(column), scales[column / NVFP4_BLOCK], scaled.scale_2);
-                store_plainly(value, dtype, out);
-            }
-            (Self::Bf16, _) => store(bf16_values(row), dtype, out),
-            (Self::Fp8(scaled), _) => {
-                store(row.iter().map(|&code| fp8::scaled_value(code, scaled.scale)), dtype, out);
-            }
-            (&Self::Fp8Rows { scale_bytes }, _) => {
-                let (codes, scale) = fp8::split_row_scale(row, scale_bytes);
-                let product = |code| if fp8::is_nan(code) { f64::NAN } else { fp8::e4m3(code) * scale };
-                let narrow = |product| half::bf16::from_f32(f32::from_bits(float::round_to_f32(product)));
-                store(codes.iter().map(|&code| narrow(product(code)).to_bits()), dtype, out);
-            }
-            (Self::Fp8Blocks, _) => {
-                let values: Result<Vec<u16>, _> = fp8::finite_block_values(row).collect();
-                store(values?.into_iter(), dtype, out);
-            }
-        }
-        Ok(())
-    }
 }
 
 fn bf16_values(row: &[u8]) -> impl Iterator<Item = u16> {
@@ -345,17 +312,6 @@ fn store(values: impl Iterator<Item = u16>, dtype: Dtype, out: &mut [u8]) {
     } else {
         for (out, bits) in out.as_chunks_mut().0.iter_mut().zip(values) {
             *out = bits.to_le_bytes();
-        }
-    }
-}
-
-/// Writes each column's f32 bits as `dtype`, which is not `Raw`.
-#[cfg(any(test, feature = "cli"))]
-fn store_plainly(bits: impl Fn(usize) -> u32, dtype: Dtype, out: &mut [u8]) {
-    for (column, out) in out.chunks_exact_mut(dtype.value_bytes()).enumerate() {
-        match dtype {
-            Dtype::F32 => out.copy_from_slice(&bits(column).to_le_bytes()),
-            _ => out.copy_from_slice(&half::bf16::from_f32(f32::from_bits(bits(column))).to_le_bytes()),
         }
     }
 }

@@ -2,7 +2,8 @@ use serde_json::Value;
 
 use super::constants::{engram_multipliers, primes_from, running_offsets};
 use super::*;
-use crate::checkpoint::qwen::{Geometry, ModelConfig};
+use crate::checkpoint::folder::ModelConfig;
+use crate::checkpoint::qwen::Geometry;
 use crate::vectors::{each, get, load, sha256};
 
 fn decimals(value: &Value) -> Vec<u64> {

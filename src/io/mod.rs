@@ -2,7 +2,7 @@
 
 mod bulk;
 mod descriptor;
-mod file;
+pub(crate) mod file;
 pub(crate) mod plan;
 mod pool;
 mod ring;
@@ -17,8 +17,6 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 pub(crate) use bulk::BulkRead;
-#[cfg(feature = "cli")]
-pub(crate) use file::open_direct;
 pub(crate) use file::{Alignment, Files, OpenFile};
 pub(crate) use pool::PreadPool;
 pub(crate) use ring::Ring;

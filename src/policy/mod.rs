@@ -114,14 +114,14 @@ impl Forecast {
     /// How much keeping this expert is worth, beside others of its bank: finite and not negative.
     /// The caller evicts the least worth, then the least recent use, then the lowest id.
     #[inline]
-    pub fn worth(&self, bank: usize, expert: u32) -> f32 {
+    pub fn score(&self, bank: usize, expert: u32) -> f32 {
         self.banks.get(bank).and_then(|state| state.worths.get(expert as usize)).copied().unwrap_or(0.0)
     }
 
     /// The same, comparable across banks, for one pool that they all share.
     #[inline]
-    pub fn pooled_worth(&self, bank: usize, expert: u32) -> f32 {
-        self.worth(bank, expert) * self.turns.urgency(bank)
+    pub fn pooled_score(&self, bank: usize, expert: u32) -> f32 {
+        self.score(bank, expert) * self.turns.urgency(bank)
     }
 }
 

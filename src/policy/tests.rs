@@ -40,8 +40,8 @@ fn misses(shapes: &[BankShape], acquires: &[Acquire], slots: Slots, policy: Poli
         while residents.len() + wanted.len() > capacity {
             forecast.prepare(*bank);
             let worth = |&(bank, id): &(usize, u32)| match slots {
-                Slots::PerBank(_) => forecast.worth(bank, id),
-                Slots::Pooled(_) => forecast.pooled_worth(bank, id),
+                Slots::PerBank(_) => forecast.score(bank, id),
+                Slots::Pooled(_) => forecast.pooled_score(bank, id),
             };
             // Residents are in order of use, and the first of equals is taken.
             let least = residents.iter().map(worth).enumerate().min_by(|a, b| a.1.total_cmp(&b.1));
@@ -57,13 +57,13 @@ fn share_of_lru(shapes: &[BankShape], acquires: &[Acquire], slots: Slots) -> f64
 }
 
 fn worths(forecast: &Forecast, bank: usize) -> Vec<f32> {
-    (0..SHAPE.experts).map(|expert| forecast.worth(bank, expert)).collect()
+    (0..SHAPE.experts).map(|expert| forecast.score(bank, expert)).collect()
 }
 
 /// The `count` experts of most worth, by id.
 fn favourites(forecast: &Forecast, bank: usize, count: usize) -> Vec<u32> {
     let mut experts: Vec<u32> = (0..SHAPE.experts).collect();
-    experts.sort_by(|&a, &b| forecast.worth(bank, b).total_cmp(&forecast.worth(bank, a)));
+    experts.sort_by(|&a, &b| forecast.score(bank, b).total_cmp(&forecast.score(bank, a)));
     experts.truncate(count);
     experts.sort_unstable();
     experts
@@ -125,7 +125,7 @@ fn a_prefill_lowers_no_worth_and_leaves_the_favourites_on_top() {
     (0..20).for_each(|_| forecast.observe(0, &prompt, true));
     assert!(worths(&forecast, 0).iter().zip(before).all(|(&after, before)| after >= before));
     assert_eq!(favourites(&forecast, 0, 4), [1, 2, 3, 4]);
-    assert!(forecast.worth(0, 32) > forecast.worth(0, 31), "what the prompt used beats what nothing did");
+    assert!(forecast.score(0, 32) > forecast.score(0, 31), "what the prompt used beats what nothing did");
 }
 
 #[test]
@@ -147,9 +147,9 @@ fn preparing_earlier_or_twice_changes_no_later_worth() {
 fn a_pool_spares_the_bank_that_comes_next_and_gives_up_on_one_that_never_does() {
     let mut forecast = Forecast::new(&[SHAPE; 4]);
     (0..42).for_each(|turn| forecast.observe(turn % 4, &[1, 2, 3, 4], false));
-    assert!(forecast.pooled_worth(2, 1) > forecast.pooled_worth(0, 1));
+    assert!(forecast.pooled_score(2, 1) > forecast.pooled_score(0, 1));
     (0..300).for_each(|turn| forecast.observe(turn % 3, &cyclic_token(turn as u32 / 3, 0), false));
-    assert!((0..32).all(|expert| forecast.pooled_worth(0, expert) > forecast.pooled_worth(3, 1)));
+    assert!((0..32).all(|expert| forecast.pooled_score(0, expert) > forecast.pooled_score(3, 1)));
 }
 
 #[test]
@@ -165,7 +165,7 @@ fn any_calls_leave_every_worth_finite() {
         forecast.observe(bank, &ids, rng.u8(..10) == 0);
         forecast.prepare(rng.usize(..6));
         for id in ids.into_iter().chain([0, u32::MAX]) {
-            for worth in [forecast.worth(bank, id), forecast.pooled_worth(bank, id)] {
+            for worth in [forecast.score(bank, id), forecast.pooled_score(bank, id)] {
                 assert!(worth == 0.0 || worth.is_normal() && worth > 0.0, "{worth}");
             }
         }
@@ -194,7 +194,6 @@ fn routing_made_for_lru_costs_under_half_as_much_again() {
     assert!(share < 1.5, "{share}");
 }
 
-#[cfg(feature = "cli")]
 mod on_real_routing {
     use std::io::{BufRead, BufReader};
     use std::sync::LazyLock;

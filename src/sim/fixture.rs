@@ -6,8 +6,8 @@ use std::collections::HashMap;
 use tempfile::TempDir;
 
 use super::{Phase, world};
-use crate::oracle::Oracle;
-use crate::synth::DeepSeek;
+use crate::tooling::oracle::Oracle;
+use crate::tooling::synth::DeepSeek;
 use crate::{Checkpoint, Config, Device, DirectIo, Dtype, Engine, ExpertConfig, Lease, Pipeline};
 use crate::{RawBank, RawCheckpoint, RawPlane, RawTable, Result};
 

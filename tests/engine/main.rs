@@ -1,5 +1,4 @@
 //! The library and the binary, driven as a host would drive them and judged by the oracle.
-#![cfg(feature = "cli")]
 
 mod cache;
 mod config;

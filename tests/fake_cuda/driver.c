@@ -32,7 +32,7 @@ static void dawdle(unsigned long long nanoseconds) {
     if (nanoseconds && blockIdx.x + threadIdx.x == 0) usleep(nanoseconds / 1000);
 }
 #include "../../src/device/cuda/expand_rows.cu"
-#include "../../src/selftest/read_slots.cu"
+#include "../../src/tooling/selftest/read_slots.cu"
 
 // Each part builds on those before it.
 #include "state.c"

@@ -49,8 +49,8 @@ impl Store {
             forecast.prepare(bank);
         }
         let worth = |Expert { bank, id }| match &self.forecast {
-            Some(forecast) if pooled => forecast.pooled_worth(bank, id),
-            Some(forecast) => forecast.worth(bank, id),
+            Some(forecast) if pooled => forecast.pooled_score(bank, id),
+            Some(forecast) => forecast.score(bank, id),
             None => 0.0,
         };
         self.tables[self.table_of[bank]].claim(&request.experts, passing, worth)

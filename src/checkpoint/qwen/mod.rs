@@ -6,6 +6,3 @@ pub(super) mod safetensors;
 mod shards;
 
 pub(crate) use geometry::Geometry;
-
-#[cfg(any(test, feature = "cli"))]
-pub(crate) use super::folder::ModelConfig;

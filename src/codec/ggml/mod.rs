@@ -4,8 +4,6 @@
 //! flushing subnormals changes nothing. MXFP4 does reach them, and is looked up instead.
 
 pub(super) mod blocks;
-#[cfg(any(test, feature = "cli"))]
-pub(super) mod plain;
 
 /// In the order of the `CODEC_` numbers in expand_rows.cu.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -44,7 +42,8 @@ const TYPES: [(GgmlType, &str, usize, usize); 14] = [
     (GgmlType::Q6K, "q6_k", 256, 210),
 ];
 
-const IQ4_NL_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+pub(crate) const IQ4_NL_LEVELS: [i8; 16] =
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
 impl GgmlType {
     pub(super) fn named(name: &str) -> Option<Self> {
@@ -55,11 +54,11 @@ impl GgmlType {
         TYPES[self as usize].1
     }
 
-    pub(super) const fn block_values(self) -> usize {
+    pub(crate) const fn block_values(self) -> usize {
         TYPES[self as usize].2
     }
 
-    pub(super) const fn block_bytes(self) -> usize {
+    pub(crate) const fn block_bytes(self) -> usize {
         TYPES[self as usize].3
     }
 }

@@ -20,7 +20,7 @@ fn decode_as(
     let mut out = vec![0xAA; width * dtype.value_bytes()];
     match decoder {
         Some(isa) => codec.decode(isa, row, dtype, &mut out),
-        None => codec.decode_plainly(row, dtype, &mut out),
+        None => crate::tooling::oracle::decode(codec, row, dtype, &mut out),
     }
     .map(|()| out)
 }

@@ -108,5 +108,5 @@ macro_rules! call {
 }
 
 pub(crate) use call;
-#[cfg(feature = "cli")]
+#[allow(unused_imports, reason = "the self-test declares a table of its own")]
 pub(crate) use driver_calls;

@@ -14,7 +14,7 @@ use super::queue::{Queue, Span};
 use crate::checkpoint::{Checkpoint, Extent, SourceFile};
 use crate::error::{Error, Result, error};
 use crate::hash::constants::split_mix;
-use crate::io::open_direct;
+use crate::io::file::open_direct;
 use crate::memory::Pages;
 
 /// Random reads of one size, so many at a time.

@@ -1,13 +1,13 @@
-//! The oracle: one value at a time, from its formula.
+//! ggml's types, one value at a time, from its formula.
 
 use half::f16;
 
-use super::{GgmlType, IQ4_NL_LEVELS};
 use crate::codec::float::result_bits;
 use crate::codec::fp4::mxfp4_value;
+use crate::codec::ggml::{GgmlType, IQ4_NL_LEVELS};
 
 /// The f32 bits of a row's value.
-pub fn value(kind: GgmlType, row: &[u8], column: usize) -> u32 {
+pub(super) fn value(kind: GgmlType, row: &[u8], column: usize) -> u32 {
     let block = &row[column / kind.block_values() * kind.block_bytes()..];
     let at = column % kind.block_values();
     let (group, lane, run) = (at / 32, at % 32, at / 16);

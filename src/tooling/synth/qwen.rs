@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::json;
 
 use super::{Blueprint, Pattern, Piece};
-use crate::checkpoint::qwen::{Geometry, ModelConfig};
+use crate::checkpoint::folder::ModelConfig;
+use crate::checkpoint::qwen::Geometry;
 use crate::error::Result;
 
 const PREFIX: &str = "model.language_model.layers.1.ple.ple_embedding";

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use super::Options;
 use super::stand_in::StandIn;
 use crate::hash::constants::split_mix;
-use crate::oracle::Oracle;
-use crate::synth::{Blueprint, DeepSeek, Qwen};
+use crate::tooling::oracle::Oracle;
+use crate::tooling::synth::{Blueprint, DeepSeek, Qwen};
 use crate::{
     Backend, Checkpoint, Config, Device, DirectIo, Dtype, Engine, ErrorKind, ExpertConfig, OpenOptions,
     Sequence,

@@ -1,7 +1,12 @@
 //! The plain path that every fast one is judged against: one buffered read for each row or plane,
 //! scalar decoding from the formulas, no threads and no deduplication.
 
+mod decode;
+mod ggml;
+
 use std::fs::File;
+
+pub(crate) use decode::decode;
 
 use crate::checkpoint::{Checkpoint, ExpertBank, Extent};
 use crate::codec::Dtype;
@@ -31,9 +36,7 @@ impl Oracle {
         let planes = table.planes.iter().map(|plane| self.read(plane.locate(row), plane.bytes));
         let stored = planes.collect::<Result<Vec<_>>>()?.concat();
         let mut out = vec![0; table.row_bytes(dtype)];
-        table
-            .codec
-            .decode_plainly(&stored, dtype, &mut out)
+        decode(&table.codec, &stored, dtype, &mut out)
             .map_err(|code| error!(InvalidRow, "row {row}: {code}"))?;
         Ok(out)
     }
