@@ -1,0 +1,33 @@
+// The numbers of release f39854f. Unlike main.c, this is compiled with today's header, and is not run.
+// It covers the two statuses that no call can be made to return on every machine.
+
+#include <understage.h>
+
+#define FROZEN(name, number) _Static_assert(UNDERSTAGE_##name == (number), #name " has changed")
+
+FROZEN(RAW, 1);
+FROZEN(BF16, 2);
+FROZEN(F32, 3);
+FROZEN(DECODE, 1);
+FROZEN(PREFILL, 2);
+FROZEN(OUT_ON_GPU, 1);
+FROZEN(ON_STREAM, 2);
+FROZEN(CHUNK_EXPERTS, 4);
+FROZEN(FILL_BEFORE_LAUNCH, 8);
+FROZEN(LATE_TOKENS, 16);
+FROZEN(FOREVER, -1);
+FROZEN(OK, 0);
+FROZEN(ERROR_ARGUMENT, 1);
+FROZEN(ERROR_CHECKPOINT, 2);
+FROZEN(ERROR_CONFIG, 3);
+FROZEN(ERROR_REQUEST, 4);
+FROZEN(ERROR_BUSY, 5);
+FROZEN(ERROR_CANCELLED, 6);
+FROZEN(ERROR_CAPACITY, 7);
+FROZEN(ERROR_IO, 8);
+FROZEN(ERROR_DIRECT_IO, 9);
+FROZEN(ERROR_INVALID_ROW, 10);
+FROZEN(ERROR_DEVICE, 11);
+FROZEN(ERROR_STOPPED, 12);
+FROZEN(ERROR_NOT_READY, 13);
+FROZEN(ERROR_INTERNAL, 14);
