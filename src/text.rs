@@ -1,5 +1,6 @@
 //! Text files as people save them.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
@@ -51,37 +52,45 @@ pub fn read_bounded(mut source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Decodes UTF-8 or UTF-16 and drops a byte order mark. The error gives the bytes back.
-pub fn decode_unicode(bytes: Vec<u8>) -> Result<String, Vec<u8>> {
-    // Without a mark, UTF-16 shows in the zero halves of its first two characters.
-    let unit = match bytes[..] {
-        [0xFF, 0xFE, ..] | [1..0x80, 0, 1..0x80, 0, ..] => Some(u16::from_le_bytes as fn(_) -> _),
-        [0xFE, 0xFF, ..] | [0, 1..0x80, 0, 1..0x80, ..] => Some(u16::from_be_bytes as fn(_) -> _),
-        _ => None,
-    };
-    let mut text = match unit {
-        None => String::from_utf8(bytes).map_err(|cause| cause.into_bytes())?,
-        Some(unit) => {
-            let (units, rest) = bytes.as_chunks();
-            let text: Result<String, _> = char::decode_utf16(units.iter().copied().map(unit)).collect();
-            text.ok().filter(|_| rest.is_empty()).ok_or(bytes)?
-        }
-    };
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
-    }
-    Ok(text)
+/// Decodes UTF-8, or UTF-16 with a byte order mark, and drops the mark.
+///
+/// An invalid byte becomes U+FFFD, so that one in a comment does no harm. The caller's parser must
+/// refuse that character in a value.
+pub fn decode(bytes: Vec<u8>) -> io::Result<String> {
+    Decoded::new(bytes).map(|decoded| decoded.text)
 }
 
-/// Also takes Latin-1, as a comment may be, and CR alone as a line end.
-pub fn decode(bytes: Vec<u8>) -> io::Result<String> {
-    let latin_1 = |bytes: Vec<u8>| (!bytes.contains(&0)).then(|| bytes.into_iter().map(char::from).collect());
-    let text = decode_unicode(bytes).map_or_else(latin_1, Some).filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| io::Error::other("it is binary, expected text in UTF-8 or UTF-16"))?;
-    if text.contains('\n') {
-        return Ok(text);
+/// As [`decode`], but refuses an invalid byte wherever it is.
+pub fn decode_strictly(bytes: Vec<u8>) -> io::Result<String> {
+    let decoded = Decoded::new(bytes)?;
+    if decoded.has_invalid_bytes {
+        return Err(io::Error::other("it has bytes that are not valid text; save it as UTF-8"));
     }
-    let mut bytes = text.into_bytes();
-    bytes.iter_mut().for_each(|byte| *byte = if *byte == b'\r' { b'\n' } else { *byte });
-    String::from_utf8(bytes).map_err(io::Error::other)
+    Ok(decoded.text)
+}
+
+struct Decoded {
+    text: String,
+    has_invalid_bytes: bool,
+}
+
+impl Decoded {
+    fn new(mut bytes: Vec<u8>) -> io::Result<Self> {
+        let (text, _, has_invalid_bytes) = encoding_rs::UTF_8.decode(&bytes);
+        if text.contains('\0') {
+            return Err(io::Error::other(
+                "it is binary, or UTF-16 with no byte order mark; save it as UTF-8",
+            ));
+        }
+        let text = match text {
+            Cow::Owned(text) => text,
+            // The input is valid UTF-8 and may be large, so reuse its memory instead of copying it.
+            Cow::Borrowed(text) => {
+                let mark_len = bytes.len() - text.len();
+                bytes.drain(..mark_len);
+                String::from_utf8(bytes).map_err(io::Error::other)?
+            }
+        };
+        Ok(Self { text, has_invalid_bytes })
+    }
 }

@@ -197,8 +197,13 @@ impl Default for Pipeline {
 
 impl Topology {
     fn check(&self) -> Result<(), Fault> {
-        if self.name.as_ref().is_some_and(|name| name.contains(char::is_control)) {
+        let name = self.name.as_deref().unwrap_or_default();
+        if name.contains(char::is_control) {
             return Err(Fault::new("name", "name has a control character; use printable text"));
+        }
+        // `toml_file::read` lets an invalid byte through after a `#`, which a name may contain.
+        if name.contains(char::REPLACEMENT_CHARACTER) {
+            return Err(Fault::new("name", toml_file::NOT_UTF_8));
         }
         Fault::unless_within("spin_us", self.spin_us, 0..=1_000_000)?;
         let Queues { requests, leases, prefill_batches, decode_batches, reads } = self.queues;

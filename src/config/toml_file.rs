@@ -13,6 +13,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::text;
 
 const MAX_BYTES: u64 = 1 << 20;
+pub(super) const NOT_UTF_8: &str = "a byte here is not UTF-8; save the file as UTF-8";
 
 /// A wrong setting, under its dotted key, in which a number indexes an array.
 pub(super) struct Fault {
@@ -95,9 +96,23 @@ fn line_at(text: &str, offset: usize) -> usize {
 }
 
 pub(super) fn read(path: &Path) -> Result<String> {
-    text::read(path, MAX_BYTES)
+    let mut text = text::read(path, MAX_BYTES)
         .and_then(text::decode)
-        .map_err(|cause| error!(Config, "cannot read {}: {cause}", path.display()))
+        .map_err(|cause| error!(Config, "cannot read {}: {cause}", path.display()))?;
+    // Some files end their lines with CR alone, which TOML does not allow.
+    if !text.contains('\n') {
+        text = text.replace('\r', "\n");
+    }
+    let has_invalid_byte = |line| without_comment(line).contains(char::REPLACEMENT_CHARACTER);
+    match text.lines().position(has_invalid_byte) {
+        Some(index) => Err(error!(Config, "{}, line {}: {NOT_UTF_8}", path.display(), index + 1)),
+        None => Ok(text),
+    }
+}
+
+/// The line up to its first `#`, even if that is inside a string.
+fn without_comment(line: &str) -> &str {
+    line.split_once('#').map_or(line, |(setting, _)| setting)
 }
 
 /// Forgives what TOML forbids but has only one meaning: CRs left over from a second conversion of
@@ -106,7 +121,7 @@ fn mend(text: &str) -> String {
     let mend_line = |line: &str| {
         let line = line.replace(['\u{a0}', '\u{feff}'], " ");
         let line = line.trim();
-        let setting = line.split_once('#').map_or(line, |(setting, _)| setting);
+        let setting = without_comment(line);
         let is_size = |value: &str| {
             value.starts_with(|c: char| c.is_ascii_digit())
                 && value.ends_with(|c: char| c.is_ascii_alphabetic())

@@ -5,6 +5,8 @@ use understage::{Config, Pipeline};
 use crate::input::{self, Trace};
 use crate::seeds::gzip;
 
+const NOT_UTF_8: &str = "a byte here is not UTF-8; save the file as UTF-8";
+
 /// Each is 5, 0, 17.
 pub const TOKENS: &[&str] = &[
     "5 0 17",
@@ -54,14 +56,13 @@ pub fn utf16(text: &str, unit: fn(u16) -> [u8; 2]) -> Vec<u8> {
 
 /// The same text from other editors and systems.
 fn encodings(text: &str) -> Vec<Vec<u8>> {
-    let (marked, ending) = (format!("\u{feff}{text}"), |end| text.replace('\n', end).into_bytes());
+    let marked = format!("\u{feff}{text}");
+    let ending = |end| text.replace('\n', end).into_bytes();
     vec![
         ending("\n"),
         ending("\r\n"),
         ending("\r"),
         ending("\r\r\n"),
-        text.chars().map(|c| u8::try_from(c).unwrap()).collect(),
-        utf16(text, u16::to_le_bytes),
         utf16(&marked, u16::to_le_bytes),
         utf16(&marked, u16::to_be_bytes),
         marked.into_bytes(),
@@ -120,13 +121,63 @@ fn a_list_with_two_readings_or_none_is_refused_with_the_cause() {
     }
     assert!(input::mask("1 2").is_err());
     let cut_short = gzip(b"5 0 17")[..12].to_vec();
-    for (bytes, cause) in [
-        (&b"\x93NUMPY"[..], "NumPy"),
-        (b"PK\x03\x04", "zip"),
-        (b"\x05\0\0\0", "binary"),
-        (&cut_short, "unzip"),
-    ] {
+    for (bytes, cause) in [(&b"\x93NUMPY"[..], "NumPy"), (b"PK\x03\x04", "zip"), (&cut_short, "unzip")] {
         assert!(input::text(bytes.to_vec()).unwrap_err().to_string().contains(cause), "{cause}");
+    }
+}
+
+#[test]
+fn a_line_that_ends_in_cr_alone_has_its_number() {
+    let message = input::tokens("1,\r,2 # two\rx").unwrap_err().to_string();
+    assert!(message.starts_with("line 3: found `x`"), "{message}");
+}
+
+#[test]
+fn an_invalid_byte_is_harmless_in_a_comment_of_a_list_and_refused_in_a_value() {
+    let text = |bytes: &[u8]| input::text(bytes.to_vec()).unwrap();
+    // The no-break space, in UTF-8, shows that the rest of the file is still read as UTF-8.
+    assert_eq!(input::tokens(&text(b"# caf\xe9\n5,\xc2\xa00 17 # \x93end\x94")).unwrap(), [5, 0, 17]);
+    let trace = text(b"{\"layers\":1,\"experts\":4,\"top_k\":1,\"note\":\"caf\xe9\"}\n[[3]]");
+    assert_eq!(Trace::parse(&trace).unwrap().acquires().collect::<Vec<_>>(), [(0, &[3][..])]);
+
+    for refusal in [
+        input::tokens(&text(b"5\n1\xa0234")).err(),
+        input::tokens(&text(b"5\n\x9617")).err(),
+        input::mask(&text(b"1\n0\xa0")).err(),
+        Trace::parse(&text(b"\n{\"layers\":1,\n\"experts\":\xa04,\"top_k\":1}")).err(),
+        Trace::parse(&text(b"{\"layers\":1,\"experts\":4,\"top_k\":1}\n[[\xa03]]")).err(),
+    ] {
+        let message = refusal.expect("it is refused").to_string();
+        assert!(message.starts_with("line 2: ") && message.ends_with(NOT_UTF_8), "{message}");
+    }
+}
+
+#[test]
+fn an_invalid_byte_is_harmless_in_a_comment_of_toml_and_refused_in_a_value() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("saved.toml");
+    let load = |lines: &[u8]| {
+        std::fs::write(&path, [b"driver = 'caller' # caf\xe9\n", lines].concat()).unwrap();
+        Pipeline::load(&path)
+    };
+    assert_eq!(load(b"name = 'caf\xc3\xa9' # \x93mine\x94").unwrap().name(), "café");
+    for line in [&b"name = 'caf\xe9'"[..], b"name = '#1 caf\xe9'", b"spin_us = 1\xa0000", b"n\xe4me = 'x'"] {
+        let message = load(line).unwrap_err().to_string();
+        assert!(message.ends_with(&format!("line 2: {NOT_UTF_8}")), "{message}");
+    }
+}
+
+#[test]
+fn binary_files_and_utf16_without_a_mark_are_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("saved");
+    for bytes in [utf16("# 5", u16::to_le_bytes), utf16("# 5", u16::to_be_bytes), b"\x05\0\0\0".to_vec()] {
+        std::fs::write(&path, &bytes).unwrap();
+        let as_list = input::text(bytes).unwrap_err().to_string();
+        let as_toml = Config::load(&path).unwrap_err().to_string();
+        for message in [as_list, as_toml] {
+            assert!(message.contains("binary") && message.ends_with("save it as UTF-8"), "{message}");
+        }
     }
 }
 

@@ -283,6 +283,8 @@ def sparse(path):
         ("config.json", sparse, f"it has {LIMIT + 1} bytes, expected at most {LIMIT}"),
         ("config.json", lambda path: path.write_text("[]"), "bad JSON"),
         ("config.json", lambda path: path.write_bytes(b"\xff"), "expected UTF-8 JSON"),
+        ("config.json", lambda path: path.write_bytes(b'{"a": "\xe9"}'), "save it as UTF-8"),
+        ("config.json", lambda path: path.write_text("{}", "utf-16-le"), "save it as UTF-8"),
         (INDEX, lambda path: path.write_text("{}"), "missing field `weight_map`"),
     ],
 )

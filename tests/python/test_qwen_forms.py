@@ -178,9 +178,9 @@ def test_fp8_with_a_scale_for_each_row(any_cli, tmp_path, dtype, sharded):
         assert_same(any_cli.gather(tmp_path, TOKENS, dtype=name)[0], expected[ROW_IDS])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_json_from_other_editors(cli, tmp_path, encoding):
     for path in MODEL.save(tmp_path, files=2).glob("*.json"):
         text = json.dumps(json.loads(path.read_text()), indent=2)
-        path.write_bytes(f"\n{text}\n\n".replace("\n", "\r\n").encode(encoding))
+        path.write_bytes(f"\ufeff\n{text}\n\n".replace("\n", "\r\n").encode(encoding))
     assert_same(cli.gather(tmp_path, TOKENS)[0], MODEL.expected(TOKENS))

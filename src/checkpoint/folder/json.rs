@@ -22,8 +22,8 @@ pub(in crate::checkpoint) fn read(path: &Path) -> Result<String> {
     if size > MAX_JSON_BYTES {
         return Err(source.invalid(format_args!("it has {size} bytes, expected at most {MAX_JSON_BYTES}")));
     }
-    text::decode_unicode(source.read(&file, 0, size as usize)?)
-        .map_err(|_| source.invalid("expected UTF-8 JSON, or UTF-16"))
+    text::decode_strictly(source.read(&file, 0, size as usize)?)
+        .map_err(|cause| source.invalid(format_args!("expected UTF-8 JSON, but {cause}")))
 }
 
 pub(in crate::checkpoint) fn parse<'a, T: Deserialize<'a>>(path: &Path, text: &'a str) -> Result<T> {

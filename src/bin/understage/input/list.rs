@@ -20,21 +20,17 @@ pub fn mask(text: &str) -> Result<Vec<bool>> {
     })
 }
 
-/// Words, perhaps in brackets, of which tokenizers put two pairs round a single sequence. In an
-/// object, the list is the one under `key`.
+/// Parses one flat list, with or without brackets. Tokenizers put two pairs round a single sequence,
+/// so those may nest. If the text is an object, the list is the one under `key`.
 fn list<T>(text: &str, key: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
     let mut scanner = Scanner::new(text, after_label(text));
     let mut piece = scanner.next()?;
-    ensure!(
-        piece.is_some() || text.trim().is_empty(),
-        "it holds no values, expected a list of them, or [] for none"
-    );
+    let has_only_comments = piece.is_none() && !text.trim().is_empty();
+    ensure!(!has_only_comments, "it holds no values, expected a list of them, or [] for none");
     let is_member = matches!(piece, Some(Piece::Object(_)));
     if let Some(Piece::Object(object)) = piece {
-        let start = member(object, key).map(|at| scanner.start + at);
-        let start = start.ok_or_else(|| {
-            scanner.fault(format_args!("found an object without \"{key}\", expected a list"))
-        })?;
+        let refusal = || scanner.fault(format_args!("found an object without \"{key}\", expected a list"));
+        let start = scanner.start + member(object, key).ok_or_else(refusal)?;
         if scanner.next()?.is_some() {
             return Err(scanner.fault(SEVERAL));
         }
@@ -49,17 +45,22 @@ fn list<T>(text: &str, key: &str, expected: &str, parse: impl Fn(&str) -> Option
         scanner.refuse_grouped_digits()?;
     }
 
-    let (mut values, mut depth, mut ended) = (Vec::new(), 0, false);
+    let mut values = Vec::new();
+    let mut depth = 0;
+    let mut ended = false;
     while let Some(current) = piece {
         match current {
             Piece::Open if ended || !values.is_empty() => return Err(scanner.fault(SEVERAL)),
             Piece::Word(_) if ended => return Err(scanner.fault(SEVERAL)),
             Piece::Open => depth += 1,
-            Piece::Close => (depth, ended) = (depth - 1, true),
-            Piece::Word(word) | Piece::Object(word) => values.push(
-                parse(word)
-                    .ok_or_else(|| scanner.fault(format_args!("found `{word:.40}`, expected {expected}")))?,
-            ),
+            Piece::Close => {
+                depth -= 1;
+                ended = true;
+            }
+            Piece::Word(word) | Piece::Object(word) => {
+                let refusal = || scanner.fault(format_args!("found `{word:.40}`, expected {expected}"));
+                values.push(parse(word).ok_or_else(refusal)?);
+            }
         }
         if is_member && depth == 0 {
             break;

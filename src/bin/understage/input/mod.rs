@@ -13,7 +13,7 @@ use understage::unstable::text as file;
 pub use list::{mask, tokens};
 pub use trace::{Trace, TraceHeader};
 
-/// Before gzip is undone, and after.
+/// Applies to a gzipped file both before and after it is unzipped.
 const MAX_TEXT_BYTES: u64 = 128 << 20;
 
 /// Reads a file or a pipe, and names it in any error from `parse`.
@@ -32,11 +32,9 @@ pub fn text(mut bytes: Vec<u8>) -> Result<String> {
         [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => {
             bail!("it is a NumPy file, expected text; write it with numpy.savetxt")
         }
-        [b'P', b'K', 3, 4, ..] => {
-            bail!(
-                "it is a zip archive, as torch.save and spreadsheets write, expected text, plain or gzipped"
-            )
-        }
+        [b'P', b'K', 3, 4, ..] => bail!(
+            "it is a zip archive, as torch.save and spreadsheets write, expected text, plain or gzipped"
+        ),
         _ => Ok(file::decode(bytes)?),
     }
 }

@@ -21,38 +21,41 @@ pub enum Piece<'a> {
 enum Bracket {
     Square,
     Round,
-    /// That of `array(`, `tensor(` or `np.int64(`, which only wraps a value.
+    /// The bracket of `array(`, `tensor(` or `np.int64(`, which only wraps a value.
     Call,
 }
 
-/// Separators, comments, quotes and calls give no piece. Brackets are known to match.
+/// Yields no piece for separators, comments, quotes and calls. Refuses brackets that do not match.
 pub struct Scanner<'a> {
     text: &'a str,
-    /// Where the latest piece starts, and where the next may.
+    /// The latest piece is `text[start..end]`.
     pub start: usize,
     end: usize,
     open: Vec<(Bracket, usize)>,
     words: usize,
+    line_end: char,
 }
 
 impl<'a> Scanner<'a> {
     pub fn new(text: &'a str, start: usize) -> Self {
-        Self { text, start, end: start, open: Vec::new(), words: 0 }
+        let line_end = if text.contains('\n') { '\n' } else { '\r' };
+        Self { text, start, end: start, open: Vec::new(), words: 0, line_end }
     }
 
     pub fn next(&mut self) -> Result<Option<Piece<'a>>> {
         let bytes = self.text.as_bytes();
         loop {
-            let mut cells = 0;
+            let mut commas = 0;
             while let Some(&byte) = bytes.get(self.end).filter(|&&byte| is_separator(byte)) {
-                cells = if byte == b'\n' { 0 } else { cells + usize::from(matches!(byte, b',' | b';')) };
+                let is_comma = matches!(byte, b',' | b';');
+                commas = if char::from(byte) == self.line_end { 0 } else { commas + usize::from(is_comma) };
                 self.end += 1;
             }
             self.start = self.end;
             let Some(&first) = bytes.get(self.start) else {
                 return self.open.last().map_or(Ok(None), |&(_, at)| Err(self.unclosed(at)));
             };
-            if cells > 1 && first.is_ascii_digit() {
+            if commas > 1 && first.is_ascii_digit() {
                 return Err(self.fault("a value is missing between two separators"));
             }
             let piece = match first {
@@ -61,7 +64,7 @@ impl<'a> Scanner<'a> {
                 b']' | b')' => self.leave(first)?,
                 b'{' => Some(Piece::Object(self.object()?)),
                 b'#' | b'/' | b'`' if is_comment(&bytes[self.start..]) => {
-                    self.end += self.text[self.end..].find('\n').unwrap_or(bytes.len() - self.end);
+                    self.end += self.text[self.end..].find(self.line_end).unwrap_or(bytes.len() - self.end);
                     None
                 }
                 _ => self.word()?,
@@ -103,9 +106,8 @@ impl<'a> Scanner<'a> {
         }
         self.words += 1;
         if self.words > MAX_WORDS {
-            return Err(
-                self.fault(format_args!("it has more than {MAX_WORDS} values, expected at most that"))
-            );
+            let message = format_args!("it has more than {MAX_WORDS} values, expected at most that");
+            return Err(self.fault(message));
         }
         let ends_word = |byte| is_separator(byte) || matches!(byte, b'[' | b']' | b'(' | b')');
         let len = digits + rest.bytes().skip(digits).take_while(|&byte| !ends_word(byte)).count();
@@ -121,14 +123,13 @@ impl<'a> Scanner<'a> {
             return self.skip_options().map(|()| None);
         }
         if word == "..." {
-            return Err(
-                self.fault("found `...`, where printing left values out; print its .tolist() instead")
-            );
+            let message = "found `...`, where printing left values out; print its .tolist() instead";
+            return Err(self.fault(message));
         }
         Ok(Some(Piece::Word(word.trim_end())))
     }
 
-    /// Passes over such as `shape=(3,), dtype=int32`, up to the bracket that ends the call.
+    /// Skips options such as `shape=(3,), dtype=int32`, up to the bracket that ends the call.
     fn skip_options(&mut self) -> Result<()> {
         let mut depth = 1usize;
         let closes = |byte| {
@@ -141,7 +142,9 @@ impl<'a> Scanner<'a> {
     }
 
     fn object(&mut self) -> Result<&'a str> {
-        let (mut depth, mut quote, mut escaped) = (0usize, None, false);
+        let mut depth = 0usize;
+        let mut quote = None;
+        let mut escaped = false;
         let closes = |byte| {
             match (quote, byte) {
                 (Some(open), _) if open == byte && !escaped => quote = None,
@@ -170,8 +173,9 @@ impl<'a> Scanner<'a> {
                 && matches!(groups.next(), Some(Some(1..=3)))
                 && groups.all(|len| len == Some(3))
         };
-        // A comma at either end of a word rules this out, and is what most lists have.
-        let (mut first, mut checked) = (None, 0);
+        // One comma that cannot be a thousands separator, as in `1, 2`, shows that none is.
+        let mut first = None;
+        let mut checked = 0;
         while let Some(comma) = self.text[checked..].find(',').map(|at| checked + at) {
             let is_part = |c: char| c.is_ascii_digit() || c == ',';
             let start = self.text[..comma].trim_end_matches(is_part).len();
@@ -185,10 +189,8 @@ impl<'a> Scanner<'a> {
         match first {
             // Alone, as in `[5,100,200]`, it is a list.
             Some(word) if has_digit(&self.text[..word.start]) || has_digit(&self.text[word.end..]) => {
-                Err(self.fault_at(
-                    word.start,
-                    format_args!("found `{}`, {SEVERAL_READINGS}", &self.text[word.clone()]),
-                ))
+                let found = &self.text[word.clone()];
+                Err(self.fault_at(word.start, format_args!("found `{found}`, {SEVERAL_READINGS}")))
             }
             _ => Ok(()),
         }
@@ -200,14 +202,15 @@ impl<'a> Scanner<'a> {
 
     /// An error on the line of the latest piece.
     pub fn fault(&self, message: impl Display) -> Error {
-        self.fault_at(self.start, message)
+        let is_invalid = self.text[self.start..self.end].contains(char::REPLACEMENT_CHARACTER);
+        let cause = if is_invalid { "; a byte here is not UTF-8; save the file as UTF-8" } else { "" };
+        self.fault_at(self.start, format_args!("{message}{cause}"))
     }
 
     pub fn fault_at(&self, offset: usize, message: impl Display) -> Error {
-        anyhow!(
-            "line {}: {message}",
-            1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
-        )
+        let line =
+            1 + self.text.bytes().take(offset).filter(|&byte| char::from(byte) == self.line_end).count();
+        anyhow!("line {line}: {message}")
     }
 }
 
@@ -235,13 +238,13 @@ pub fn number(word: &str) -> Option<u32> {
     }
     word.parse().ok().or_else(|| {
         let (mantissa, exponent) = word.split_once(['e', 'E']).unwrap_or((word, "0"));
-        let (decimals, exponent) =
-            (mantissa.split_once('.').map_or("", |parts| parts.1), exponent.parse::<usize>().ok()?);
+        let decimals = mantissa.split_once('.').map_or("", |parts| parts.1);
+        let exponent: usize = exponent.parse().ok()?;
         // Some countries write a thousand as `1.000`.
         let is_grouped = decimals.len() == 3 && mantissa.len() == word.len() && !word.starts_with('0');
         let is_whole = decimals.bytes().skip(exponent).all(|digit| digit == b'0');
-        let value: f64 =
-            word.parse().ok().filter(|_| is_whole && !is_grouped && decimals.len() >= exponent)?;
-        (0.0..=f64::from(u32::MAX)).contains(&value).then_some(value as u32)
+        let is_exact = is_whole && !is_grouped && decimals.len() >= exponent;
+        let value: f64 = word.parse().ok()?;
+        (is_exact && (0.0..=f64::from(u32::MAX)).contains(&value)).then_some(value as u32)
     })
 }

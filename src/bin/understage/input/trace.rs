@@ -51,6 +51,7 @@ struct List {
 }
 
 impl List {
+    /// Counts an item, and returns whether it is of the same kind as the first.
     fn add(&mut self, item: Items) -> bool {
         self.len += 1;
         *self.items.get_or_insert(item) == item
@@ -62,7 +63,7 @@ impl Trace {
     /// steps, with or without the header, may be in one more list.
     pub fn parse(text: &str) -> Result<Self> {
         let mut scanner = Scanner::new(text, 0);
-        // The first stands for the file itself.
+        // The stack of open lists. Its bottom entry stands for the file itself.
         let mut lists = vec![List { items: Some(Items::Steps), ..List::default() }];
         let header = loop {
             match scanner.next()? {
@@ -78,11 +79,8 @@ impl Trace {
 
         let mut ids = Vec::new();
         while let Some(piece) = scanner.next()? {
-            let layer = lists
-                .iter()
-                .rev()
-                .nth(1)
-                .map_or(0, |step| if step.items == Some(Items::Layers) { step.len } else { 0 });
+            let step = lists.iter().nth_back(1).filter(|list| list.items == Some(Items::Layers));
+            let layer = step.map_or(0, |step| step.len);
             let item = match piece {
                 Piece::Open => {
                     lists.push(List { start: scanner.start, ..List::default() });
@@ -120,7 +118,7 @@ impl Trace {
         Ok(Self { header, ids })
     }
 
-    /// Each acquire in order: the index of its routed layer, and its ids.
+    /// Each acquire in turn: the index of its routed layer, and its ids.
     pub fn acquires(&self) -> impl ExactSizeIterator<Item = (usize, &[u32])> {
         self.ids.chunks(self.header.top_k).enumerate().map(|(index, ids)| (index % self.header.layers, ids))
     }
