@@ -1,4 +1,4 @@
-//! What the `understage` command and the tests need beside the engine. Nothing in the core imports it.
+//! Support code for the `understage` command and the tests. Nothing in the core imports it.
 
 #[cfg(feature = "cli")]
 pub mod lab;

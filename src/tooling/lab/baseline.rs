@@ -1,5 +1,5 @@
-//! The other ways of reading rows. They get the engine's own hash and SIMD decoders, and write the same
-//! bytes, so only the reading differs.
+//! The baselines that `bench` compares the engine with. They use the engine's own hash and SIMD decoders,
+//! and write the same bytes, so only the reading differs.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -21,7 +21,7 @@ const FREETOKEN_BLOCK: usize = 4096;
 /// How a baseline reads.
 #[derive(Debug, Clone, Copy)]
 pub enum Method {
-    /// Through a mapping with `MADV_RANDOM`, keeping this many bytes of the page cache.
+    /// Through a mapping with `MADV_RANDOM`, which may keep at most this many bytes in the page cache.
     Mmap(u64),
     /// One direct `pread` after another, of as few sectors as hold the row.
     Pread,
@@ -40,7 +40,16 @@ enum Reader {
 struct Wanted {
     table: usize,
     row: u64,
-    at: usize,
+    out_offset: usize,
+}
+
+/// Tags the read of one plane of a row.
+struct PlaneRead {
+    /// The row's index among the distinct rows of the request.
+    row: usize,
+    /// Where the plane goes among the stored bytes.
+    stored_offset: usize,
+    span: Span,
 }
 
 /// Gathers BF16 rows on the caller's thread.
@@ -58,7 +67,7 @@ struct Rows<'a> {
     tables: &'a [Table],
     drive: &'a Drive,
     isa: Isa,
-    /// What reads are multiples of.
+    /// Every read's offset and length are multiples of this.
     block: usize,
 }
 
@@ -67,13 +76,14 @@ impl<'a> Baseline<'a> {
     pub fn open(checkpoint: &'a Checkpoint, drive: &'a Drive, method: Method) -> Result<Self> {
         let tables = checkpoint.tables();
         let widest = tables.iter().map(|table| table.row_bytes(Dtype::Raw)).max().unwrap_or(0);
-        let room = |block: usize| widest.next_multiple_of(block) + block;
+        // A row may straddle a block boundary, and so need one block more than its length.
+        let max_read = |block: usize| widest.next_multiple_of(block) + block;
         let (block, reader) = match method {
             Method::Mmap(budget) => (1, Reader::Mmap(Mapped::new(drive, budget)?)),
-            Method::Pread => (drive.direct()?, Reader::Pread(Pages::new(room(drive.direct()?))?)),
+            Method::Pread => (drive.direct()?, Reader::Pread(Pages::new(max_read(drive.direct()?))?)),
             Method::FreeToken => {
                 let block = drive.direct()?.max(FREETOKEN_BLOCK);
-                (block, Reader::FreeToken(Queue::new(&drive.files, FREETOKEN_DEPTH, room(block))?.into()))
+                (block, Reader::FreeToken(Queue::new(&drive.files, FREETOKEN_DEPTH, max_read(block))?.into()))
             }
         };
         let rows = Rows { tables, drive, isa: Isa::select(DecoderKind::Auto)?, block };
@@ -85,29 +95,34 @@ impl<'a> Baseline<'a> {
         let Self { rows, wanted, stored, reads, .. } = self;
         rows.list(sequences, wanted)?;
         match &mut self.reader {
-            Reader::Mmap(mapped) => rows.one_by_one(wanted, stored, out, |span, stored| {
+            Reader::Mmap(mapped) => rows.read_serially(wanted, stored, out, |span, stored| {
                 stored.extend_from_slice(mapped.bytes(span));
                 Ok(())
             }),
-            Reader::Pread(sectors) => rows.one_by_one(wanted, stored, out, |span, stored| {
-                let (read, sectors) = (span.widened(rows.block), sectors.bytes_mut());
+            Reader::Pread(sectors) => rows.read_serially(wanted, stored, out, |span, stored| {
+                let read = span.widened(rows.block);
+                let sectors = sectors.bytes_mut();
                 let arrived = rows.drive.files[span.file].read_at(&mut sectors[..read.len], read.offset);
                 stored.extend_from_slice(rows.cut(span, arrived.map(|len| &sectors[..len]))?);
                 *reads += 1;
                 Ok(())
             }),
             Reader::FreeToken(queue) => {
-                rows.together(queue, wanted, stored, out).map(|count| *reads += count)
+                *reads += rows.read_concurrently(queue, wanted, stored, out)?;
+                Ok(())
             }
         }
     }
 
-    /// Call it after each gather, off the clock: it does what the kernel would do in the background.
+    /// Call it after each gather, outside the timed part. For a mapping it counts the faults and evicts
+    /// the pages that are over the budget, as the kernel would in the background.
     pub fn settle(&mut self) {
         if let Reader::Mmap(mapped) = &mut self.reader {
             self.reads += major_faults() - self.faults;
             let rows = self.rows;
-            self.wanted.drain(..).flat_map(|row| rows.spans(row)).for_each(|span| mapped.account(span));
+            for span in self.wanted.drain(..).flat_map(|row| rows.spans(row)) {
+                mapped.record_use(span);
+            }
             mapped.trim();
             self.faults = major_faults();
         }
@@ -124,25 +139,26 @@ fn major_faults() -> u64 {
 }
 
 impl<'a> Rows<'a> {
+    /// Replaces `wanted` with every row that the sequences need, repeats included.
     fn list(self, sequences: &[Sequence<'_>], wanted: &mut Vec<Wanted>) -> Result<()> {
         let width = |table: &Table| table.heads() * table.row_bytes(Dtype::Bf16);
         let token_bytes: usize = self.tables.iter().map(width).sum();
         wanted.clear();
-        let mut left = 0;
+        let mut table_offset = 0;
         for (index, table) in self.tables.iter().enumerate() {
-            let mut line = left;
+            let mut line = table_offset;
             for sequence in sequences {
                 for heads in table.row_ids(sequence)?.chunks(table.heads()) {
                     let places = (line..).step_by(table.row_bytes(Dtype::Bf16));
-                    wanted.extend(heads.iter().zip(places).map(|(&row, at)| Wanted {
+                    wanted.extend(heads.iter().zip(places).map(|(&row, out_offset)| Wanted {
                         table: index,
                         row,
-                        at,
+                        out_offset,
                     }));
                     line += token_bytes;
                 }
             }
-            left += width(table);
+            table_offset += width(table);
         }
         Ok(())
     }
@@ -165,27 +181,30 @@ impl<'a> Rows<'a> {
 
     fn decode(self, wanted: Wanted, stored: &[u8], out: &mut [u8]) -> Result<()> {
         let table = &self.tables[wanted.table];
-        let out = &mut out[wanted.at..][..table.row_bytes(Dtype::Bf16)];
+        let out = &mut out[wanted.out_offset..][..table.row_bytes(Dtype::Bf16)];
         let decoded = table.codec.decode(self.isa, stored, Dtype::Bf16, out);
         decoded.map_err(|code| error!(InvalidRow, "row {}: {code}", wanted.row))
     }
 
-    fn one_by_one(
+    fn read_serially(
         self,
         wanted: &[Wanted],
         stored: &mut Vec<u8>,
         out: &mut [u8],
         mut append: impl FnMut(Span, &mut Vec<u8>) -> Result<()>,
     ) -> Result<()> {
-        wanted.iter().try_for_each(|&row| {
+        for &row in wanted {
             stored.clear();
-            self.spans(row).try_for_each(|span| append(span, stored))?;
-            self.decode(row, stored, out)
-        })
+            for span in self.spans(row) {
+                append(span, stored)?;
+            }
+            self.decode(row, stored, out)?;
+        }
+        Ok(())
     }
 
-    /// Decodes each row as it lands, while others are in flight. Returns the number of reads.
-    fn together(
+    /// Decodes each row as its reads complete, while others are in flight. Returns the number of reads.
+    fn read_concurrently(
         self,
         queue: &mut Queue,
         wanted: &mut [Wanted],
@@ -196,18 +215,21 @@ impl<'a> Rows<'a> {
         let distinct: Vec<_> = wanted.chunk_by(|a, b| (a.table, a.row) == (b.table, b.row)).collect();
         let stride = self.tables.iter().map(|table| table.row_bytes(Dtype::Raw)).max().unwrap_or(0);
         stored.resize(stored.len().max(distinct.len() * stride), 0);
-        let (mut arrived, mut count) = (vec![0; distinct.len()], 0);
+        let mut arrived = vec![0; distinct.len()];
+        let mut count = 0;
         let reads = distinct.iter().enumerate().flat_map(|(index, repeats)| {
             self.spans(repeats[0]).scan(index * stride, move |next, span| {
-                let at = std::mem::replace(next, *next + span.len);
-                Some((span.widened(self.block), (index, at, span)))
+                let stored_offset = *next;
+                *next += span.len;
+                Some((span.widened(self.block), PlaneRead { row: index, stored_offset, span }))
             })
         });
-        queue.run(reads, |(index, at, span), blocks| {
-            stored[at..][..span.len].copy_from_slice(self.cut(span, blocks)?);
+        queue.run(reads, |PlaneRead { row: index, stored_offset, span }, blocks| {
+            stored[stored_offset..][..span.len].copy_from_slice(self.cut(span, blocks)?);
             arrived[index] += span.len;
             count += 1;
-            let (repeats, row) = (distinct[index], &stored[index * stride..][..arrived[index]]);
+            let repeats = distinct[index];
+            let row = &stored[index * stride..][..arrived[index]];
             if row.len() < self.tables[repeats[0].table].row_bytes(Dtype::Raw) {
                 return Ok(());
             }

@@ -1,4 +1,4 @@
-//! What the drive under some files gives, with nothing in the way.
+//! Measures the raw speed of the drive under some files, without the engine.
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
@@ -17,7 +17,7 @@ use crate::hash::constants::split_mix;
 use crate::io::file::open_direct;
 use crate::memory::Pages;
 
-/// Random reads of one size, so many at a time.
+/// Random reads of one size, at a fixed queue depth.
 #[derive(Debug, Clone, Copy)]
 pub struct Load {
     /// Reads in flight.
@@ -26,12 +26,20 @@ pub struct Load {
     pub bytes: usize,
 }
 
+/// A range of a file that reads may fall in.
+struct Part {
+    /// The index of its file.
+    file: usize,
+    range: Range<u64>,
+    /// The total length of the parts before it.
+    bytes_before: u64,
+}
+
 /// Parts of files, opened for direct I/O where that works.
 pub struct Drive {
     pub(super) sources: Vec<SourceFile>,
     pub(super) files: Vec<File>,
-    /// Each with the index of its file, and the bytes in the parts before it.
-    parts: Vec<(usize, Range<u64>, u64)>,
+    parts: Vec<Part>,
     alignment: Result<usize, String>,
 }
 
@@ -58,16 +66,18 @@ impl Drive {
 
     fn new(sources: Vec<SourceFile>, parts: impl Iterator<Item = (usize, Range<u64>)>) -> Result<Self> {
         let parts = parts.scan(0, |sum, (file, range)| {
-            let before = std::mem::replace(sum, *sum + range.end - range.start);
-            Some((file, range, before))
+            let bytes_before = *sum;
+            *sum += range.end - range.start;
+            Some(Part { file, range, bytes_before })
         });
         let parts: Vec<_> = parts.collect();
-        let (mut files, mut alignment) = (Vec::new(), Ok(1));
+        let mut files = Vec::new();
+        let mut alignment = Ok(1);
         for (index, source) in sources.iter().enumerate() {
-            let is_read = parts.iter().any(|part| part.0 == index);
+            let is_read = parts.iter().any(|part| part.file == index);
             match is_read.then(|| open_direct(source)).transpose()? {
                 Some(Ok((file, needed))) => {
-                    alignment = alignment.map(|most: usize| most.max(needed));
+                    alignment = alignment.map(|largest: usize| largest.max(needed));
                     files.push(file);
                     continue;
                 }
@@ -79,7 +89,7 @@ impl Drive {
         Ok(Self { sources, files, parts, alignment })
     }
 
-    /// What direct reads must be multiples of, or why there are none.
+    /// The alignment that direct reads need, or why direct I/O does not work on these files.
     pub fn alignment(&self) -> Result<usize, &str> {
         self.alignment.as_ref().copied().map_err(String::as_str)
     }
@@ -88,9 +98,9 @@ impl Drive {
         self.alignment().map_err(|cause| error!(DirectIo, "direct I/O fails on {cause}"))
     }
 
-    /// The bytes that reads fall in.
+    /// The total length of the ranges that reads fall in.
     pub fn bytes(&self) -> u64 {
-        self.parts.last().map_or(0, |(_, range, before)| before + range.end - range.start)
+        self.parts.last().map_or(0, |part| part.bytes_before + part.range.end - part.range.start)
     }
 
     /// The files that reads fall in.
@@ -99,7 +109,7 @@ impl Drive {
     }
 
     pub(super) fn used(&self) -> impl Iterator<Item = usize> {
-        (0..self.files.len()).filter(|&index| self.parts.iter().any(|part| part.0 == index))
+        (0..self.files.len()).filter(|&index| self.parts.iter().any(|part| part.file == index))
     }
 
     /// Whether a file has holes or is compressed, so that reads may never reach the drive.
@@ -117,14 +127,16 @@ impl Drive {
         }
     }
 
-    /// Aligned reads all over the parts, and different ones each time.
+    /// Endless aligned reads of `len` bytes, at random places in the parts. Each call draws a new seed.
     fn scattered(&self, len: usize) -> Result<impl Iterator<Item = Span>> {
-        let (seed, total) = (RandomState::new().hash_one(0), self.bytes());
+        let seed = RandomState::new().hash_one(0);
+        let total = self.bytes();
         let block = len.min(4096).max(self.direct()?) as u64;
         Ok((0..).map(move |count| {
             let at = ((u128::from(split_mix(seed, count)) * u128::from(total)) >> 64) as u64;
-            let (file, range, before) = &self.parts[self.parts.partition_point(|part| part.2 <= at) - 1];
-            let offset = (range.start + at - before).min(range.end.saturating_sub(len as u64));
+            let Part { file, range, bytes_before } =
+                &self.parts[self.parts.partition_point(|part| part.bytes_before <= at) - 1];
+            let offset = (range.start + at - bytes_before).min(range.end.saturating_sub(len as u64));
             Span { file: *file, offset: offset - offset % block, len }
         }))
     }
@@ -133,10 +145,13 @@ impl Drive {
         error!(Io, "cannot read {} at byte {}: {cause}", self.sources[span.file].path.display(), span.offset)
     }
 
-    /// The reads that io_uring completes in about `duration`, and the time that they took.
+    /// Keeps io_uring's queue full for about `duration`. Returns the number of reads, and the time taken.
     pub fn saturate(&self, load: Load, duration: Duration) -> Result<(u64, Duration)> {
         let mut queue = Queue::new(&self.files, load.depth, load.bytes)?;
-        let (spans, started, mut reads) = (self.scattered(load.bytes)?, Instant::now(), 0);
+        let spans = self.scattered(load.bytes)?;
+        let started = Instant::now();
+        let mut reads = 0;
+        // Look at the clock only once in 16 reads.
         let in_time = |(count, _): &(usize, Span)| count % 16 != 15 || started.elapsed() < duration;
         queue.run(spans.enumerate().take_while(in_time).map(|(_, span)| (span, span)), |span, bytes| {
             reads += 1;
@@ -145,7 +160,8 @@ impl Drive {
         Ok((reads, started.elapsed()))
     }
 
-    /// The reads a second of each load. They take turns of `turn`, and each keeps its better one.
+    /// The reads a second of each load. Each runs twice for `turn`, going forwards and then backwards
+    /// through the list, and its better rate counts.
     pub fn survey(&self, loads: &[Load], turn: Duration) -> Result<Vec<f64>> {
         let mut rates = vec![0f64; loads.len()];
         for index in (0..loads.len()).chain((0..loads.len()).rev()) {
@@ -155,7 +171,7 @@ impl Drive {
         Ok(rates)
     }
 
-    /// How long each of `count` direct reads of one sector takes, alone and after `pause`.
+    /// Times `count` direct reads of one sector, one at a time, and sleeps for `pause` before each.
     pub fn single_reads(&self, count: usize, pause: Duration) -> Result<Vec<Duration>> {
         let mut sector = Pages::new(self.direct()?)?;
         let spans = self.scattered(sector.len())?.take(count);

@@ -10,20 +10,21 @@ use crate::memory::Pages;
 use crate::memory::available::available_host_memory;
 use crate::runtime::numa::{Machine, block_device_path, node_of_device};
 
-/// The bytes that this process could still take, and what sets that figure.
+/// The bytes that this process could still allocate, and the name of what limits them.
 pub fn available_memory() -> Option<(u64, String)> {
     available_host_memory().map(|available| (available.bytes, available.source))
 }
 
-/// The most bytes that this process may lock, or `None` if there is no limit.
+/// How many bytes this process may lock, or `None` if there is no limit.
 pub fn lockable_bytes() -> Option<u64> {
     let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok().filter(|&(soft, _)| soft != RLIM_INFINITY)?;
-    // CAP_IPC_LOCK lifts the limit. The pages are never touched, so trying costs no memory.
+    // CAP_IPC_LOCK lifts the limit, so try to lock more than it allows. The pages are never touched, so
+    // trying costs no memory.
     let beyond = Pages::new(limit.saturating_add(1 << 20) as usize).and_then(|pages| pages.lock());
     beyond.is_err().then_some(limit)
 }
 
-/// The sysfs folder of the whole drive with this device number, or with this partition.
+/// The sysfs folder of the drive with this device number. For a partition, that of its whole drive.
 pub fn drive_folder(device: u64) -> Option<PathBuf> {
     let folder = block_device_path(device).canonicalize().ok()?;
     folder.ancestors().take(2).find(|folder| folder.join("queue").is_dir()).map(Into::into)
@@ -42,11 +43,11 @@ pub fn chosen_node(nearest: Option<usize>) -> Result<usize> {
 /// What the driver says of a GPU.
 #[derive(Debug)]
 pub struct GpuFacts {
-    /// As sysfs spells it.
+    /// Its PCI address, as sysfs spells it.
     pub pci_address: String,
-    /// Of its memory.
+    /// How much of its memory is free.
     pub free_bytes: u64,
-    /// Whether that memory is the host's.
+    /// Whether it shares its memory with the CPU.
     pub is_integrated: bool,
 }
 

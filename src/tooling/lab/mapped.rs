@@ -1,6 +1,6 @@
 //! Files mapped for random access, with their share of the page cache held to a budget.
 //!
-//! A memory cgroup would do the holding, but needs privileges. So this keeps an exact LRU list of pages
+//! A memory cgroup could enforce it, but needs privileges. So this keeps an exact LRU list of pages
 //! and drops the oldest between requests, where it costs the reader no time.
 
 use std::collections::{HashMap, VecDeque};
@@ -25,7 +25,8 @@ struct Mapping {
 
 impl Mapping {
     fn new(source: &SourceFile) -> Result<Self> {
-        let (file, len) = (source.reopen_buffered()?, source.size() as usize);
+        let file = source.reopen_buffered()?;
+        let len = source.size() as usize;
         let size = NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN);
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let start = unsafe { mmap(None, size, ProtFlags::PROT_READ, MapFlags::MAP_SHARED, &file, 0) };
@@ -50,13 +51,17 @@ impl Drop for Mapping {
     }
 }
 
-/// A file's index, and an offset in it.
-type Page = (usize, usize);
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Page {
+    /// The index of its file.
+    file: usize,
+    offset: usize,
+}
 
 pub(super) struct Mapped {
     mappings: HashMap<usize, Mapping>,
     page_bytes: usize,
-    most_pages: usize,
+    max_pages: usize,
     last_use: HashMap<Page, u64>,
     /// Oldest first. An entry is stale if its page has been used again.
     uses: VecDeque<(Page, u64)>,
@@ -71,7 +76,7 @@ impl Mapped {
         Ok(Self {
             mappings: mappings.collect::<Result<_>>()?,
             page_bytes,
-            most_pages: budget as usize / page_bytes,
+            max_pages: budget as usize / page_bytes,
             last_use: HashMap::new(),
             uses: VecDeque::new(),
             clock: 0,
@@ -87,22 +92,23 @@ impl Mapped {
     }
 
     /// Records that `span` was read.
-    pub fn account(&mut self, span: Span) {
+    pub fn record_use(&mut self, span: Span) {
         let Span { file, offset, len } = span.widened(self.page_bytes);
         for offset in (offset as usize..offset as usize + len).step_by(self.page_bytes) {
             self.clock += 1;
-            self.last_use.insert((file, offset), self.clock);
-            self.uses.push_back(((file, offset), self.clock));
+            let page = Page { file, offset };
+            self.last_use.insert(page, self.clock);
+            self.uses.push_back((page, self.clock));
         }
     }
 
     /// Drops the least recently used pages that are over the budget.
     pub fn trim(&mut self) {
-        while self.last_use.len() > self.most_pages {
+        while self.last_use.len() > self.max_pages {
             let (page, used) = self.uses.pop_front().expect("every page has its last use listed");
             if self.last_use.get(&page) == Some(&used) {
                 self.last_use.remove(&page);
-                self.mappings[&page.0].evict(page.1, self.page_bytes);
+                self.mappings[&page.file].evict(page.offset, self.page_bytes);
             }
         }
     }

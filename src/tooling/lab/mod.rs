@@ -1,4 +1,5 @@
-//! What measurements need of the insides: baselines, probes of the machine, and single stages.
+//! The parts of `bench` and `doctor` that need the library's internals: baseline readers, probes of the
+//! machine, and single stages.
 
 mod baseline;
 mod drive;

@@ -1,5 +1,5 @@
-//! A tight io_uring loop on the caller's thread. It shares nothing with the engine's reader, which it is
-//! there to judge.
+//! A tight io_uring loop on the caller's thread. The engine's reader is compared with it, so the two
+//! share no code.
 
 use std::fs::File;
 use std::io;
@@ -20,7 +20,7 @@ pub fn io_uring_refusal() -> Option<String> {
     tried.err().map(|cause| cause.to_string())
 }
 
-/// Bytes of the file with this index.
+/// A range of bytes in the file whose index is `file`.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Span {
     pub file: usize,
@@ -38,7 +38,8 @@ impl Span {
 
 pub(super) struct Queue {
     ring: IoUring,
-    /// Leaked, and `None`, once the ring has failed with reads in flight.
+    /// `None` once the ring has failed with reads in flight. The kernel may still write to the memory
+    /// then, so it has been leaked.
     memory: Option<Pages>,
     depth: usize,
     slot_bytes: usize,
@@ -46,14 +47,15 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    /// It takes every speed-up that the kernel offers, and must stay on this thread.
-    pub fn new(files: &[File], depth: usize, longest: usize) -> Result<Self> {
+    /// Uses registered files, and registered buffers and deferred task work where the kernel has them.
+    /// The ring has a single issuer, so the queue must stay on this thread.
+    pub fn new(files: &[File], depth: usize, max_read_bytes: usize) -> Result<Self> {
         let refused = |cause| error!(Io, "io_uring is not available: {cause}");
         let deferred = IoUring::builder().setup_single_issuer().setup_defer_taskrun().build(depth as u32);
         let ring = deferred.or_else(|_| IoUring::new(depth as u32)).map_err(refused)?;
         let descriptors: Vec<RawFd> = files.iter().map(File::as_raw_fd).collect();
         ring.submitter().register_files(&descriptors).map_err(refused)?;
-        let slot_bytes = longest.next_multiple_of(4096);
+        let slot_bytes = max_read_bytes.next_multiple_of(4096);
         let mut memory = Pages::new(depth * slot_bytes)?;
         let whole = libc::iovec { iov_base: memory.bytes_mut().as_mut_ptr().cast(), iov_len: memory.len() };
         // SAFETY: the memory is dropped after the ring, or leaked.
@@ -61,25 +63,30 @@ impl Queue {
         Ok(Self { ring, memory: Some(memory), depth, slot_bytes, is_registered })
     }
 
-    /// Keeps the queue full until `reads` ends, and hands each one's bytes, which may be too few, to `landed`.
+    /// Keeps the queue full until `reads` ends, and passes each read's tag and bytes to `on_complete`.
+    /// A short read is passed on as it is.
     pub fn run<T>(
         &mut self,
         reads: impl Iterator<Item = (Span, T)>,
-        mut landed: impl FnMut(T, io::Result<&[u8]>) -> Result<()>,
+        mut on_complete: impl FnMut(T, io::Result<&[u8]>) -> Result<()>,
     ) -> Result<()> {
-        // It is leaked on any way out, a panic too, that leaves reads in flight.
+        // The memory is put back only once no read is in flight. Any other way out, a panic too, leaks it.
         let memory = self.memory.take().ok_or_else(|| error!(Io, "io_uring has failed"))?;
         let memory = std::mem::ManuallyDrop::new(memory);
-        let (base, slot_bytes) = (memory.address(), self.slot_bytes);
+        let base = memory.address();
+        let slot_bytes = self.slot_bytes;
         let address = |slot: usize| std::ptr::with_exposed_provenance_mut::<u8>(base + slot * slot_bytes);
-        let (mut reads, mut outcome) = (reads.fuse(), Ok(()));
-        let mut flying = slab::Slab::with_capacity(self.depth);
+        let mut reads = reads.fuse();
+        let mut outcome = Ok(());
+        let mut in_flight = slab::Slab::with_capacity(self.depth);
         loop {
             let mut submission = self.ring.submission();
-            while flying.len() < self.depth && outcome.is_ok() {
+            while in_flight.len() < self.depth && outcome.is_ok() {
                 let Some((span, tag)) = reads.next() else { break };
                 assert!(span.len <= slot_bytes, "a read fits its slot");
-                let (slot, file, len) = (flying.insert(tag), types::Fixed(span.file as u32), span.len as u32);
+                let slot = in_flight.insert(tag);
+                let file = types::Fixed(span.file as u32);
+                let len = span.len as u32;
                 let entry = if self.is_registered {
                     opcode::ReadFixed::new(file, address(slot), len, 0).offset(span.offset).build()
                 } else {
@@ -90,7 +97,7 @@ impl Queue {
                 pushed.expect("the ring has an entry for every slot");
             }
             drop(submission);
-            if flying.is_empty() {
+            if in_flight.is_empty() {
                 self.memory = Some(std::mem::ManuallyDrop::into_inner(memory));
                 return outcome;
             }
@@ -101,11 +108,12 @@ impl Queue {
                 _ => {}
             }
             for completion in self.ring.completion() {
-                let (slot, code) = (completion.user_data() as usize, completion.result());
+                let slot = completion.user_data() as usize;
+                let code = completion.result();
                 let len = usize::try_from(code).map_err(|_| io::Error::from_raw_os_error(-code));
                 // SAFETY: the kernel has finished with the slot, and wrote no more than was asked.
                 let bytes = len.map(|len| unsafe { std::slice::from_raw_parts(address(slot), len) });
-                outcome = outcome.and(landed(flying.remove(slot), bytes));
+                outcome = outcome.and(on_complete(in_flight.remove(slot), bytes));
             }
         }
     }

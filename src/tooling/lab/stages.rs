@@ -29,9 +29,12 @@ impl Fp8Rows {
     }
 
     fn new(codec: Codec, width: usize, rows: usize, isa: Isa) -> Result<Self> {
-        let (mut stored, out) = (Pages::new(rows * width * 2)?, Pages::new(rows * width * 2)?);
+        let mut stored = Pages::new(rows * width * 2)?;
+        let out = Pages::new(rows * width * 2)?;
         for (at, byte) in stored.bytes_mut().iter_mut().enumerate() {
-            let (random, is_code) = (split_mix(0, at as u64) as u8, at % codec.row_bytes(width) < width);
+            let random = split_mix(0, at as u64) as u8;
+            let is_code = at % codec.row_bytes(width) < width;
+            // No code is NaN, and every scale is finite.
             *byte = if is_code { random - u8::from(random & 0x7F == 0x7F) } else { 112 + random % 16 };
         }
         Ok(Self { codec, isa, width, stored, out })

@@ -6,11 +6,14 @@ use crate::codec::float::result_bits;
 use crate::codec::fp4::mxfp4_value;
 use crate::codec::ggml::{GgmlType, IQ4_NL_LEVELS};
 
-/// The f32 bits of a row's value.
+/// The f32 bits of the value in `column` of a stored row.
 pub(super) fn value(kind: GgmlType, row: &[u8], column: usize) -> u32 {
     let block = &row[column / kind.block_values() * kind.block_bytes()..];
     let at = column % kind.block_values();
-    let (group, lane, run) = (at / 32, at % 32, at / 16);
+    // The value's group of 32 in its block, its place in that group, and its run of 16.
+    let group = at / 32;
+    let lane = at % 32;
+    let run = at / 16;
 
     let half = |byte: usize| f16::from_le_bytes([block[byte], block[byte + 1]]);
     let scale = |byte: usize| half(byte).to_f32();

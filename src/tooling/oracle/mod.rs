@@ -1,4 +1,4 @@
-//! The plain path that every fast one is judged against: one buffered read for each row or plane,
+//! The reference that every fast path is compared with: one buffered read for each row or plane,
 //! scalar decoding from the formulas, no threads and no deduplication.
 
 mod decode;
@@ -13,7 +13,7 @@ use crate::codec::Dtype;
 use crate::error::{Result, error};
 use crate::hash::{Context, Sequence};
 
-/// Reads a checkpoint slowly and obviously.
+/// Reads a checkpoint in the simplest way, however slow.
 pub struct Oracle {
     checkpoint: Checkpoint,
     files: Vec<File>,
@@ -26,14 +26,17 @@ impl Oracle {
         Ok(Self { checkpoint: checkpoint.clone(), files })
     }
 
-    fn read(&self, (extent, offset): (&Extent, u64), len: usize) -> Result<Vec<u8>> {
+    fn read(&self, extent: &Extent, offset: u64, len: usize) -> Result<Vec<u8>> {
         self.checkpoint.files()[extent.file].read(&self.files[extent.file], offset, len)
     }
 
     /// One row, which must exist.
     pub fn row(&self, table: usize, row: u64, dtype: Dtype) -> Result<Vec<u8>> {
         let table = &self.checkpoint.tables()[table];
-        let planes = table.planes.iter().map(|plane| self.read(plane.locate(row), plane.bytes));
+        let planes = table.planes.iter().map(|plane| {
+            let (extent, offset) = plane.locate(row);
+            self.read(extent, offset, plane.bytes)
+        });
         let stored = planes.collect::<Result<Vec<_>>>()?.concat();
         let mut out = vec![0; table.row_bytes(dtype)];
         decode(&table.codec, &stored, dtype, &mut out)
@@ -65,7 +68,10 @@ impl Oracle {
 
     /// An expert's planes, one after the other.
     pub fn expert(&self, bank: &ExpertBank, expert: u32) -> Result<Vec<u8>> {
-        let planes = bank.planes().iter().map(|plane| self.read(plane.locate(expert), plane.bytes()));
+        let planes = bank.planes().iter().map(|plane| {
+            let (extent, offset) = plane.locate(expert);
+            self.read(extent, offset, plane.bytes())
+        });
         Ok(planes.collect::<Result<Vec<_>>>()?.concat())
     }
 }

@@ -12,9 +12,10 @@ use crate::{Acquire, Engine, ExpertBank, Lease};
 const TOP_K: usize = 4;
 const ID_BYTES: usize = TOP_K * size_of::<i32>();
 
-/// Distinct experts.
+/// Draws `TOP_K` distinct experts, as a router would.
 pub(super) fn route(rig: &Rig, bank: &ExpertBank) -> Vec<u32> {
-    let (first, step) = (rig.below(bank.experts() as usize), 1 + rig.below(3));
+    let first = rig.below(bank.experts() as usize);
+    let step = 1 + rig.below(3);
     (0..TOP_K).map(|rank| (first + rank * step) as u32 % bank.experts()).collect()
 }
 
@@ -36,12 +37,14 @@ pub(super) fn check_lease(model: &Model, bank: &ExpertBank, lease: &Lease) -> Re
 }
 
 pub(super) fn acquires(rig: &Rig) -> Result<String> {
-    let (model, engine) = (&rig.deepseek, rig.open(&rig.deepseek, &rig.expert_config(12))?);
+    let model = &rig.deepseek;
+    let engine = rig.open(&rig.deepseek, &rig.expert_config(12))?;
     for bank in model.checkpoint.expert_banks() {
         for _ in 0..rig.rounds(100) {
             check_lease(model, bank, &engine.acquire(&Acquire::new(bank.layer(), &route(rig, bank)))?)?;
         }
-        let (all, mut served) = ((0..bank.experts()).collect::<Vec<_>>(), Vec::new());
+        let all = (0..bank.experts()).collect::<Vec<_>>();
+        let mut served = Vec::new();
         for lease in engine.waves(&Acquire::new(bank.layer(), &all))? {
             let lease = lease?;
             check_lease(model, bank, &lease)?;
@@ -58,14 +61,19 @@ pub(super) fn acquires(rig: &Rig) -> Result<String> {
 }
 
 pub(super) fn host_cache(rig: &Rig) -> Result<String> {
-    let (model, mut config) = (&rig.deepseek, rig.expert_config(TOP_K));
-    config.experts.iter_mut().for_each(|experts| experts.host_cache_mib = 8);
-    let (engine, bank) = (rig.open(model, &config)?, &model.checkpoint.expert_banks()[0]);
+    let model = &rig.deepseek;
+    let mut config = rig.expert_config(TOP_K);
+    if let Some(experts) = &mut config.experts {
+        experts.host_cache_mib = 8;
+    }
+    let engine = rig.open(model, &config)?;
+    let bank = &model.checkpoint.expert_banks()[0];
     let all: Vec<u32> = (0..bank.experts()).collect();
     for ids in all.chunks(TOP_K).chain(all.chunks(TOP_K)) {
         check_lease(model, bank, &engine.acquire(&Acquire::new(bank.layer(), ids))?)?;
     }
-    let (read, misses) = (engine.stats().experts_read, engine.stats().expert_misses);
+    let read = engine.stats().experts_read;
+    let misses = engine.stats().expert_misses;
     ensure!(
         read == all.len() as u64,
         "{misses} misses read {read} experts, expected each of {} once",
@@ -74,18 +82,20 @@ pub(super) fn host_cache(rig: &Rig) -> Result<String> {
     Ok(format!("{misses} misses read {read} experts"))
 }
 
-/// Enqueues kernels that copy the slots in `slot_ids` to `to`, as `[plane][expert]`. The first is slow.
+/// Enqueues kernels that copy the slots in `slot_ids` to `to`, as `[plane][expert]`.
+/// The first kernel spins for `time` before it copies.
 fn consume(
     stream: &Stream<'_>,
-    (engine, bank): (&Engine, &ExpertBank),
+    engine: &Engine,
+    bank: &ExpertBank,
     slot_ids: Span,
     to: Span,
     time: Duration,
 ) -> Result<()> {
     let mut at = 0;
     for array in engine.info().slot_arrays.iter().filter(|array| array.layers.contains(&bank.layer())) {
-        let (len, time) =
-            (TOP_K * bank.planes()[array.plane].bytes(), if at == 0 { time } else { Duration::ZERO });
+        let len = TOP_K * bank.planes()[array.plane].bytes();
+        let time = if at == 0 { time } else { Duration::ZERO };
         stream.read_slots(slot_ids, Span::new(array.address, array.bytes), to.part(at, len), time)?;
         at += len;
     }
@@ -94,9 +104,12 @@ fn consume(
 
 fn check_consumed(model: &Model, bank: &ExpertBank, ids: &[u32], seen: &[u8]) -> Result<()> {
     let experts = ids.iter().map(|&id| model.oracle.expert(bank, id)).collect::<crate::Result<Vec<_>>>()?;
-    let (mut expected, mut at) = (Vec::new(), 0);
+    let mut expected = Vec::new();
+    let mut at = 0;
     for plane in bank.planes() {
-        experts.iter().for_each(|expert| expected.extend(&expert[at..][..plane.bytes()]));
+        for expert in &experts {
+            expected.extend(&expert[at..][..plane.bytes()]);
+        }
         at += plane.bytes();
     }
     compare(seen, &expected, format_args!("what a kernel saw of experts {ids:?} of layer {}", bank.layer()))
@@ -104,21 +117,26 @@ fn check_consumed(model: &Model, bank: &ExpertBank, ids: &[u32], seen: &[u8]) ->
 
 /// Each lease is released while its kernel still has a while to run, and the next acquire wants its slots.
 pub(super) fn slow_consumer(rig: &Rig) -> Result<String> {
-    let (host, model, rounds) = (rig.host()?, &rig.deepseek, rig.rounds(100));
-    let (bank, streams) = (&model.checkpoint.expert_banks()[0], [host.stream()?, host.default_stream()]);
+    let app = rig.app()?;
+    let model = &rig.deepseek;
+    let rounds = rig.rounds(100);
+    let bank = &model.checkpoint.expert_banks()[0];
+    let streams = [app.stream()?, app.default_stream()];
     let len = TOP_K * bank.expert_bytes();
-    let (slot_ids, seen) = (host.memory(rounds * ID_BYTES)?, host.memory(rounds * len)?);
+    let slot_ids = app.memory(rounds * ID_BYTES)?;
+    let seen = app.memory(rounds * len)?;
     let engine = rig.open(model, &rig.expert_config(TOP_K))?;
     let routes: Vec<_> = (0..rounds).map(|_| route(rig, bank)).collect();
     for (round, ids) in routes.iter().enumerate() {
-        let (stream, slot_ids) = (&streams[round / 2 % 2], slot_ids.all().nth(round, ID_BYTES));
+        let stream = &streams[round / 2 % 2];
+        let slot_ids = slot_ids.all().nth(round, ID_BYTES);
         let lease =
-            engine.acquire_on(&Acquire::new(bank.layer(), ids), &mut host.lend(slot_ids), stream.raw())?;
-        consume(stream, (&engine, bank), slot_ids, seen.all().nth(round, len), Duration::from_millis(10))?;
+            engine.acquire_on(&Acquire::new(bank.layer(), ids), &mut app.lend(slot_ids), stream.raw())?;
+        consume(stream, &engine, bank, slot_ids, seen.all().nth(round, len), Duration::from_millis(10))?;
         if round % 2 == 0 { lease.release_on(stream.raw())? } else { drop(lease) }
     }
     let misses = engine.stats().expert_misses;
-    // The last kernel may still run, and closing must not take its slots either.
+    // The last kernel may still run, and closing must not free its slots under it.
     engine.close()?;
     streams[1].synchronize()?;
     for (ids, seen) in routes.iter().zip(streams[0].read(seen.all())?.chunks(len)) {
@@ -127,21 +145,28 @@ pub(super) fn slow_consumer(rig: &Rig) -> Result<String> {
     Ok(format!("{rounds} kernels of 10 ms kept their slots through {misses} misses"))
 }
 
-/// One graph for each layer, with the routing read back between them. The slots are the host's own memory.
+/// One graph for each layer, with the routing read back between them. The application owns the slots.
 pub(super) fn piecewise(rig: &Rig) -> Result<String> {
-    let (host, model, config) = (rig.host()?, &rig.deepseek, rig.expert_config(TOP_K + 2));
-    let (banks, stream, tokens) = (model.checkpoint.expert_banks(), host.stream()?, rig.rounds(100));
-    let (len, steps) = (TOP_K * banks[0].expert_bytes(), tokens * banks.len());
-    let (routing, slot_ids) = (host.memory(steps * ID_BYTES)?, host.memory(ID_BYTES)?);
-    let (out, seen) = (host.memory(len)?, host.memory(steps * len)?);
+    let app = rig.app()?;
+    let model = &rig.deepseek;
+    let config = rig.expert_config(TOP_K + 2);
+    let banks = model.checkpoint.expert_banks();
+    let stream = app.stream()?;
+    let tokens = rig.rounds(100);
+    let len = TOP_K * banks[0].expert_bytes();
+    let steps = tokens * banks.len();
+    let routing = app.memory(steps * ID_BYTES)?;
+    let slot_ids = app.memory(ID_BYTES)?;
+    let out = app.memory(len)?;
+    let seen = app.memory(steps * len)?;
     let arrays = Engine::plan(&model.checkpoint, &config)?.slot_arrays;
-    let arrays = arrays.iter().map(|array| host.memory(array.bytes)).collect::<crate::Result<Vec<_>>>()?;
-    let slot_memory = arrays.iter().map(|array| host.lend(array.all())).collect();
-    let engine = rig.open_with(model, &config, host.open_options().slot_memory(slot_memory))?;
+    let arrays = arrays.iter().map(|array| app.memory(array.bytes)).collect::<crate::Result<Vec<_>>>()?;
+    let slot_memory = arrays.iter().map(|array| app.lend(array.all())).collect();
+    let engine = rig.open_with(model, &config, app.open_options().slot_memory(slot_memory))?;
 
     let piece = |bank| {
         stream.capture(|| {
-            consume(&stream, (&engine, bank), slot_ids.all(), out.all(), Duration::from_micros(300))
+            consume(&stream, &engine, bank, slot_ids.all(), out.all(), Duration::from_micros(300))
         })
     };
     let pieces = banks.iter().map(piece).collect::<Result<Vec<_>>>()?;
@@ -153,7 +178,7 @@ pub(super) fn piecewise(rig: &Rig) -> Result<String> {
         stream.fill(out.all(), UNWRITTEN)?;
         let lease = engine.acquire_on(
             &Acquire::new(bank.layer(), &ids),
-            &mut host.lend(slot_ids.all()),
+            &mut app.lend(slot_ids.all()),
             stream.raw(),
         )?;
         stream.replay(piece)?;

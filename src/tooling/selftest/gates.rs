@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::replays::Step::{BadLateToken, Late, LeftOut, Sound, Unannounced};
-use super::replays::{DecodeLoop, MOST_STEPS};
+use super::replays::Step::{BadLateToken, Late, Normal, NotLaunched, NotSubmitted};
+use super::replays::{DecodeLoop, MAX_STEPS};
 use super::rig::{Rig, UNWRITTEN, compare, expect};
 use crate::{Config, Dtype, ErrorKind, GateOptions, GateStep, Pipeline, Sequence};
 
@@ -32,16 +32,16 @@ pub(super) fn fill_before_launch(rig: &Rig) -> Result<String> {
         !decode.gate.waits_on_gpu(),
         "the gate makes its stream wait, expected it to fill before the launch"
     );
-    decode.run(&[Unannounced, Sound])?;
-    decode.run(&[Sound, Unannounced, Sound])?;
+    decode.run(&[NotSubmitted, Normal])?;
+    decode.run(&[Normal, NotSubmitted, Normal])?;
     decode.run_many(rig.rounds(1500))
 }
 
-/// The tokens reach the host long after their submits have returned.
+/// The tokens reach the CPU long after their submits have returned.
 pub(super) fn late_tokens(rig: &Rig) -> Result<String> {
     let engine = rig.open(&rig.qwen, &rig.config())?;
     let mut decode = DecodeLoop::new(rig, &engine, |options| options)?;
-    for steps in [&[Late][..], &[Late; 12], &[Late, Sound, BadLateToken, Late]] {
+    for steps in [&[Late][..], &[Late; 12], &[Late, Normal, BadLateToken, Late]] {
         decode.launch(steps, STALL)?;
         decode.finish()?;
     }
@@ -51,19 +51,21 @@ pub(super) fn late_tokens(rig: &Rig) -> Result<String> {
 pub(super) fn run_ahead(rig: &Rig) -> Result<String> {
     let engine = rig.open(&rig.qwen, &rig.config())?;
     let mut decode = DecodeLoop::new(rig, &engine, |options| options)?;
-    let gapped = [Sound, LeftOut, LeftOut, Late, LeftOut, Sound].repeat(MOST_STEPS / 6);
-    for steps in [&[Sound; MOST_STEPS][..], &gapped] {
+    let gapped = [Normal, NotLaunched, NotLaunched, Late, NotLaunched, Normal].repeat(MAX_STEPS / 6);
+    for steps in [&[Normal; MAX_STEPS][..], &gapped] {
         decode.launch(steps, 5 * STALL)?;
         decode.finish()?;
     }
-    Ok(format!("{MOST_STEPS} steps behind a slow kernel, and again with half their launches left out"))
+    Ok(format!("{MAX_STEPS} steps behind a slow kernel, and again with half their launches left out"))
 }
 
 /// A replay with no submit must neither hang nor find the last step's flag and rows.
 pub(super) fn watchdog(rig: &Rig) -> Result<String> {
     let engine = rig.open(&rig.qwen, &rig.config())?;
     let mut decode = DecodeLoop::new(rig, &engine, |options| options)?;
-    for steps in [&[Unannounced][..], &[Sound, Unannounced], &[Sound], &[Unannounced, Unannounced, Sound]] {
+    for steps in
+        [&[NotSubmitted][..], &[Normal, NotSubmitted], &[Normal], &[NotSubmitted, NotSubmitted, Normal]]
+    {
         decode.run(steps)?;
     }
     Ok("4 replays with no submit got zeros and an error".into())
@@ -73,9 +75,9 @@ pub(super) fn timeout(rig: &Rig) -> Result<String> {
     let engine = rig.open(&rig.qwen, &rig.config())?;
     let mut decode = DecodeLoop::new(rig, &engine, |options| options.timeout(Duration::ZERO))?;
     let mut timeouts = 0;
-    // The rows may win the race, but hardly every time.
+    // A step's rows may arrive before its timeout is noticed, but hardly in all 30 steps.
     for _ in 0..30 {
-        decode.launch(&[Sound], Duration::ZERO)?;
+        decode.launch(&[Normal], Duration::ZERO)?;
         let failures = decode.compare(true)?;
         expect(decode.gate.check(), (failures > 0).then_some(ErrorKind::Io), "the gate's check")?;
         timeouts += failures;
@@ -86,30 +88,33 @@ pub(super) fn timeout(rig: &Rig) -> Result<String> {
 
 pub(super) fn shutdown(rig: &Rig) -> Result<String> {
     for (steps, stall) in
-        [(&[Sound; 8][..], STALL), (&[Sound; 24], Duration::ZERO), (&[Unannounced], Duration::ZERO)]
+        [(&[Normal; 8][..], STALL), (&[Normal; 24], Duration::ZERO), (&[NotSubmitted], Duration::ZERO)]
     {
         let engine = rig.open(&rig.qwen, &rig.config())?;
         let mut decode = DecodeLoop::new(rig, &engine, |options| options)?;
         decode.launch(steps, stall)?;
         engine.close()?;
         let stopped = (decode.compare(true)? > 0).then_some(ErrorKind::Stopped);
-        let expected = if steps == [Unannounced] { Some(ErrorKind::Request) } else { stopped };
+        let expected = if steps == [NotSubmitted] { Some(ErrorKind::Request) } else { stopped };
         expect(decode.gate.check(), expected, "the gate's check after the close")?;
 
-        decode.launch(&[Sound], Duration::ZERO)?;
+        decode.launch(&[Normal], Duration::ZERO)?;
         ensure!(decode.compare(true)? == 1, "a closed engine served a step, expected zeros");
         expect(decode.gate.check(), Some(ErrorKind::Stopped), "a step after the close")?;
-        // The gate itself is dropped under this one.
-        decode.launch(&[Unannounced], Duration::ZERO)?;
+        // The gate itself is dropped while this replay waits for it.
+        decode.launch(&[NotSubmitted], Duration::ZERO)?;
     }
     Ok("engines closed and gates dropped while their graphs waited".into())
 }
 
 /// DeepSeek's two tables, side by side in one destination. One of them has a damaged row.
 pub(super) fn two_tables(rig: &Rig) -> Result<String> {
-    let (host, model) = (rig.host()?, rig.damaged("damaged-gates.gguf", 7)?);
-    let (stride, half) = (model.line_bytes(), model.line_bytes() / 2);
-    let (stream, out) = (host.stream()?, host.memory(2 * stride)?);
+    let app = rig.app()?;
+    let model = rig.damaged("damaged-gates.gguf", 7)?;
+    let stride = model.line_bytes();
+    let half = model.line_bytes() / 2;
+    let stream = app.stream()?;
+    let out = app.memory(2 * stride)?;
     let engine = rig.open(&model, &rig.config())?;
     let gate = |table| engine.gate(&GateOptions::new(table, 2, Dtype::Bf16));
     let gates = [gate(0)?, gate(1)?];
@@ -119,13 +124,17 @@ pub(super) fn two_tables(rig: &Rig) -> Result<String> {
         stream.stall(Duration::from_micros(50))?;
         stream.record(&gates[1], out.all().part(half, stride + half), 2, Some(stride))
     })?;
-    let (rounds, mut refused) = (rig.rounds(500), 0);
+    let rounds = rig.rounds(500);
+    let mut refused = 0;
     for round in 0..rounds {
         let tokens = if round % 10 == 5 { vec![7] } else { rig.tokens(&model, 1 + round % 2) };
         let sequence = [Sequence::new(&[], &tokens)];
-        gates.iter().try_for_each(|gate| gate.submit(stream.raw(), &GateStep::new(&sequence)))?;
+        for gate in &gates {
+            gate.submit(stream.raw(), &GateStep::new(&sequence))?;
+        }
         stream.replay(&graph)?;
-        let (served, mut expected) = (stream.read(out.all())?, vec![0; 2 * stride]);
+        let served = stream.read(out.all())?;
+        let mut expected = vec![0; 2 * stride];
         for (index, (gate, table)) in gates.iter().zip(model.checkpoint.tables()).enumerate() {
             let rows =
                 table.row_ids(&sequence[0])?.into_iter().map(|id| model.oracle.row(index, id, Dtype::Bf16));

@@ -1,4 +1,4 @@
-//! Plays a host engine, and checks every path that it can take against the oracle.
+//! Acts as an application that embeds the engine, and checks every path that it can take against the oracle.
 
 mod experts;
 mod gates;
@@ -22,13 +22,13 @@ use crate::Device;
 use crate::error::panic_message;
 
 /// A check that takes longer has hung.
-const PATIENCE: Duration = Duration::from_secs(90);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(90);
 const STOP_POLL: Duration = Duration::from_millis(100);
 
-/// It returns what it has seen, in a few words.
-type Trial = fn(&Rig) -> Result<String>;
+/// One check. If it passes, it returns a few words on what it saw.
+type CheckFn = fn(&Rig) -> Result<String>;
 
-const ON_ANY_DEVICE: [(&str, Trial); 6] = [
+const ON_ANY_DEVICE: [(&str, CheckFn); 6] = [
     ("codecs", rows::codecs),
     ("gathers", rows::gathers),
     ("row cache", rows::cache),
@@ -37,7 +37,7 @@ const ON_ANY_DEVICE: [(&str, Trial); 6] = [
     ("experts", experts::acquires),
 ];
 
-const ON_A_GPU: [(&str, Trial); 15] = [
+const ON_A_GPU: [(&str, CheckFn); 15] = [
     ("host cache", experts::host_cache),
     ("streams", streams::ordering),
     ("work during a capture", streams::capture),
@@ -55,7 +55,7 @@ const ON_A_GPU: [(&str, Trial); 15] = [
     ("flat device memory", streams::flat_memory),
 ];
 
-/// How to run it.
+/// How to run the self-test.
 #[derive(Debug, Clone)]
 pub struct Options {
     /// Where the bytes go.
@@ -88,79 +88,92 @@ pub struct Timing {
     pub unit: &'static str,
     /// `None` if this machine gave no sample.
     pub value: Option<f64>,
-    /// For an H100 or H200. The host has none.
+    /// The target on an H100 or H200. A run without a GPU has none.
     pub target: Option<f64>,
     /// Whether the value is within the target, if there are both.
     pub met: Option<bool>,
 }
 
-/// What it has found.
+/// What the self-test found.
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
     /// The GPU and its driver.
     pub gpu: Option<String>,
-    /// Those that ran, in order.
+    /// The checks that ran, first to last.
     pub checks: Vec<Check>,
-    /// They decide nothing.
+    /// For information only: a missed target does not fail the self-test.
     pub timings: Vec<Timing>,
     /// Fallbacks that this machine forced.
     pub warnings: Vec<String>,
 }
 
-enum News {
+/// What the thread that runs the checks tells the one that watches it.
+enum Progress {
     Began(&'static str),
     Checked(Check),
-    /// All but the checks.
+    /// The report's `checks` are empty, because each has already been sent.
     Ended(Result<Report>),
 }
 
 /// Runs the checks on a thread of their own, so that one that hangs can be reported. That thread is then
 /// left behind.
 ///
-/// `watch` hears of each verdict, and of `None` now and then. Its error ends the run.
+/// `watch` is called with each verdict, and with `None` at intervals while a check runs. If it returns an
+/// error, the run ends.
 pub fn run(options: &Options, watch: &mut dyn FnMut(Option<&Check>) -> Result<()>) -> Result<Report> {
-    let ((sender, news), options) = (bounded(0), options.clone());
-    let play = move || _ = sender.send(News::Ended(play(&options, &sender)));
-    std::thread::Builder::new().name("us-selftest".into()).spawn(play)?;
+    let (sender, progress) = bounded(0);
+    let options = options.clone();
+    std::thread::Builder::new().name("us-selftest".into()).spawn(move || {
+        let report = run_checks(&options, &sender);
+        // This fails only if `run` has already returned.
+        let _ = sender.send(Progress::Ended(report));
+    })?;
 
-    let (mut checks, mut current) = (Vec::new(), ("set-up", Instant::now()));
+    let mut checks = Vec::new();
+    let mut current = "set-up";
+    let mut started = Instant::now();
     loop {
-        match news.recv_timeout(STOP_POLL) {
-            Ok(News::Began(name)) => current = (name, Instant::now()),
-            Ok(News::Checked(check)) => {
+        match progress.recv_timeout(STOP_POLL) {
+            Ok(Progress::Began(name)) => {
+                current = name;
+                started = Instant::now();
+            }
+            Ok(Progress::Checked(check)) => {
                 watch(Some(&check))?;
                 checks.push(check);
             }
-            Ok(News::Ended(report)) => return Ok(Report { checks, ..report? }),
-            Err(RecvTimeoutError::Timeout) if current.1.elapsed() < PATIENCE => watch(None)?,
+            Ok(Progress::Ended(report)) => return Ok(Report { checks, ..report? }),
+            Err(RecvTimeoutError::Timeout) if started.elapsed() < CHECK_TIMEOUT => watch(None)?,
             Err(RecvTimeoutError::Timeout) => {
-                let hang = anyhow!("it did not end within {PATIENCE:?}, so the rest was not run");
-                checks.push(verdict(current.0, current.1, Err(hang)));
-                return watch(checks.last()).map(|()| Report { checks, ..Report::default() });
+                let hang = anyhow!("it did not end within {CHECK_TIMEOUT:?}, so the rest was not run");
+                checks.push(verdict(current, started, Err(hang)));
+                watch(checks.last())?;
+                return Ok(Report { checks, ..Report::default() });
             }
-            Err(RecvTimeoutError::Disconnected) => return Err(anyhow!("{} ended unexpectedly", current.0)),
+            Err(RecvTimeoutError::Disconnected) => return Err(anyhow!("{current} ended unexpectedly")),
         }
     }
 }
 
-fn play(options: &Options, news: &Sender<News>) -> Result<Report> {
+fn run_checks(options: &Options, progress: &Sender<Progress>) -> Result<Report> {
     let rig = Rig::new(options)?;
-    let gpu = rig.host.as_ref().map(|host| host.describe()).transpose()?;
-    let tell = |item| news.send(item).ok().context("nobody listens");
-    let attempt = |name, trial: &mut dyn FnMut() -> Result<String>| {
-        tell(News::Began(name))?;
+    let gpu = rig.app.as_ref().map(|app| app.describe()).transpose()?;
+    let tell = |item| progress.send(item).ok().context("the self-test was stopped");
+    let attempt = |name, check: &mut dyn FnMut() -> Result<String>| {
+        tell(Progress::Began(name))?;
         let started = Instant::now();
-        let outcome = catch_unwind(AssertUnwindSafe(trial))
+        let outcome = catch_unwind(AssertUnwindSafe(check))
             .unwrap_or_else(|panic| Err(anyhow!("it panicked: {}", panic_message(&*panic))));
         let outcome = outcome.and_then(|detail| {
-            let is_current = rig.host.as_ref().map_or(Ok(true), |host| host.is_current())?;
+            let is_current = rig.app.as_ref().map_or(Ok(true), |app| app.is_current())?;
             ensure!(is_current, "the thread's current context was changed");
             Ok(detail)
         });
-        tell(News::Checked(verdict(name, started, outcome)))
+        tell(Progress::Checked(verdict(name, started, outcome)))
     };
-    for (name, trial) in ON_ANY_DEVICE.iter().chain(ON_A_GPU.iter().filter(|_| gpu.is_some())) {
-        attempt(name, &mut || trial(&rig))?;
+    let gpu_checks: &[_] = if gpu.is_some() { &ON_A_GPU } else { &[] };
+    for (name, check) in ON_ANY_DEVICE.iter().chain(gpu_checks) {
+        attempt(name, &mut || check(&rig))?;
     }
     let mut timings = Vec::new();
     attempt("timed runs", &mut || timings::measure(&rig, &mut timings))?;
@@ -168,6 +181,7 @@ fn play(options: &Options, news: &Sender<News>) -> Result<Report> {
 }
 
 fn verdict(name: &'static str, started: Instant, outcome: Result<String>) -> Check {
-    let (passed, seconds) = (outcome.is_ok(), started.elapsed().as_secs_f64());
+    let passed = outcome.is_ok();
+    let seconds = started.elapsed().as_secs_f64();
     Check { name, passed, seconds, detail: outcome.unwrap_or_else(|error| format!("{error:#}")) }
 }

@@ -1,4 +1,4 @@
-//! A host's decode loop over Qwen's table: graphs of several sizes on one gate, and steps that go wrong.
+//! An application's decode loop over Qwen's table: graphs of several sizes on one gate, and faulty steps.
 
 use std::time::Duration;
 
@@ -8,21 +8,21 @@ use super::rig::{Rig, UNWRITTEN, compare, expect};
 use super::stand_in::{Graph, Memory, Stream};
 use crate::{CancelToken, Dtype, Engine, ErrorKind, Gate, GateOptions, GateStep, Sequence};
 
-const GRAPH_TOKENS: [usize; 3] = [1, 4, MOST_TOKENS];
-pub(super) const MOST_TOKENS: usize = 16;
-/// In one run.
-pub(super) const MOST_STEPS: usize = 48;
-const TOKEN_BYTES: usize = MOST_TOKENS * size_of::<u32>();
+const GRAPH_TOKENS: [usize; 3] = [1, 4, MAX_TOKENS];
+pub(super) const MAX_TOKENS: usize = 16;
+/// The most steps that one launch may enqueue.
+pub(super) const MAX_STEPS: usize = 48;
+const TOKEN_BYTES: usize = MAX_TOKENS * size_of::<u32>();
 const HISTORY: usize = 2;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Step {
-    Sound,
+    Normal,
     /// Its tokens come from the device.
     Late,
     Empty,
     /// It is submitted and never launched. A step that is submitted must follow.
-    LeftOut,
+    NotLaunched,
     BadToken,
     BadLateToken,
     TooManyTokens,
@@ -30,12 +30,13 @@ pub(super) enum Step {
     /// It is launched in a graph for fewer tokens.
     Overflowing,
     /// It is launched and never submitted.
-    Unannounced,
+    NotSubmitted,
 }
 
 /// A step with its contents. Each token is a sequence of its own, as in a batch.
 struct Drawn {
     step: Step,
+    /// An index into `GRAPH_TOKENS`.
     graph: usize,
     histories: Vec<u32>,
     tokens: Vec<u32>,
@@ -46,15 +47,19 @@ pub(super) struct DecodeLoop<'a> {
     graphs: Vec<Graph<'a>>,
     pub gate: Gate,
     pub stream: Stream<'a>,
-    /// What the graphs write, a copy of it after each step, and the tokens that were "sampled".
-    memory: [Memory<'a>; 3],
+    /// What the graphs write.
+    out: Memory<'a>,
+    /// A copy of `out` after each step.
+    copies: Memory<'a>,
+    /// Each step's tokens, as if a kernel had sampled them.
+    sampled: Memory<'a>,
     launched: Vec<Drawn>,
 }
 
 impl Step {
     fn error(self) -> Option<ErrorKind> {
         match self {
-            Self::Sound | Self::Late | Self::Empty | Self::LeftOut => None,
+            Self::Normal | Self::Late | Self::Empty | Self::NotLaunched => None,
             Self::Cancelled => Some(ErrorKind::Cancelled),
             _ => Some(ErrorKind::Request),
         }
@@ -67,27 +72,31 @@ impl<'a> DecodeLoop<'a> {
         engine: &Engine,
         change: fn(GateOptions<'static>) -> GateOptions<'static>,
     ) -> Result<Self> {
-        let (host, len) = (rig.host()?, MOST_TOKENS * rig.qwen.line_bytes());
-        let memory =
-            [host.memory(len)?, host.memory(MOST_STEPS * len)?, host.memory(MOST_STEPS * TOKEN_BYTES)?];
-        let (stream, out) = (host.stream()?, memory[0].all());
-        let gate = engine.gate(&change(GateOptions::new(0, MOST_TOKENS, Dtype::Bf16)))?;
+        let app = rig.app()?;
+        let len = MAX_TOKENS * rig.qwen.line_bytes();
+        let out = app.memory(len)?;
+        let copies = app.memory(MAX_STEPS * len)?;
+        let sampled = app.memory(MAX_STEPS * TOKEN_BYTES)?;
+        let stream = app.stream()?;
+        let gate = engine.gate(&change(GateOptions::new(0, MAX_TOKENS, Dtype::Bf16)))?;
         let capture = |&tokens| {
             stream.capture(|| {
-                stream.fill(out, UNWRITTEN)?;
-                stream.record(&gate, out, tokens, None)
+                stream.fill(out.all(), UNWRITTEN)?;
+                stream.record(&gate, out.all(), tokens, None)
             })
         };
         let graphs = GRAPH_TOKENS.iter().map(capture).collect::<crate::Result<_>>()?;
-        Ok(Self { rig, graphs, gate, stream, memory, launched: Vec::new() })
+        Ok(Self { rig, graphs, gate, stream, out, copies, sampled, launched: Vec::new() })
     }
 
     fn draw(&self, step: Step) -> Drawn {
-        let (rig, graph) =
-            (self.rig, self.rig.below(GRAPH_TOKENS.len() - usize::from(step == Step::Overflowing)));
+        let rig = self.rig;
+        // A step that overflows its graph must still fit the gate, so it cannot use the largest graph.
+        let graphs = if step == Step::Overflowing { GRAPH_TOKENS.len() - 1 } else { GRAPH_TOKENS.len() };
+        let graph = rig.below(graphs);
         let count = match step {
-            Step::Empty | Step::Unannounced => 0,
-            Step::TooManyTokens => MOST_TOKENS + 1,
+            Step::Empty | Step::NotSubmitted => 0,
+            Step::TooManyTokens => MAX_TOKENS + 1,
             Step::Overflowing => GRAPH_TOKENS[graph] + 1,
             _ => 1 + rig.below(GRAPH_TOKENS[graph]),
         };
@@ -99,14 +108,15 @@ impl<'a> DecodeLoop<'a> {
     }
 
     fn submit(&self, index: usize, Drawn { step, histories, tokens, .. }: &Drawn) -> Result<()> {
-        let (is_late, cancel) = (matches!(step, Step::Late | Step::BadLateToken), CancelToken::new());
+        let is_late = matches!(step, Step::Late | Step::BadLateToken);
+        let cancel = CancelToken::new();
         let pairs = histories.chunks(HISTORY).zip(tokens.chunks(1));
         let sequences: Vec<_> = pairs
             .map(|(history, token)| Sequence::new(history, if is_late { &[0] } else { token }))
             .collect();
         let mut request = GateStep::new(&sequences).cancel_on(&cancel);
         if is_late {
-            self.stream.send_late_tokens(self.memory[2].all().nth(index, TOKEN_BYTES), &self.gate)?;
+            self.stream.send_late_tokens(self.sampled.all().nth(index, TOKEN_BYTES), &self.gate)?;
             request = request.late_tokens();
         }
         if *step == Step::Cancelled {
@@ -118,20 +128,20 @@ impl<'a> DecodeLoop<'a> {
 
     /// Enqueues the steps behind a kernel that runs for `stall`, and waits for none of them.
     pub fn launch(&mut self, steps: &[Step], stall: Duration) -> Result<()> {
-        let ([out, copies, sampled], stream) = (&self.memory, &self.stream);
         self.launched = steps.iter().map(|&step| self.draw(step)).collect();
+        let Self { stream, out, copies, sampled, .. } = &*self;
         let padded = |drawn: &'_ Drawn| {
-            (0..MOST_TOKENS).map(|at| drawn.tokens.get(at).map_or(0, |&id| id)).collect::<Vec<_>>()
+            (0..MAX_TOKENS).map(|at| drawn.tokens.get(at).map_or(0, |&id| id)).collect::<Vec<_>>()
         };
         stream.write_words(&self.launched.iter().flat_map(padded).collect::<Vec<_>>(), sampled.all())?;
         stream.stall(stall)?;
         for (index, drawn) in self.launched.iter().enumerate() {
-            if drawn.step != Step::Unannounced {
+            if drawn.step != Step::NotSubmitted {
                 self.submit(index, drawn)?;
             }
-            if drawn.step != Step::LeftOut {
+            if drawn.step != Step::NotLaunched {
                 stream.replay(&self.graphs[drawn.graph])?;
-                stream.copy(out.all(), copies.all().nth(index, MOST_TOKENS * self.rig.qwen.line_bytes()))?;
+                stream.copy(out.all(), copies.all().nth(index, MAX_TOKENS * self.rig.qwen.line_bytes()))?;
             }
         }
         Ok(())
@@ -140,22 +150,27 @@ impl<'a> DecodeLoop<'a> {
     /// Waits, and compares each replay with the oracle. With `may_fail`, zeros may stand in for a step's
     /// rows, and it returns how often they did.
     pub fn compare(&self, may_fail: bool) -> Result<usize> {
-        let (model, mut failures) = (&self.rig.qwen, 0);
-        let len = MOST_TOKENS * model.line_bytes();
-        let copies = self.stream.read(self.memory[1].all().part(0, self.launched.len() * len))?;
+        let model = &self.rig.qwen;
+        let mut failures = 0;
+        let len = MAX_TOKENS * model.line_bytes();
+        let copies = self.stream.read(self.copies.all().part(0, self.launched.len() * len))?;
         for (Drawn { step, graph, histories, tokens }, served) in self.launched.iter().zip(copies.chunks(len))
         {
-            let (written, mut expected) = (GRAPH_TOKENS[*graph] * model.line_bytes(), Vec::new());
-            let mut has_rows = matches!(step, Step::Sound | Step::Late | Step::Overflowing);
+            let written = GRAPH_TOKENS[*graph] * model.line_bytes();
+            let mut expected = Vec::new();
+            let mut has_rows = matches!(step, Step::Normal | Step::Late | Step::Overflowing);
             if has_rows && may_fail && served[..written].iter().all(|&byte| byte == 0) {
-                (has_rows, failures) = (false, failures + 1);
+                has_rows = false;
+                failures += 1;
             }
-            for (history, token) in histories.chunks(HISTORY).zip(tokens.chunks(1)).filter(|_| has_rows) {
-                expected.extend(model.rows(history, token)?);
+            if has_rows {
+                for (history, token) in histories.chunks(HISTORY).zip(tokens.chunks(1)) {
+                    expected.extend(model.rows(history, token)?);
+                }
             }
             expected.resize(written, 0);
             expected.resize(len, UNWRITTEN);
-            if *step != Step::LeftOut {
+            if *step != Step::NotLaunched {
                 let what = format_args!(
                     "a {step:?} step of {} tokens in a graph for {}",
                     tokens.len(),
@@ -170,7 +185,7 @@ impl<'a> DecodeLoop<'a> {
     /// Checks what was launched, and the gate's status. At most one step may have been meant to fail.
     pub fn finish(&self) -> Result<()> {
         let compared = self.compare(false);
-        // An error that nobody asked for explains wrong rows best.
+        // Report an unexpected error of the gate first, because it would also explain wrong rows.
         expect(
             self.gate.check(),
             self.launched.iter().find_map(|drawn| drawn.step.error()),
@@ -184,24 +199,27 @@ impl<'a> DecodeLoop<'a> {
         self.finish()
     }
 
-    /// Runs of up to eight steps, one in four of them with a mishap, until `replays` have been launched.
+    /// Launches runs of up to eight steps, until there have been `replays` replays. Every fourth run also
+    /// gets one unusual or faulty step.
     pub fn run_many(&mut self, replays: usize) -> Result<String> {
         use Step::*;
-        let mishaps = [BadToken, Cancelled, Empty, LeftOut, Overflowing, BadLateToken, TooManyTokens];
-        let (rig, mut done, mut injected) = (self.rig, 0, 0);
+        let faults = [BadToken, Cancelled, Empty, NotLaunched, Overflowing, BadLateToken, TooManyTokens];
+        let rig = self.rig;
+        let mut done = 0;
+        let mut injected = 0;
         for run in 0.. {
             if done >= replays {
                 break;
             }
             let mut steps: Vec<_> =
-                (0..=rig.below(8)).map(|_| if rig.below(4) == 0 { Late } else { Sound }).collect();
+                (0..=rig.below(8)).map(|_| if rig.below(4) == 0 { Late } else { Normal }).collect();
             if run % 4 == 0 {
-                steps.insert(rig.below(steps.len()), mishaps[injected % mishaps.len()]);
+                steps.insert(rig.below(steps.len()), faults[injected % faults.len()]);
                 injected += 1;
             }
             self.run(&steps)?;
-            done += steps.iter().filter(|&&step| step != LeftOut).count();
+            done += steps.iter().filter(|&&step| step != NotLaunched).count();
         }
-        Ok(format!("{done} replays in graphs for {GRAPH_TOKENS:?} tokens, with {injected} mishaps"))
+        Ok(format!("{done} replays in graphs for {GRAPH_TOKENS:?} tokens, with {injected} injected faults"))
     }
 }

@@ -1,4 +1,4 @@
-//! What the checks share: small checkpoints, the stand-in for a host, and ways to compare.
+//! What the checks share: small checkpoints, the stand-in for an application, and ways to compare.
 
 use std::cell::{Cell, RefCell};
 use std::fs::File;
@@ -27,13 +27,15 @@ pub(super) struct Model {
 
 pub(super) struct Rig {
     pub device: Device,
-    pub host: Option<StandIn>,
+    /// The application's CUDA side, if the device is a GPU.
+    pub app: Option<StandIn>,
     pub qwen: Model,
     pub deepseek: Model,
     pub warnings: RefCell<Vec<String>>,
     folder: PathBuf,
     is_quick: bool,
     direct: DirectIo,
+    /// How many random numbers have been drawn.
     draws: Cell<u64>,
 }
 
@@ -58,7 +60,7 @@ impl Model {
         Ok(self.oracle.gather(&Sequence::new(history, tokens), Dtype::Bf16)?)
     }
 
-    /// The length of those for one token.
+    /// The length of one token's BF16 rows, over all tables.
     pub fn line_bytes(&self) -> usize {
         self.checkpoint.tables().iter().map(|table| table.heads() * table.row_bytes(Dtype::Bf16)).sum()
     }
@@ -66,11 +68,11 @@ impl Model {
 
 impl Rig {
     pub fn new(Options { device, folder, quick }: &Options) -> Result<Self> {
-        let host = device.cuda_ordinal().map(StandIn::new).transpose()?;
+        let app = device.cuda_ordinal().map(StandIn::new).transpose()?;
         let qwen = Qwen { table_bytes: Some(16 << 20), bf16: false, seed: 1 }.blueprint()?;
         let mut rig = Self {
             device: *device,
-            host,
+            app,
             qwen: Model::write(&qwen, &folder.join("qwen"))?,
             deepseek: Model::write(&DeepSeek::small().blueprint(), &folder.join("deepseek.gguf"))?,
             warnings: RefCell::default(),
@@ -94,11 +96,11 @@ impl Rig {
         }
     }
 
-    pub fn host(&self) -> Result<&StandIn> {
-        self.host.as_ref().context("this check needs a GPU")
+    pub fn app(&self) -> Result<&StandIn> {
+        self.app.as_ref().context("this check needs a GPU")
     }
 
-    /// A number of rounds, of which a quick run makes a tenth.
+    /// How many rounds to run: `full`, or a tenth of that in a quick run.
     pub fn rounds(&self, full: usize) -> usize {
         if self.is_quick { full.div_ceil(10) } else { full }
     }
@@ -106,7 +108,9 @@ impl Rig {
     /// Batches are small, so that a prefill spans several.
     pub fn config(&self) -> Config {
         let mut config = Config { device: self.device, ..Config::default() };
-        (config.io.direct, config.rows.batch_tokens, config.rows.decode_tokens) = (self.direct, 64, 16);
+        config.io.direct = self.direct;
+        config.rows.batch_tokens = 64;
+        config.rows.decode_tokens = 16;
         config.rows.cache_mib = Some(4);
         config
     }
@@ -114,7 +118,8 @@ impl Rig {
     pub fn pinned_config(&self) -> Config {
         let mut config = Config { backend: Backend::Pinned, ..self.config() };
         // The limit on locked memory is often below even these tables.
-        (config.rows.cache_mib, config.memory.lock) = (None, false);
+        config.rows.cache_mib = None;
+        config.memory.lock = false;
         config
     }
 
@@ -122,14 +127,16 @@ impl Rig {
         Config { experts: Some(ExpertConfig::new(slots, 256)), ..self.config() }
     }
 
-    /// In the stand-in's context, if there is one.
+    /// Opens an engine, in the stand-in's context if there is one.
     pub fn open(&self, model: &Model, config: &Config) -> Result<Engine> {
-        self.open_with(model, config, self.host.as_ref().map_or_else(OpenOptions::new, StandIn::open_options))
+        self.open_with(model, config, self.app.as_ref().map_or_else(OpenOptions::new, StandIn::open_options))
     }
 
     pub fn open_with(&self, model: &Model, config: &Config, options: OpenOptions<'_>) -> Result<Engine> {
         let engine = Engine::open_with(&model.checkpoint, config, options)?;
-        engine.info().warnings.iter().for_each(|warning| self.warn(warning));
+        for warning in &engine.info().warnings {
+            self.warn(warning);
+        }
         Ok(engine)
     }
 
@@ -137,20 +144,25 @@ impl Rig {
         split_mix(5, self.draws.replace(self.draws.get() + 1))
     }
 
-    /// Every run draws the same numbers.
+    /// A random number below `limit`. Every run draws the same numbers.
     pub fn below(&self, limit: usize) -> usize {
         (self.draw() % limit as u64) as usize
     }
 
-    /// Some are from a handful, so that n-grams repeat.
+    /// Random tokens. About half are among the first three ids, so that n-grams repeat.
     pub fn tokens(&self, model: &Model, count: usize) -> Vec<u32> {
-        let token = |_| self.below(if self.below(2) == 0 { 3 } else { model.vocab_size() as usize }) as u32;
+        let token = |_| {
+            let limit = if self.below(2) == 0 { 3 } else { model.vocab_size() as usize };
+            self.below(limit) as u32
+        };
         (0..count).map(token).collect()
     }
 
     pub fn bytes(&self, len: usize) -> Vec<u8> {
         let mut bytes = vec![0; len.next_multiple_of(8)];
-        bytes.as_chunks_mut().0.iter_mut().for_each(|word| *word = self.draw().to_le_bytes());
+        for word in bytes.as_chunks_mut().0 {
+            *word = self.draw().to_le_bytes();
+        }
         bytes.truncate(len);
         bytes
     }
@@ -161,16 +173,18 @@ impl Rig {
             pieces.into_iter().try_for_each(|piece| file.write_all(&piece))?;
             file.sync_data()
         });
-        written.with_context(|| format!("cannot write {}", path.display())).map(|()| path)
+        written.with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(path)
     }
 
-    /// A model in whose last table the first row of `token`, with no history, has a code with no value.
+    /// Writes a model with one invalid row, which starts with FP8's NaN code. It is the first row that
+    /// `token`, with no history, reads from the last table.
     pub fn damaged(&self, name: &str, token: u32) -> Result<Model> {
         use std::os::unix::fs::FileExt;
-        let (path, small) =
-            (self.folder.join(name), DeepSeek { table_bytes: Some(4 << 20), ..DeepSeek::small() });
-        let sound = Model::write(&small.blueprint(), &path)?;
-        let table = sound.checkpoint.tables().last().context("the model has no table")?;
+        let path = self.folder.join(name);
+        let small = DeepSeek { table_bytes: Some(4 << 20), ..DeepSeek::small() };
+        let intact = Model::write(&small.blueprint(), &path)?;
+        let table = intact.checkpoint.tables().last().context("the model has no table")?;
         let (_, offset) = table.planes[0].locate(table.row_ids(&Sequence::new(&[], &[token]))?[0]);
         File::options().write(true).open(&path)?.write_all_at(&[0x7F], offset)?;
         Model::new(Checkpoint::open(&path)?)
@@ -187,12 +201,13 @@ pub(super) fn compare(served: &[u8], expected: &[u8], what: impl std::fmt::Displ
     }
 }
 
-/// `None` stands for success.
+/// Checks that `outcome` is an error of the `expected` kind, or a success if that is `None`.
 pub(super) fn expect<T>(outcome: crate::Result<T>, expected: Option<ErrorKind>, what: &str) -> Result<()> {
     let describe =
         |kind: Option<ErrorKind>| kind.map_or("success".into(), |kind| format!("an error of kind {kind:?}"));
     let error = outcome.err();
-    let (found, message) = (error.as_ref().map(crate::Error::kind), error.map(|error| format!(" ({error})")));
+    let found = error.as_ref().map(crate::Error::kind);
+    let message = error.map(|error| format!(" ({error})"));
     ensure!(
         found == expected,
         "{what} gave {}{}, expected {}",

@@ -8,7 +8,7 @@ use crate::{
     RawTable, Rows, Sequence,
 };
 
-/// Each with the bytes of a row of 768 values.
+/// Each encoding's name, and the stored bytes of a row of 768 values.
 #[rustfmt::skip]
 const ENCODINGS: [(&str, usize); 20] = [
     ("bf16", 1536), ("e4m3", 768), ("e4m3_e8m0_32_row264", 792), ("nvfp4", 432), ("f32", 3072), ("f16", 1536),
@@ -19,14 +19,19 @@ const ENCODINGS: [(&str, usize); 20] = [
 
 /// The rows are random bytes, so NaNs, infinities and subnormals are among their values and scales.
 pub(super) fn codecs(rig: &Rig) -> Result<String> {
-    let (rows, mut description) = (rig.rounds(1000), RawCheckpoint::new());
+    let rows = rig.rounds(1000);
+    let mut description = RawCheckpoint::new();
     for (layer, (encoding, row_bytes)) in (0..).zip(ENCODINGS) {
         let mut stored = rig.bytes(rows * row_bytes);
         if encoding.contains("e8m0") {
-            // This one refuses rows that are not finite.
+            // This codec refuses rows that are not finite.
             for (codes, scales) in stored.chunks_exact_mut(row_bytes).map(|row| row.split_at_mut(768)) {
-                codes.iter_mut().for_each(|code| *code -= u8::from(*code & 0x7F == 0x7F));
-                scales.iter_mut().for_each(|scale| *scale %= 246);
+                for code in codes {
+                    *code -= u8::from(*code & 0x7F == 0x7F);
+                }
+                for scale in scales {
+                    *scale %= 246;
+                }
             }
         }
         let path = rig.write_file(encoding, [stored])?;
@@ -35,12 +40,14 @@ pub(super) fn codecs(rig: &Rig) -> Result<String> {
             description.table(if matches!(encoding, "e4m3" | "nvfp4") { table.scale(0.37) } else { table });
     }
     let model = Model::new(description.open()?)?;
-    let (engine, ids) = (rig.open(&model, &rig.config())?, (0..rows as u64).rev().collect::<Vec<_>>());
+    let engine = rig.open(&model, &rig.config())?;
+    let ids = (0..rows as u64).rev().collect::<Vec<_>>();
     for (table, (encoding, _)) in ENCODINGS.iter().enumerate() {
         for dtype in [Dtype::Raw, Dtype::Bf16, Dtype::F32] {
             let expected = ids.iter().map(|&id| model.oracle.row(table, id, dtype));
             let expected = expected.collect::<crate::Result<Vec<_>>>()?.concat();
-            let (request, mut on_host) = (Rows::new(table, &ids, dtype), vec![0; expected.len()]);
+            let request = Rows::new(table, &ids, dtype);
+            let mut on_host = vec![0; expected.len()];
             engine.rows(&request, &mut on_host)?;
             compare(&on_host, &expected, format_args!("{encoding} as {dtype:?} on the host"))?;
             let served = engine.rows_into(&request, engine.buffer(expected.len())?).map_err(Error::from)?;
@@ -61,7 +68,8 @@ fn gather(engine: &Engine, gather: &Gather<'_>) -> crate::Result<Vec<u8>> {
 
 pub(super) fn check_gather(engine: &Engine, model: &Model, history: &[u32], tokens: &[u32]) -> Result<()> {
     let served = gather(engine, &Gather::new(&[Sequence::new(history, tokens)], Dtype::Bf16))?;
-    let (family, pipeline) = (model.checkpoint.family(), &engine.info().pipeline);
+    let family = model.checkpoint.family();
+    let pipeline = &engine.info().pipeline;
     compare(
         &served,
         &model.rows(history, tokens)?,
@@ -72,7 +80,8 @@ pub(super) fn check_gather(engine: &Engine, model: &Model, history: &[u32], toke
 /// A prefill and then decode steps, in the primary context. Returns the reads that they took.
 fn generate(rig: &Rig, model: &Model, config: &Config) -> Result<u64> {
     let engine = rig.open_with(model, config, OpenOptions::new())?;
-    let (prompt, text) = (70 + rig.rounds(200), rig.tokens(model, 300));
+    let prompt = 70 + rig.rounds(200);
+    let text = rig.tokens(model, 300);
     check_gather(&engine, model, &[], &text[..prompt])?;
     for position in prompt..prompt + rig.rounds(20) {
         check_gather(&engine, model, &text[..position], &text[position..=position])?;
@@ -99,7 +108,8 @@ pub(super) fn pinned(rig: &Rig) -> Result<String> {
 }
 
 pub(super) fn cache(rig: &Rig) -> Result<String> {
-    let (engine, tokens) = (rig.open(&rig.qwen, &rig.config())?, rig.tokens(&rig.qwen, 100));
+    let engine = rig.open(&rig.qwen, &rig.config())?;
+    let tokens = rig.tokens(&rig.qwen, 100);
     check_gather(&engine, &rig.qwen, &[], &tokens)?;
     let cold = engine.stats().reads;
     check_gather(&engine, &rig.qwen, &[], &tokens)?;
@@ -110,14 +120,15 @@ pub(super) fn cache(rig: &Rig) -> Result<String> {
 
 pub(super) fn failures(rig: &Rig) -> Result<String> {
     let model = rig.damaged("damaged-rows.gguf", 7)?;
-    let (engine, cancel) = (rig.open(&model, &rig.config())?, CancelToken::new());
+    let engine = rig.open(&model, &rig.config())?;
+    let cancel = CancelToken::new();
     cancel.cancel();
     let outside = [model.vocab_size()];
-    let [damaged, outside, sound] = [&[7], &outside, &[8]].map(|tokens| [Sequence::new(&[], tokens)]);
+    let [damaged, outside, valid] = [&[7], &outside, &[8]].map(|tokens| [Sequence::new(&[], tokens)]);
     for (request, kind, what) in [
         (Gather::new(&damaged, Dtype::Bf16), ErrorKind::InvalidRow, "a damaged row"),
         (Gather::new(&outside, Dtype::Bf16), ErrorKind::Request, "a token outside the vocabulary"),
-        (Gather::new(&sound, Dtype::Bf16).cancel_on(&cancel), ErrorKind::Cancelled, "a cancelled request"),
+        (Gather::new(&valid, Dtype::Bf16).cancel_on(&cancel), ErrorKind::Cancelled, "a cancelled request"),
     ] {
         expect(gather(&engine, &request), Some(kind), what)?;
         check_gather(&engine, &model, &[], &[8])?;

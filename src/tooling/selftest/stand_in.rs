@@ -1,6 +1,5 @@
-//! The CUDA side of a host engine, as the self-test plays it: a context, streams, memory, graphs and a
-//! kernel of its own. Like a real one it keeps its context current on its thread, and so none of this is
-//! `Send`.
+//! A stand-in for the CUDA side of an application: a context, streams, memory, graphs and a kernel of its
+//! own. Like a real application it keeps its context current on its thread, so none of this is `Send`.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
@@ -18,12 +17,12 @@ use crate::error::{Result, ensure};
 use crate::memory::Buffer;
 
 const PTX: &str = concat!(include_str!("read_slots.ptx"), "\0");
-/// The strictest mode, and PyTorch's default: a careless call on any thread spoils the capture.
+/// The strictest mode, and PyTorch's default: a forbidden call on any thread invalidates the capture.
 const CAPTURE_MODE_GLOBAL: u32 = 0;
 const THREADS: u32 = 256;
 
 driver_calls! {
-    HostCalls:
+    AppCalls:
     cuDriverGetVersion(*mut c_int);
     cuDeviceGetName(*mut c_char, c_int, CUdevice);
     cuCtxCreate_v2(*mut CUcontext, c_uint, CUdevice);
@@ -39,10 +38,10 @@ driver_calls! {
     cuGraphDestroy(CUgraph);
 }
 
-/// As `call!`, for the calls that only a host makes.
-macro_rules! host_call {
-    ($host:expr, $name:ident($($argument:expr),*)) => {
-        $host.driver.check(stringify!($name), ($host.calls.$name)($($argument),*))
+/// As `call!`, for the calls that only an application makes.
+macro_rules! app_call {
+    ($app:expr, $name:ident($($argument:expr),*)) => {
+        $app.driver.check(stringify!($name), ($app.calls.$name)($($argument),*))
     };
 }
 
@@ -57,10 +56,11 @@ struct ReadArguments {
     nanoseconds: u64,
 }
 
-/// Engines that work in its context, and all that comes from them, must be dropped before it is.
+/// Owns a CUDA context. Every engine opened in that context, with its buffers, gates and leases, must be
+/// dropped before this is.
 pub(crate) struct StandIn {
     driver: Driver,
-    calls: HostCalls,
+    calls: AppCalls,
     ordinal: usize,
     device: CUdevice,
     context: CUcontext,
@@ -69,17 +69,17 @@ pub(crate) struct StandIn {
 }
 
 pub(crate) struct Stream<'a> {
-    host: &'a StandIn,
+    app: &'a StandIn,
     handle: CUstream,
 }
 
 /// Device memory. Dropping it waits for the device.
 pub(crate) struct Memory<'a> {
-    host: &'a StandIn,
+    app: &'a StandIn,
     whole: Span,
 }
 
-/// Some bytes of a [`Memory`] or of a slot array, which must outlive the work that is given them.
+/// A range of a [`Memory`] or of a slot array. That memory must outlive the work that uses the range.
 #[derive(Clone, Copy)]
 pub(crate) struct Span {
     address: u64,
@@ -87,82 +87,93 @@ pub(crate) struct Span {
 }
 
 pub(crate) struct Graph<'a> {
-    host: &'a StandIn,
+    app: &'a StandIn,
     handle: CUgraphExec,
 }
 
 impl StandIn {
     pub fn new(ordinal: usize) -> Result<Self> {
-        let (driver, calls, mut count) = (Driver::load()?, HostCalls::load()?, 0);
-        let (context, module, kernel) = (null_mut(), null_mut(), null_mut());
-        let mut host = Self { driver, calls, ordinal, device: 0, context, module, kernel };
+        let mut app = Self {
+            driver: Driver::load()?,
+            calls: AppCalls::load()?,
+            ordinal,
+            device: 0,
+            context: null_mut(),
+            module: null_mut(),
+            kernel: null_mut(),
+        };
+        let mut count = 0;
         // SAFETY: the outputs are ours, the strings end in NUL, and a new context is current.
         unsafe {
-            call!(host.driver, cuInit(0))?;
-            call!(host.driver, cuDeviceGetCount(&mut count))?;
+            call!(app.driver, cuInit(0))?;
+            call!(app.driver, cuDeviceGetCount(&mut count))?;
             ensure!(
                 ordinal < count as usize,
                 Device,
                 "device is \"cuda:{ordinal}\", but the driver reports {count} devices"
             );
-            call!(host.driver, cuDeviceGet(&mut host.device, ordinal as i32))?;
-            host_call!(host, cuCtxCreate_v2(&mut host.context, 0, host.device))?;
-            call!(host.driver, cuModuleLoadData(&mut host.module, PTX.as_ptr().cast()))?;
-            call!(host.driver, cuModuleGetFunction(&mut host.kernel, host.module, c"read_slots".as_ptr()))?;
+            call!(app.driver, cuDeviceGet(&mut app.device, ordinal as i32))?;
+            app_call!(app, cuCtxCreate_v2(&mut app.context, 0, app.device))?;
+            call!(app.driver, cuModuleLoadData(&mut app.module, PTX.as_ptr().cast()))?;
+            call!(app.driver, cuModuleGetFunction(&mut app.kernel, app.module, c"read_slots".as_ptr()))?;
         }
-        Ok(host)
+        Ok(app)
     }
 
     pub fn describe(&self) -> Result<String> {
-        let (mut name, mut version) = ([0u8; 128], 0);
+        let mut name = [0u8; 128];
+        let mut version = 0;
         // SAFETY: the driver writes at most the 127 bytes that it is offered, and to a local.
         unsafe {
-            host_call!(self, cuDeviceGetName(name.as_mut_ptr().cast(), 127, self.device))?;
-            host_call!(self, cuDriverGetVersion(&mut version))?;
+            app_call!(self, cuDeviceGetName(name.as_mut_ptr().cast(), 127, self.device))?;
+            app_call!(self, cuDriverGetVersion(&mut version))?;
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
         Ok(format!("{name}, CUDA {}.{} driver", version / 1000, version % 1000 / 10))
     }
 
     pub fn open_options(&self) -> OpenOptions<'static> {
-        // SAFETY: see the type's comment.
+        // SAFETY: the context outlives the engine, which the checks drop before the stand-in.
         unsafe { OpenOptions::new().cuda_context(self.context.cast()) }
     }
 
     pub fn is_current(&self) -> Result<bool> {
         let mut current = null_mut();
         // SAFETY: the output is a local.
-        unsafe { host_call!(self, cuCtxGetCurrent(&mut current)) }.map(|()| current == self.context)
+        unsafe { app_call!(self, cuCtxGetCurrent(&mut current))? };
+        Ok(current == self.context)
     }
 
-    /// Of the whole device, so other processes change it too.
+    /// The free memory of the whole device, which other processes change too.
     pub fn free_bytes(&self) -> Result<usize> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: the outputs are locals.
-        unsafe { call!(self.driver, cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| free)
+        unsafe { call!(self.driver, cuMemGetInfo_v2(&mut free, &mut total))? };
+        Ok(free)
     }
 
     pub fn stream(&self) -> Result<Stream<'_>> {
         let mut handle = null_mut();
         // SAFETY: the output is a local.
         unsafe { call!(self.driver, cuStreamCreate(&mut handle, STREAM_NON_BLOCKING))? };
-        Ok(Stream { host: self, handle })
+        Ok(Stream { app: self, handle })
     }
 
     pub fn default_stream(&self) -> Stream<'_> {
-        Stream { host: self, handle: null_mut() }
+        Stream { app: self, handle: null_mut() }
     }
 
     pub fn memory(&self, len: usize) -> Result<Memory<'_>> {
         let mut address = 0;
         // SAFETY: the output is a local.
         unsafe { call!(self.driver, cuMemAlloc_v2(&mut address, len))? };
-        Ok(Memory { host: self, whole: Span { address, len } })
+        Ok(Memory { app: self, whole: Span { address, len } })
     }
 
-    /// For an engine, which must be done with it before the memory is dropped.
+    /// Wraps `span` as a buffer. The engine must be done with it before the memory is dropped.
     pub fn lend(&self, span: Span) -> Buffer {
-        // SAFETY: the span is device memory, which is only ever touched in the order of a stream.
+        // SAFETY: the span is device memory, which only work on a stream ever touches.
         unsafe { Buffer::from_raw_parts(span.address as usize, span.len, Device::Cuda(self.ordinal)) }
     }
 }
@@ -177,7 +188,7 @@ impl Span {
         Self { address: self.address + offset as u64, len }
     }
 
-    /// The `index`th of its runs of `len` bytes.
+    /// Part number `index`, if the span is cut into parts of `len` bytes.
     pub fn nth(self, index: usize, len: usize) -> Self {
         self.part(index * len, len)
     }
@@ -197,48 +208,48 @@ impl<'a> Stream<'a> {
 
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is ours.
-        unsafe { call!(self.host.driver, cuStreamSynchronize(self.handle)) }
+        unsafe { call!(self.app.driver, cuStreamSynchronize(self.handle)) }
     }
 
     pub fn is_busy(&self) -> Result<bool> {
         // SAFETY: the stream is ours.
-        let status = unsafe { (self.host.calls.cuStreamQuery)(self.handle) };
+        let status = unsafe { (self.app.calls.cuStreamQuery)(self.handle) };
         if status == NOT_READY {
-            Ok(true)
-        } else {
-            self.host.driver.check("cuStreamQuery", status).map(|()| false)
+            return Ok(true);
         }
+        self.app.driver.check("cuStreamQuery", status)?;
+        Ok(false)
     }
 
     pub fn fill(&self, to: Span, byte: u8) -> Result<()> {
         // SAFETY: the span is device memory.
-        unsafe { call!(self.host.driver, cuMemsetD8Async(to.address, byte, to.len, self.handle)) }
+        unsafe { call!(self.app.driver, cuMemsetD8Async(to.address, byte, to.len, self.handle)) }
     }
 
     pub fn copy(&self, from: Span, to: Span) -> Result<()> {
         // SAFETY: both are device memory, and long enough.
         unsafe {
-            host_call!(
-                self.host,
+            app_call!(
+                self.app,
                 cuMemcpyDtoDAsync_v2(to.part(0, from.len).address, from.address, from.len, self.handle)
             )
         }
     }
 
-    /// Waits for the stream.
+    /// Copies `words` to the device, and waits for the stream.
     pub fn write_words(&self, words: &[u32], to: Span) -> Result<()> {
         let to = to.part(0, size_of_val(words));
         // SAFETY: the destination is long enough, and the source is kept until the copy has ended.
         let enqueued = unsafe {
             call!(
-                self.host.driver,
+                self.app.driver,
                 cuMemcpyHtoDAsync_v2(to.address, words.as_ptr().cast(), to.len, self.handle)
             )
         };
         enqueued.and(self.synchronize())
     }
 
-    /// Waits for the stream.
+    /// Waits for the stream, and copies `from` to the host.
     pub fn read(&self, from: Span) -> Result<Vec<u8>> {
         // A copy to pageable memory might wait inside the driver, with its locks held.
         self.synchronize()?;
@@ -246,24 +257,25 @@ impl<'a> Stream<'a> {
         // SAFETY: the destination is long enough, and is kept until the copy has ended.
         let enqueued = unsafe {
             call!(
-                self.host.driver,
+                self.app.driver,
                 cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), from.address, from.len, self.handle)
             )
         };
-        enqueued.and(self.synchronize()).map(|()| bytes)
+        enqueued.and(self.synchronize())?;
+        Ok(bytes)
     }
 
-    /// `from` holds no more tokens than the gate is for.
+    /// Enqueues a copy to the gate's buffer of late tokens. `from` must not exceed the gate's capacity.
     pub fn send_late_tokens(&self, from: Span, gate: &Gate) -> Result<()> {
         let to = with_exposed_provenance_mut(gate.late_tokens());
         // SAFETY: the gate has the room, and waits for the device before it frees that.
-        unsafe { call!(self.host.driver, cuMemcpyDtoHAsync_v2(to, from.address, from.len, self.handle)) }
+        unsafe { call!(self.app.driver, cuMemcpyDtoHAsync_v2(to, from.address, from.len, self.handle)) }
     }
 
     /// The gate and `to` must outlive the graph's launches.
     pub fn record(&self, gate: &Gate, to: Span, tokens: usize, stride: Option<usize>) -> Result<()> {
         // SAFETY: the caller keeps both, and dropping either waits for the device.
-        unsafe { gate.record(self.raw(), &self.host.lend(to), tokens, stride) }
+        unsafe { gate.record(self.raw(), &self.app.lend(to), tokens, stride) }
     }
 
     /// Keeps the stream busy, as the layers of a model would.
@@ -271,7 +283,8 @@ impl<'a> Stream<'a> {
         self.launch(1, 1, ReadArguments { nanoseconds: time.as_nanos() as u64, ..ReadArguments::default() })
     }
 
-    /// Runs for `time`, and only then copies to `to` the planes of `array` that the i32s in `slots` pick.
+    /// Enqueues a kernel that spins for `time`, and then copies planes of `array` to `to`. `slots` holds
+    /// their slot numbers, as i32s.
     pub fn read_slots(&self, slots: Span, array: Span, to: Span, time: Duration) -> Result<()> {
         let count = slots.len / size_of::<i32>();
         let arguments = ReadArguments {
@@ -285,12 +298,14 @@ impl<'a> Stream<'a> {
     }
 
     fn launch(&self, blocks: u32, threads: u32, mut arguments: ReadArguments) -> Result<()> {
-        let (mut parameters, kernel) = ([(&raw mut arguments).cast::<c_void>()], self.host.kernel);
-        let (parameters, stream) = (parameters.as_mut_ptr(), self.handle);
+        let mut parameters = [(&raw mut arguments).cast::<c_void>()];
+        let parameters = parameters.as_mut_ptr();
+        let kernel = self.app.kernel;
+        let stream = self.handle;
         // SAFETY: the addresses are the device's, and the driver copies the arguments during the launch.
         unsafe {
             call!(
-                self.host.driver,
+                self.app.driver,
                 cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, null_mut())
             )
         }
@@ -300,16 +315,18 @@ impl<'a> Stream<'a> {
         &self,
         body: impl FnOnce() -> Result<(), E>,
     ) -> Result<Graph<'a>, E> {
-        let (host, mut graph, mut handle) = (self.host, null_mut(), null_mut());
+        let app = self.app;
+        let mut graph = null_mut();
+        let mut handle = null_mut();
         // SAFETY: the stream is ours, the outputs are locals, and the graph is destroyed once.
         unsafe {
-            host_call!(host, cuStreamBeginCapture_v2(self.handle, CAPTURE_MODE_GLOBAL))?;
+            app_call!(app, cuStreamBeginCapture_v2(self.handle, CAPTURE_MODE_GLOBAL))?;
             let recorded = body();
-            let made = host_call!(host, cuStreamEndCapture(self.handle, &mut graph))
-                .and_then(|()| host_call!(host, cuGraphInstantiateWithFlags(&mut handle, graph, 0)))
-                .map(|()| Graph { host, handle });
+            let made = app_call!(app, cuStreamEndCapture(self.handle, &mut graph))
+                .and_then(|()| app_call!(app, cuGraphInstantiateWithFlags(&mut handle, graph, 0)))
+                .map(|()| Graph { app, handle });
             if !graph.is_null() {
-                (host.calls.cuGraphDestroy)(graph);
+                (app.calls.cuGraphDestroy)(graph);
             }
             recorded?;
             Ok(made?)
@@ -318,21 +335,21 @@ impl<'a> Stream<'a> {
 
     pub fn replay(&self, graph: &Graph<'_>) -> Result<()> {
         // SAFETY: both are ours.
-        unsafe { host_call!(self.host, cuGraphLaunch(graph.handle, self.handle)) }
+        unsafe { app_call!(self.app, cuGraphLaunch(graph.handle, self.handle)) }
     }
 }
 
 impl Drop for Graph<'_> {
     fn drop(&mut self) {
         // SAFETY: it is ours. Launches that are under way are not affected.
-        unsafe { (self.host.calls.cuGraphExecDestroy)(self.handle) };
+        unsafe { (self.app.calls.cuGraphExecDestroy)(self.handle) };
     }
 }
 
 impl Drop for Memory<'_> {
     fn drop(&mut self) {
         // SAFETY: it is ours, and the call waits for the work that uses it.
-        unsafe { (self.host.driver.cuMemFree_v2)(self.whole.address) };
+        unsafe { (self.app.driver.cuMemFree_v2)(self.whole.address) };
     }
 }
 
@@ -340,7 +357,7 @@ impl Drop for Stream<'_> {
     fn drop(&mut self) {
         if !self.handle.is_null() {
             // SAFETY: it is ours. What it holds still runs.
-            unsafe { (self.host.driver.cuStreamDestroy_v2)(self.handle) };
+            unsafe { (self.app.driver.cuStreamDestroy_v2)(self.handle) };
         }
     }
 }

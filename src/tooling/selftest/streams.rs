@@ -1,4 +1,4 @@
-//! Rows in the order of the host's streams, and the engine as a guest in the host's context.
+//! The engine on the application's streams and in its context: stream ordering, captures and leaks.
 
 use std::time::Duration;
 
@@ -14,18 +14,26 @@ const GAP: usize = 64;
 
 /// Rows that came too early would be overwritten, and rows that came too late would not be copied.
 pub(super) fn ordering(rig: &Rig) -> Result<String> {
-    let (host, model, rounds) = (rig.host()?, &rig.deepseek, 2 * rig.rounds(20));
-    let (streams, line_bytes) = ([host.stream()?, host.default_stream()], model.line_bytes());
-    let (most, stride, mut ahead) = (150, line_bytes + GAP, 0);
-    let (out, copy) = (host.memory(most * stride)?, host.memory(most * stride)?);
+    let app = rig.app()?;
+    let model = &rig.deepseek;
+    let rounds = 2 * rig.rounds(20);
+    let streams = [app.stream()?, app.default_stream()];
+    let line_bytes = model.line_bytes();
+    let max_tokens = 150;
+    let stride = line_bytes + GAP;
+    let mut ahead = 0;
+    let out = app.memory(max_tokens * stride)?;
+    let copy = app.memory(max_tokens * stride)?;
     let engine = rig.open(model, &rig.config())?;
     for round in 0..rounds {
-        let (stream, tokens) = (&streams[round % 2], rig.tokens(model, [1, most, 3][round % 3]));
-        let (sequence, used) = ([Sequence::new(&[], &tokens)], out.all().part(0, tokens.len() * stride));
+        let stream = &streams[round % 2];
+        let tokens = rig.tokens(model, [1, max_tokens, 3][round % 3]);
+        let sequence = [Sequence::new(&[], &tokens)];
+        let used = out.all().part(0, tokens.len() * stride);
         stream.stall(Duration::from_millis(30))?;
         stream.fill(used, UNWRITTEN)?;
         let gather = Gather::new(&sequence, Dtype::Bf16).stride(stride).on_stream(stream.raw());
-        engine.gather_into(&gather, host.lend(used)).map_err(Error::from)?;
+        engine.gather_into(&gather, app.lend(used)).map_err(Error::from)?;
         ahead += usize::from(stream.is_busy()?);
         stream.copy(used, copy.all())?;
         let rows = model.rows(&[], &tokens)?;
@@ -37,30 +45,36 @@ pub(super) fn ordering(rig: &Rig) -> Result<String> {
     Ok(format!("{rounds} gathers, of which {ahead} completed ahead of their stream"))
 }
 
-/// The engine works on through a capture without spoiling it, and refuses what must not be captured.
+/// The engine works on through a capture without invalidating it, and refuses what must not be captured.
 pub(super) fn capture(rig: &Rig) -> Result<String> {
-    let (host, model) = (rig.host()?, &rig.deepseek);
-    let (stream, out, bank) =
-        (host.stream()?, host.memory(model.line_bytes())?, &model.checkpoint.expert_banks()[0]);
+    let app = rig.app()?;
+    let model = &rig.deepseek;
+    let stream = app.stream()?;
+    let out = app.memory(model.line_bytes())?;
+    let bank = &model.checkpoint.expert_banks()[0];
     let engine = rig.open(model, &rig.expert_config(8))?;
     let gate = engine.gate(&GateOptions::new(0, 1, Dtype::Bf16))?;
-    let (tokens, ids, step) = (rig.tokens(model, 100), route(rig, bank), [Sequence::new(&[], &[1])]);
-    let (prompt, acquire) = ([Sequence::new(&[], &tokens)], Acquire::new(bank.layer(), &ids));
+    let tokens = rig.tokens(model, 100);
+    let ids = route(rig, bank);
+    let step = [Sequence::new(&[], &[1])];
+    let prompt = [Sequence::new(&[], &tokens)];
+    let acquire = Acquire::new(bank.layer(), &ids);
     let prefill = Gather::new(&prompt, Dtype::Bf16);
-    let (buffer, mut results) = (engine.buffer(engine.gather_len(&prefill)?)?, None);
+    let buffer = engine.buffer(engine.gather_len(&prefill)?)?;
+    let mut results = None;
     let graph = stream.capture(|| {
         stream.fill(out.all(), UNWRITTEN)?;
         results =
             Some((engine.gather_into(&prefill, buffer).map_err(Error::from)?, engine.acquire(&acquire)?));
-        let (refused, gather) =
-            (Some(ErrorKind::Request), Gather::new(&step, Dtype::Bf16).on_stream(stream.raw()));
+        let refused = Some(ErrorKind::Request);
+        let gather = Gather::new(&step, Dtype::Bf16).on_stream(stream.raw());
         expect(
-            engine.gather_into(&gather, host.lend(out.all())).map_err(Error::from),
+            engine.gather_into(&gather, app.lend(out.all())).map_err(Error::from),
             refused,
             "a captured gather",
         )?;
         expect(
-            engine.acquire_on(&acquire, &mut host.lend(out.all()), stream.raw()),
+            engine.acquire_on(&acquire, &mut app.lend(out.all()), stream.raw()),
             refused,
             "a captured acquire",
         )?;
@@ -74,29 +88,35 @@ pub(super) fn capture(rig: &Rig) -> Result<String> {
     Ok("a prefill and an acquire left a global-mode capture whole".into())
 }
 
-/// Other processes move the device's free memory too, so one flat round in five is enough. A leak has none.
+/// Checks that repeated work leaks no device memory. Other processes change the free memory too, so one
+/// round in five that loses nothing is enough. A leak would show in every round.
 pub(super) fn flat_memory(rig: &Rig) -> Result<String> {
-    let (host, model) = (rig.host()?, &rig.deepseek);
-    let (stream, slot_ids, bank) = (host.stream()?, host.memory(64)?, &model.checkpoint.expert_banks()[0]);
-    let (rows, experts) = (rig.open(&rig.qwen, &rig.config())?, rig.open(model, &rig.expert_config(8))?);
+    let app = rig.app()?;
+    let model = &rig.deepseek;
+    let stream = app.stream()?;
+    let slot_ids = app.memory(64)?;
+    let bank = &model.checkpoint.expert_banks()[0];
+    let rows = rig.open(&rig.qwen, &rig.config())?;
+    let experts = rig.open(model, &rig.expert_config(8))?;
     let mut decode = DecodeLoop::new(rig, &rows, |options| options)?;
     let mut round = || -> Result<usize> {
         for _ in 0..rig.rounds(100) {
             let acquire = route(rig, bank);
             experts.acquire_on(
                 &Acquire::new(bank.layer(), &acquire),
-                &mut host.lend(slot_ids.all()),
+                &mut app.lend(slot_ids.all()),
                 stream.raw(),
             )?;
             check_gather(&experts, model, &[], &rig.tokens(model, 1))?;
-            decode.run(&[Step::Sound; 4])?;
+            decode.run(&[Step::Normal; 4])?;
         }
-        let passing = rig.open(model, &rig.expert_config(32))?;
-        drop(passing.gate(&GateOptions::new(0, 16, Dtype::Bf16))?);
-        passing.close()?;
-        Ok(host.free_bytes()?)
+        let short_lived = rig.open(model, &rig.expert_config(32))?;
+        drop(short_lived.gate(&GateOptions::new(0, 16, Dtype::Bf16))?);
+        short_lived.close()?;
+        Ok(app.free_bytes()?)
     };
-    let (mut before, mut losses) = (round()?, Vec::new());
+    let mut before = round()?;
+    let mut losses = Vec::new();
     for _ in 0..5 {
         let after = round()?;
         if after >= before {

@@ -14,68 +14,79 @@ use crate::{
 
 const PLANE_BYTES: usize = 1 << 20;
 /// Sampling stops early on a machine this slow.
-const MOST_TIME: Duration = Duration::from_secs(3);
+const MAX_TIME: Duration = Duration::from_secs(3);
 
 pub(super) fn measure(rig: &Rig, timings: &mut Vec<Timing>) -> Result<String> {
     let mut note = |name, unit, value: Option<f64>, target: f64| {
-        let target = rig.host.as_ref().map(|_| target);
+        let target = rig.app.as_ref().map(|_| target);
         let met = value
             .zip(target)
             .map(|(value, target)| if unit == "us" { value <= target } else { value >= target });
         timings.push(Timing { name, unit, value, target, met });
     };
-    let (mut disk, mut cached) = (rig.config(), rig.config());
+    let mut disk = rig.config();
+    let mut cached = rig.config();
     disk.rows.cache_mib = Some(0);
-    (cached.rows.cache_mib, cached.rows.batch_tokens) = (Some(64), Config::default().rows.batch_tokens);
+    cached.rows.cache_mib = Some(64);
+    cached.rows.batch_tokens = Config::default().rows.batch_tokens;
     let pinned = Config { pipeline: Pipeline::inline(), ..rig.pinned_config() };
 
-    if rig.host.is_some() {
-        note("flag to decoded rows", "us", gate_step(rig, &disk, Stretch::FromFlag)?, 20.0);
+    if rig.app.is_some() {
+        note("flag to decoded rows", "us", gate_step(rig, &disk, Interval::FromFlag)?, 20.0);
         note(
             "pinned-table token, by a gate",
             "us",
-            gate_step(rig, &rig.pinned_config(), Stretch::FromSubmit)?,
+            gate_step(rig, &rig.pinned_config(), Interval::FromSubmit)?,
             25.0,
         );
     }
     note("pinned-table token, by a gather", "us", gather(rig, &pinned, 1, rig.rounds(1000))?, 25.0);
     note("2,048 cached tokens", "us", gather(rig, &cached, 2048, rig.rounds(30))?, 1000.0);
-    if rig.host.is_some() {
+    if rig.app.is_some() {
         note("experts, device over host rate", "ratio", Some(expert_ratio(rig)?), 0.9);
     }
     Ok("what was timed equals the oracle's too".into())
 }
 
-/// In microseconds. The first sample warms up.
+/// The median of the samples, in microseconds. One extra sample comes first, as a warm-up.
 fn median(samples: usize, mut sample: impl FnMut() -> Result<Option<Duration>>) -> Result<Option<f64>> {
     sample()?;
-    let (started, mut times) = (Instant::now(), Vec::new());
-    for _ in (0..samples).take_while(|_| started.elapsed() < MOST_TIME) {
+    let started = Instant::now();
+    let mut times = Vec::new();
+    for _ in 0..samples {
+        if started.elapsed() >= MAX_TIME {
+            break;
+        }
         times.extend(sample()?);
     }
     times.sort_unstable();
     Ok(times.get(times.len() / 2).map(|time| time.as_secs_f64() * 1e6))
 }
 
+/// Which part of a gate's step is timed.
 #[derive(Clone, Copy, PartialEq)]
-enum Stretch {
-    /// Until the CPU sees that the kernel has ended.
+enum Interval {
+    /// From the raising of the flag until the CPU sees that the kernel has ended.
     FromFlag,
-    /// Until the stream has been waited for.
+    /// From the submit until a wait for the stream returns.
     FromSubmit,
 }
 
-fn gate_step(rig: &Rig, config: &Config, stretch: Stretch) -> Result<Option<f64>> {
-    let (host, model) = (rig.host()?, &rig.qwen);
-    let (stream, out, engine) = (host.stream()?, host.memory(model.line_bytes())?, rig.open(model, config)?);
+fn gate_step(rig: &Rig, config: &Config, interval: Interval) -> Result<Option<f64>> {
+    let app = rig.app()?;
+    let model = &rig.qwen;
+    let stream = app.stream()?;
+    let out = app.memory(model.line_bytes())?;
+    let engine = rig.open(model, config)?;
     let gate = engine.gate(&GateOptions::new(0, 1, Dtype::Bf16))?;
-    if stretch == Stretch::FromFlag && !gate.waits_on_gpu() {
+    if interval == Interval::FromFlag && !gate.waits_on_gpu() {
         return Ok(None);
     }
-    let (graph, mut token) = (stream.capture(|| stream.record(&gate, out.all(), 1, None))?, Vec::new());
+    let graph = stream.capture(|| stream.record(&gate, out.all(), 1, None))?;
+    let mut token = Vec::new();
     let time = median(rig.rounds(1000), || {
         token = rig.tokens(model, 1);
-        if stretch == Stretch::FromFlag {
+        if interval == Interval::FromFlag {
             // The launch is then in the queue, and this thread is watching, before the read begins.
             stream.stall(Duration::from_micros(200))?;
         }
@@ -83,31 +94,37 @@ fn gate_step(rig: &Rig, config: &Config, stretch: Stretch) -> Result<Option<f64>
         gate.submit(stream.raw(), &GateStep::new(&[Sequence::new(&[], &token)]))?;
         stream.replay(&graph)?;
         let watched =
-            (stretch == Stretch::FromFlag).then(|| gate.board().time_replay(Duration::from_millis(20)));
+            (interval == Interval::FromFlag).then(|| gate.board().time_replay(Duration::from_millis(20)));
         stream.synchronize()?;
         Ok(watched.unwrap_or(Some(started.elapsed())))
     })?;
     gate.check()?;
-    compare(&stream.read(out.all())?, &model.rows(&[], &token)?, "a timed replay").map(|()| time)
+    compare(&stream.read(out.all())?, &model.rows(&[], &token)?, "a timed replay")?;
+    Ok(time)
 }
 
-/// From the submit until the rows are in place. One token changes each time, and more stay the same.
+/// Times a gather of `count` tokens, from the submit until the rows are in place. A single token is drawn
+/// anew for each sample. A longer request stays the same, so that it is served from the cache.
 fn gather(rig: &Rig, config: &Config, count: usize, samples: usize) -> Result<Option<f64>> {
-    let (model, len) = (&rig.qwen, count * rig.qwen.line_bytes());
+    let model = &rig.qwen;
+    let len = count * rig.qwen.line_bytes();
     let draw = || (0..count).map(|_| rig.below(model.vocab_size() as usize) as u32).collect::<Vec<_>>();
     let on_gpu =
-        rig.host.as_ref().map(|host| anyhow::Ok((host, host.stream()?, host.memory(len)?))).transpose()?;
-    let (engine, mut tokens, mut on_host) = (rig.open(model, config)?, draw(), vec![0; len]);
+        rig.app.as_ref().map(|app| anyhow::Ok((app, app.stream()?, app.memory(len)?))).transpose()?;
+    let engine = rig.open(model, config)?;
+    let mut tokens = draw();
+    let mut on_host = vec![0; len];
     let time = median(samples, || {
         if count == 1 {
             tokens = draw();
         }
-        let (sequence, started) = ([Sequence::new(&[], &tokens)], Instant::now());
+        let sequence = [Sequence::new(&[], &tokens)];
+        let started = Instant::now();
         let gather = Gather::new(&sequence, Dtype::Bf16);
         match &on_gpu {
-            Some((host, stream, out)) => {
+            Some((app, stream, out)) => {
                 engine
-                    .gather_into(&gather.on_stream(stream.raw()), host.lend(out.all()))
+                    .gather_into(&gather.on_stream(stream.raw()), app.lend(out.all()))
                     .map_err(Error::from)?;
                 stream.synchronize()?;
             }
@@ -116,18 +133,22 @@ fn gather(rig: &Rig, config: &Config, count: usize, samples: usize) -> Result<Op
         Ok(Some(started.elapsed()))
     })?;
     let served = on_gpu.as_ref().map_or(Ok(on_host), |(_, stream, out)| stream.read(out.all()))?;
-    compare(&served, &model.rows(&[], &tokens)?, "a timed gather").map(|()| time)
+    compare(&served, &model.rows(&[], &tokens)?, "a timed gather")?;
+    Ok(time)
 }
 
-/// The two sides take turns, because a disk's speed drifts. Every expert is a miss.
+/// The rate of loading experts to the GPU, divided by that of loading them to host memory. Every expert is
+/// a miss. The two engines take turns, because a disk's speed drifts.
 fn expert_ratio(rig: &Rig) -> Result<f64> {
-    let (experts, slots) = (8 * rig.rounds(6).max(2), 8);
+    let experts = 8 * rig.rounds(6).max(2);
+    let slots = 8;
     let path = rig.write_file("experts", (0..3 * experts).map(|_| rig.bytes(PLANE_BYTES)))?;
     let planes = ["gate", "up", "down"].into_iter().enumerate().map(|(index, name)| {
         RawPlane::new(name, PLANE_BYTES).extent(&path, (index * experts * PLANE_BYTES) as u64, experts as u32)
     });
     let bank = planes.fold(RawBank::new(0).top_k(slots as u32), RawBank::plane);
-    let (model, config) = (Model::new(RawCheckpoint::new().bank(bank).open()?)?, rig.expert_config(slots));
+    let model = Model::new(RawCheckpoint::new().bank(bank).open()?)?;
+    let config = rig.expert_config(slots);
     let on_device = rig.open(&model, &config)?;
     let on_host = rig.open_with(&model, &Config { device: Device::Host, ..config }, OpenOptions::new())?;
     let ids: Vec<u32> = (0..experts as u32).collect();
@@ -143,5 +164,6 @@ fn expert_ratio(rig: &Rig) -> Result<f64> {
     let mut ratios = (0..rig.rounds(5)).map(ratio).collect::<Result<Vec<_>>>()?;
     ratios.sort_by(f64::total_cmp);
     let last = on_device.acquire(&Acquire::new(0, &ids[experts - slots..]))?;
-    check_lease(&model, &model.checkpoint.expert_banks()[0], &last).map(|()| ratios[ratios.len() / 2])
+    check_lease(&model, &model.checkpoint.expert_banks()[0], &last)?;
+    Ok(ratios[ratios.len() / 2])
 }

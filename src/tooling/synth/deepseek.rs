@@ -14,10 +14,11 @@ const MULTIPLIERS: [u64; 8] = [
     67_716_810_739_261, 51_510_806_800_915, 30_921_347_202_721, 82_619_226_485_591,
 ];
 
-// ggml's type ids, and GGUF's.
+// ggml's ids of tensor types.
 const Q2_K: (u32, Pattern) = (10, Pattern::Blocks(84, &[80, 82]));
 const IQ2_XXS: (u32, Pattern) = (16, Pattern::Blocks(66, &[0]));
 const I8: u32 = 24;
+// GGUF's ids of metadata types.
 const U32: u32 = 4;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
@@ -38,8 +39,16 @@ pub struct DeepSeek {
     pub hidden: u32,
     /// An expert's width, a multiple of 256.
     pub ffn: u32,
-    /// Decides the contents.
+    /// The seed of the random contents.
     pub seed: u64,
+}
+
+struct Tensor {
+    name: String,
+    dims: Vec<u64>,
+    /// ggml's id of its type.
+    kind: u32,
+    data: Piece,
 }
 
 impl DeepSeek {
@@ -105,17 +114,14 @@ impl DeepSeek {
                     len: columns / 256 * pattern.period() as u64 * rows * experts,
                     pattern,
                 };
-                tensors.push((
-                    format!("blk.{layer}.ffn_{name}_exps.weight"),
-                    vec![columns, rows, experts],
-                    kind,
-                    data,
-                ));
+                let name = format!("blk.{layer}.ffn_{name}_exps.weight");
+                tensors.push(Tensor { name, dims: vec![columns, rows, experts], kind, data });
             }
         }
         for (layer, rows) in LAYERS.into_iter().zip(rows.into_iter().map(u64::from)) {
             let data = Piece::Generated { len: 264 * rows, pattern: Pattern::EngramRows };
-            tensors.push((format!("blk.{layer}.engram_embd.weight"), vec![264, rows], I8, data));
+            let name = format!("blk.{layer}.engram_embd.weight");
+            tensors.push(Tensor { name, dims: vec![264, rows], kind: I8, data });
         }
 
         let counts = [tensors.len(), keys.len()].map(|count| (count as u64).to_le_bytes());
@@ -124,8 +130,9 @@ impl DeepSeek {
             header.extend(string(key).into_iter().chain(value));
         }
         // The last tensor is not padded, so the file may end short of a sector.
-        let (mut pieces, mut end) = (Vec::new(), 0u64);
-        for (name, dims, kind, data) in tensors {
+        let mut pieces = Vec::new();
+        let mut end = 0u64;
+        for Tensor { name, dims, kind, data } in tensors {
             let offset = end.next_multiple_of(ALIGNMENT);
             header.extend(string(&name).into_iter().chain((dims.len() as u32).to_le_bytes()));
             header.extend(

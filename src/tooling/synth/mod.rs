@@ -33,21 +33,29 @@ impl Pattern {
     }
 
     /// Makes random bytes into finite values.
-    fn tame(self, bytes: &mut [u8]) {
-        let avoid_nan =
-            |codes: &mut [u8]| codes.iter_mut().for_each(|code| *code -= u8::from(*code & 0x7F == 0x7F));
+    fn make_finite(self, bytes: &mut [u8]) {
+        let avoid_nan = |codes: &mut [u8]| {
+            for code in codes {
+                *code -= u8::from(*code & 0x7F == 0x7F);
+            }
+        };
         if let Self::Fp8 = self {
-            return avoid_nan(bytes);
+            avoid_nan(bytes);
+            return;
         }
         for unit in bytes.chunks_exact_mut(self.period()) {
             match self {
                 Self::Blocks(_, scales) => {
-                    scales.iter().for_each(|at| unit[at + 1] = unit[at + 1] & 0x07 | 0x18)
+                    for at in scales {
+                        unit[at + 1] = unit[at + 1] & 0x07 | 0x18;
+                    }
                 }
                 Self::EngramRows => {
                     let (codes, scales) = unit.split_at_mut(256);
                     avoid_nan(codes);
-                    scales.iter_mut().for_each(|scale| *scale = 112 + *scale % 16);
+                    for scale in scales {
+                        *scale = 112 + *scale % 16;
+                    }
                 }
                 _ => unit[1] = unit[1] & 0x83 | 0x3C,
             }
@@ -83,7 +91,7 @@ impl Blueprint {
     }
 
     /// Writes it at `path`, replacing no file. With `sparse`, tables and experts are holes.
-    /// `progress` hears of each run of bytes, and may return `false` to stop.
+    /// `progress` is called with the length of each run of bytes, and may return `false` to stop.
     pub fn write(&self, path: &Path, sparse: bool, progress: &mut dyn FnMut(u64) -> bool) -> io::Result<()> {
         let mut words = 0;
         let mut chunk = Vec::new();
@@ -98,9 +106,13 @@ impl Blueprint {
                 let mut left = piece.len();
                 while left > 0 {
                     let done = match piece {
-                        Piece::Literal(bytes) => file.write_all(bytes).map(|()| left)?,
+                        Piece::Literal(bytes) => {
+                            file.write_all(bytes)?;
+                            left
+                        }
                         Piece::Generated { .. } if sparse => {
-                            io::Seek::seek_relative(&mut file, left as i64).map(|()| left)?
+                            io::Seek::seek_relative(&mut file, left as i64)?;
+                            left
                         }
                         Piece::Generated { pattern, .. } => {
                             let len =
@@ -110,8 +122,9 @@ impl Blueprint {
                                 words += 1;
                                 *word = split_mix(self.seed, words).to_le_bytes();
                             }
-                            pattern.tame(&mut chunk[..len]);
-                            file.write_all(&chunk[..len]).map(|()| len as u64)?
+                            pattern.make_finite(&mut chunk[..len]);
+                            file.write_all(&chunk[..len])?;
+                            len as u64
                         }
                     };
                     left -= done;

@@ -23,7 +23,7 @@ pub struct Qwen {
     pub table_bytes: Option<u64>,
     /// BF16 rows instead of FP8.
     pub bf16: bool,
-    /// Decides the contents.
+    /// The seed of the random contents.
     pub seed: u64,
 }
 
@@ -80,7 +80,9 @@ impl Qwen {
             groups.push((first..).take(SHARDS_PER_FILE).map(shard).collect());
         }
 
-        let (mut files, mut weight_map, count) = (Vec::new(), BTreeMap::new(), groups.len());
+        let mut files = Vec::new();
+        let mut weight_map = BTreeMap::new();
+        let count = groups.len();
         for (number, tensors) in (1..).zip(groups) {
             let name = format!("model-{number:05}-of-{count:05}.safetensors");
             weight_map.extend(tensors.iter().map(|tensor| (tensor.name.clone(), name.clone())));
@@ -96,7 +98,8 @@ impl Qwen {
 }
 
 fn safetensors(tensors: Vec<Tensor>) -> Vec<Piece> {
-    let (mut header, mut end) = (json!({ "__metadata__": { "format": "pt" } }), 0);
+    let mut header = json!({ "__metadata__": { "format": "pt" } });
+    let mut end = 0;
     for Tensor { name, dtype, shape, data } in &tensors {
         header[name] = json!({ "dtype": dtype, "shape": shape, "data_offsets": [end, end + data.len()] });
         end += data.len();
