@@ -1,131 +1,145 @@
 //! The default eviction policy: a forecast of how soon each expert will be wanted again.
 //!
-//! An expert's worth mixes how often it has been used lately ([`rates`]) with what followed past
-//! tokens that were routed like the present one ([`recall`]). It depends only on the sequence of
-//! calls: there are no clocks, threads or I/O here, and nothing is allocated after `new`.
+//! Each expert has a score, which is about the chance that a coming token uses it. The lowest score
+//! is evicted first. The score mixes two estimates:
+//!
+//! - [`rates`]: how often the expert has been used lately, as exponential moving averages.
+//! - [`knn`]: a k-nearest-neighbour prediction. It finds earlier tokens that were routed like the
+//!   current one, and votes for the experts that the tokens after those used.
+//!
+//! Both work in tokens, so [`tokens`] infers how many tokens an acquire's ids belong to. Where banks
+//! share a pool, [`schedule`] discounts a score by how long its bank will wait for its next acquire.
+//!
+//! Scores depend only on the sequence of calls: there are no clocks, threads or I/O here, and nothing
+//! is allocated after `new`.
 
+mod knn;
 mod rates;
-mod recall;
+mod schedule;
 #[cfg(test)]
 mod tests;
 mod tokens;
-mod turns;
 
+use knn::KnnPredictor;
 use rates::{Mixture, Rates};
-use recall::Recall;
-use tokens::Splitter;
-use turns::Turns;
+use schedule::Schedule;
+use tokens::TokenCounter;
 
-/// The part of a worth that comes from recall, when it has anything to say.
-const RECALL_SHARE: f32 = 0.6;
+/// The nearest-neighbour prediction's share of a score, when its confidence is 1.
+const KNN_SHARE: f32 = 0.6;
 
 /// One set of experts that a router chooses from, usually a layer's.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct BankShape {
     pub experts: u32,
-    /// Experts a token, by the model's account. The ids overrule it.
+    /// Experts for each token, as the checkpoint states it. Only a hint: see [`tokens`].
     pub top_k: Option<u32>,
 }
 
 impl BankShape {
-    /// The most ids that one token is taken to have. A longer one is treated as several.
-    fn widest_token(self) -> usize {
-        self.top_k.map_or(16, |top_k| (top_k as usize).clamp(8, tokens::WIDEST))
+    /// The most ids that one token is assumed to have. A token with more is treated as several.
+    fn max_top_k(self) -> usize {
+        self.top_k.map_or(16, |top_k| (top_k as usize).clamp(8, tokens::MAX_TOP_K))
     }
 }
 
 struct Bank {
     rates: Rates,
-    /// About the chance that a coming token uses each expert.
-    worths: Box<[f32]>,
-    /// Whether `worths` lacks the vote on the latest acquire.
-    awaits_vote: bool,
+    /// For each expert, about the chance that a coming token uses it.
+    scores: Box<[f32]>,
+    /// Whether the prediction for the latest acquire has yet to be mixed into `scores`.
+    needs_prediction: bool,
 }
 
-/// What keeping each expert is worth. A bank that does not exist, or an id beyond its bank, is
-/// ignored and is worth nothing.
+/// Scores the experts of all banks. A bank that does not exist, or an id beyond its bank, is ignored
+/// and scores 0.
 pub(crate) struct Forecast {
     banks: Box<[Bank]>,
     mixture: Mixture,
-    splitter: Splitter,
-    recall: Recall,
-    turns: Turns,
-    /// Room for a number for each expert of any bank.
-    tally: Box<[f32]>,
+    token_counter: TokenCounter,
+    predictor: KnnPredictor,
+    schedule: Schedule,
+    /// Has one entry for each expert of the largest bank.
+    scratch: Box<[f32]>,
 }
 
 impl Forecast {
     pub fn new(banks: &[BankShape]) -> Self {
         let bank = |shape: &BankShape| Bank {
             rates: Rates::new(shape.experts as usize),
-            worths: zeros(shape.experts as usize),
-            awaits_vote: false,
+            scores: zeros(shape.experts as usize),
+            needs_prediction: false,
         };
         Self {
             banks: banks.iter().map(bank).collect(),
             mixture: Mixture::new(),
-            splitter: Splitter::new(banks),
-            recall: Recall::new(banks),
-            turns: Turns::new(banks.len()),
-            tally: zeros(most_experts(banks)),
+            token_counter: TokenCounter::new(banks),
+            predictor: KnnPredictor::new(banks),
+            schedule: Schedule::new(banks.len()),
+            scratch: zeros(max_experts(banks)),
         }
     }
 
-    /// What [`Self::new`] allocates.
+    /// The bytes that [`Self::new`] allocates.
     pub fn bytes(banks: &[BankShape]) -> usize {
         let experts: usize = banks.iter().map(|shape| shape.experts as usize).sum();
-        (size_of::<Bank>() + Splitter::BYTES_PER_BANK + Turns::BYTES_PER_BANK) * banks.len()
+        (size_of::<Bank>() + TokenCounter::BYTES_PER_BANK + Schedule::BYTES_PER_BANK) * banks.len()
             + (Rates::BYTES_PER_EXPERT + size_of::<f32>()) * experts
-            + size_of::<f32>() * most_experts(banks)
-            + Recall::bytes(banks)
+            + size_of::<f32>() * max_experts(banks)
+            + KnnPredictor::bytes(banks)
     }
 
-    /// Takes in one acquire, before its victims are chosen.
+    /// Records one acquire. Call it before the acquire's victims are chosen.
     ///
-    /// `ids` are the original ids with repeats, token after token: one token's, or one for each
-    /// sequence of a batch. `bulk` marks a prefill, which lowers no worth.
-    pub fn observe(&mut self, bank: usize, ids: &[u32], bulk: bool) {
-        let Some(state) = self.banks.get_mut(bank).filter(|_| !ids.is_empty()) else { return };
-        if bulk {
-            let tokens = ids.len().div_ceil(self.splitter.usual_width(bank));
-            state.rates.note_prompt(ids, tokens, &mut self.tally, &mut state.worths);
+    /// `ids` are the original ids with repeats, token after token: one token's, or one token's for
+    /// each sequence of a batch. A prefill may raise scores, but never lowers one.
+    pub fn observe(&mut self, bank: usize, ids: &[u32], is_prefill: bool) {
+        let Some(state) = self.banks.get_mut(bank) else { return };
+        if ids.is_empty() {
             return;
         }
-        let tokens = self.splitter.count_tokens(bank, ids);
+        if is_prefill {
+            let tokens = ids.len().div_ceil(self.token_counter.latest_top_k(bank));
+            state.rates.observe_prefill(ids, tokens, &mut self.scratch, &mut state.scores);
+            return;
+        }
+        let tokens = self.token_counter.count_tokens(bank, ids);
         self.mixture.learn(&state.rates, ids);
-        state.rates.advance(ids, tokens);
-        state.rates.blend(&self.mixture, &mut state.worths);
-        state.awaits_vote = self.recall.observe(bank, ids, tokens);
-        self.turns.take(bank);
+        state.rates.observe_decode(ids, tokens);
+        state.rates.write_scores(&self.mixture, &mut state.scores);
+        state.needs_prediction = self.predictor.observe(bank, ids, tokens);
+        self.schedule.observe(bank);
     }
 
-    /// Sharpens the bank's worths with the costly part of the forecast. Call it after
-    /// [`Self::observe`] when victims must be chosen; an acquire that only hits can skip it.
+    /// Mixes the nearest-neighbour prediction, which is the costly part, into the bank's scores. Call
+    /// it after [`Self::observe`] when victims must be chosen; an acquire that only hits can skip it.
     pub fn prepare(&mut self, bank: usize) {
-        let Some(state) = self.banks.get_mut(bank).filter(|state| state.awaits_vote) else { return };
-        state.awaits_vote = false;
-        let votes = &mut self.tally[..state.worths.len()];
-        let share = RECALL_SHARE * self.recall.vote(bank, votes);
-        for (worth, vote) in state.worths.iter_mut().zip(votes) {
-            *worth = (1.0 - share) * *worth + RECALL_SHARE * *vote;
+        let Some(state) = self.banks.get_mut(bank).filter(|state| state.needs_prediction) else { return };
+        state.needs_prediction = false;
+        let votes = &mut self.scratch[..state.scores.len()];
+        let confidence = self.predictor.predict(bank, votes);
+        let share = KNN_SHARE * confidence;
+        for (score, vote) in state.scores.iter_mut().zip(votes) {
+            // The votes are already scaled by the confidence.
+            *score = (1.0 - share) * *score + KNN_SHARE * *vote;
         }
     }
 
-    /// How much keeping this expert is worth, beside others of its bank: finite and not negative.
-    /// The caller evicts the least worth, then the least recent use, then the lowest id.
+    /// The expert's score, which is finite, not negative, and comparable only within its bank.
+    /// The caller evicts the lowest score, then the least recent use, then the lowest id.
     #[inline]
     pub fn score(&self, bank: usize, expert: u32) -> f32 {
-        self.banks.get(bank).and_then(|state| state.worths.get(expert as usize)).copied().unwrap_or(0.0)
+        self.banks.get(bank).and_then(|state| state.scores.get(expert as usize)).copied().unwrap_or(0.0)
     }
 
-    /// The same, comparable across banks, for one pool that they all share.
+    /// As [`Self::score`], but comparable across banks that share one pool.
     #[inline]
     pub fn pooled_score(&self, bank: usize, expert: u32) -> f32 {
-        self.score(bank, expert) * self.turns.urgency(bank)
+        self.score(bank, expert) * self.schedule.discount(bank)
     }
 }
 
-fn most_experts(banks: &[BankShape]) -> usize {
+fn max_experts(banks: &[BankShape]) -> usize {
     banks.iter().map(|shape| shape.experts as usize).max().unwrap_or(0)
 }
 

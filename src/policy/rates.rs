@@ -1,70 +1,85 @@
-//! How often each expert is used, over pasts of several lengths, and which past to trust.
+//! How often each expert is used, as exponential moving averages over several horizons.
+//!
+//! A short horizon follows changes in the routing quickly, and a long one is less noisy. [`Mixture`]
+//! learns how much weight to give each.
 
 use super::zeros;
 
-const PASTS: usize = 4;
+const HORIZONS: usize = 4;
 
-/// What a rate keeps at each of its bank's acquires: half-lives of 1, 4, 16 and 128.
-const KEEP: [f32; PASTS] = [0.5, 0.840_896_4, 0.957_603_3, 0.994_599_4];
+/// What each horizon's rates are multiplied by at each acquire of their bank. These give half-lives of
+/// 1, 4, 16 and 128 acquires.
+const DECAY: [f32; HORIZONS] = [0.5, 0.840_896_4, 0.957_603_3, 0.994_599_4];
 
-/// Added as rates fade. Subnormals are slow, and a host that flushes them would evict differently.
-const FLOOR: f32 = 1e-12;
+/// Added at each decay, so that no rate becomes subnormal. Subnormals are slow, and an application
+/// that flushes them to zero would get different evictions.
+const EPSILON: f32 = 1e-12;
 
-/// What a prefill's rates count for, and what they keep at each later acquire.
-const PROMPT_SHARE: f32 = 0.3;
-const PROMPT_KEEP: f32 = KEEP[2];
+/// The weight of the prefill rates in a score.
+const PREFILL_WEIGHT: f32 = 0.3;
+/// What the prefill rates are multiplied by at each decode acquire.
+const PREFILL_DECAY: f32 = DECAY[2];
 
-/// Uses a token, for each expert of one bank.
+/// The uses per token of each expert of one bank.
 pub(super) struct Rates {
-    fading: [Box<[f32]>; PASTS],
-    /// Kept apart, so that a long prefill neither ages decode's rates nor drowns them.
-    prompt: Box<[f32]>,
-    /// How much of each past has happened. Until all of it has, its rates are too low by this factor.
-    filled: [f32; PASTS],
+    /// `[horizon][expert]`.
+    decode: [Box<[f32]>; HORIZONS],
+    /// Kept apart, so that a long prefill neither decays the decode rates nor outweighs them.
+    prefill: Box<[f32]>,
+    /// The averages start from 0, so at first each horizon's rates are too low by this factor. It
+    /// rises from 0 towards 1.
+    warm_up: [f32; HORIZONS],
 }
 
 impl Rates {
-    pub const BYTES_PER_EXPERT: usize = (PASTS + 1) * size_of::<f32>();
+    pub const BYTES_PER_EXPERT: usize = (HORIZONS + 1) * size_of::<f32>();
 
     pub fn new(experts: usize) -> Self {
-        Self { fading: KEEP.map(|_| zeros(experts)), prompt: zeros(experts), filled: [0.0; PASTS] }
+        Self { decode: DECAY.map(|_| zeros(experts)), prefill: zeros(experts), warm_up: [0.0; HORIZONS] }
     }
 
-    pub fn advance(&mut self, ids: &[u32], tokens: usize) {
-        for ((rates, filled), keep) in self.fading.iter_mut().zip(&mut self.filled).zip(KEEP) {
-            fade(rates, keep);
-            count(rates, ids, (1.0 - keep) / tokens as f32);
-            *filled = *filled * keep + (1.0 - keep);
+    /// Moves every average on by one acquire, whose `ids` belong to `tokens` tokens.
+    pub fn observe_decode(&mut self, ids: &[u32], tokens: usize) {
+        for ((rates, warm_up), factor) in self.decode.iter_mut().zip(&mut self.warm_up).zip(DECAY) {
+            decay(rates, factor);
+            add_uses(rates, ids, (1.0 - factor) / tokens as f32);
+            *warm_up = *warm_up * factor + (1.0 - factor);
         }
-        fade(&mut self.prompt, PROMPT_KEEP);
+        decay(&mut self.prefill, PREFILL_DECAY);
     }
 
-    /// Raises the rates, and `worths` with them, of experts that a prefill used.
-    pub fn note_prompt(&mut self, ids: &[u32], tokens: usize, tally: &mut [f32], worths: &mut [f32]) {
-        tally.fill(0.0);
-        count(tally, ids, 1.0 / tokens as f32);
-        for ((rate, seen), worth) in self.prompt.iter_mut().zip(tally).zip(worths) {
-            let rise = (*seen - *rate).max(0.0);
+    /// Raises each expert's prefill rate to its rate in these `ids`, if that is higher, and raises
+    /// `scores` to match.
+    pub fn observe_prefill(&mut self, ids: &[u32], tokens: usize, scratch: &mut [f32], scores: &mut [f32]) {
+        scratch.fill(0.0);
+        add_uses(scratch, ids, 1.0 / tokens as f32);
+        for ((rate, observed), score) in self.prefill.iter_mut().zip(scratch).zip(scores) {
+            let rise = (*observed - *rate).max(0.0);
             *rate += rise;
-            *worth += PROMPT_SHARE * rise;
+            *score += PREFILL_WEIGHT * rise;
         }
     }
 
-    pub fn blend(&self, mixture: &Mixture, worths: &mut [f32]) {
-        for (worth, rate) in worths.iter_mut().zip(&self.prompt) {
-            *worth = PROMPT_SHARE * rate;
+    /// Sets each expert's score to the weighted sum of its rates.
+    pub fn write_scores(&self, mixture: &Mixture, scores: &mut [f32]) {
+        for (score, rate) in scores.iter_mut().zip(&self.prefill) {
+            *score = PREFILL_WEIGHT * rate;
         }
-        for (rates, share) in self.fading.iter().zip(mixture.shares) {
-            worths.iter_mut().zip(rates).for_each(|(worth, rate)| *worth += share * rate);
+        for (rates, weight) in self.decode.iter().zip(mixture.weights) {
+            for (score, rate) in scores.iter_mut().zip(rates) {
+                *score += weight * rate;
+            }
         }
     }
 }
 
-fn fade(rates: &mut [f32], keep: f32) {
-    rates.iter_mut().for_each(|rate| *rate = *rate * keep + FLOOR);
+fn decay(rates: &mut [f32], factor: f32) {
+    for rate in rates {
+        *rate = *rate * factor + EPSILON;
+    }
 }
 
-fn count(rates: &mut [f32], ids: &[u32], amount: f32) {
+fn add_uses(rates: &mut [f32], ids: &[u32], amount: f32) {
     for &id in ids {
         if let Some(rate) = rates.get_mut(id as usize) {
             *rate += amount;
@@ -72,40 +87,44 @@ fn count(rates: &mut [f32], ids: &[u32], amount: f32) {
     }
 }
 
-/// Each past's share of a worth, learnt online by expectation-maximisation: every id that arrives
-/// credits the pasts in proportion to how well they foresaw it. Routing that keeps changing moves the
-/// shares to the shortest past, where the order of worths is nearly LRU's.
+/// The weight of each horizon in a score. All banks share these weights, which sum to 1.
+///
+/// They are learnt by online expectation-maximisation: each id that arrives credits the horizons in
+/// proportion to how well they predicted it. Routing that keeps changing moves the weight to the
+/// shortest horizon, which ranks experts nearly as LRU does.
 pub(super) struct Mixture {
-    shares: [f32; PASTS],
+    weights: [f32; HORIZONS],
 }
 
 impl Mixture {
-    /// How far one id moves the shares.
-    const STEP: f32 = 1.0 / 256.0;
-    /// Keeps every share large enough to grow back.
-    const LEAST_CREDIT: f32 = 0.002;
-    /// A large batch has no more to teach than its first ids.
-    const LESSONS: usize = 32;
+    /// How far one id moves the weights.
+    const LEARNING_RATE: f32 = 1.0 / 256.0;
+    /// Every horizon gets this credit for every id, so that its weight stays large enough to recover.
+    const MIN_CREDIT: f32 = 0.002;
+    /// The most ids of one acquire that are learnt from. The rest of a large batch would add little.
+    const MAX_SAMPLES: usize = 32;
 
     pub fn new() -> Self {
-        Self { shares: [1.0 / PASTS as f32; PASTS] }
+        Self { weights: [1.0 / HORIZONS as f32; HORIZONS] }
     }
 
-    /// `rates` have not yet taken in `ids`.
+    /// Call this before `rates` observe `ids`, so that the rates are still a prediction of them.
     pub fn learn(&mut self, rates: &Rates, ids: &[u32]) {
-        let experts = rates.prompt.len();
-        let trust: [f32; PASTS] =
-            std::array::from_fn(|past| self.shares[past] / (rates.filled[past] + FLOOR));
-        // An id that no past foresaw is put down to chance, and teaches nothing.
-        let chance = 1.0 / experts as f32;
-        for id in ids.iter().take(Self::LESSONS).map(|&id| id as usize).filter(|&id| id < experts) {
-            let foreseen: [f32; PASTS] = std::array::from_fn(|past| trust[past] * rates.fading[past][id]);
-            let step = Self::STEP / (foreseen.iter().sum::<f32>() + chance);
-            for (share, foreseen) in self.shares.iter_mut().zip(foreseen) {
-                *share += step * foreseen + Self::STEP * Self::LEAST_CREDIT;
+        let experts = rates.prefill.len();
+        // Dividing by the warm-up keeps a long horizon from being penalised for having started at 0.
+        let corrected_weights: [f32; HORIZONS] =
+            std::array::from_fn(|horizon| self.weights[horizon] / (rates.warm_up[horizon] + EPSILON));
+        // A uniform guess competes for the credit, so an id that no horizon predicted credits none.
+        let uniform = 1.0 / experts as f32;
+        for id in ids.iter().take(Self::MAX_SAMPLES).map(|&id| id as usize).filter(|&id| id < experts) {
+            let likelihoods: [f32; HORIZONS] =
+                std::array::from_fn(|horizon| corrected_weights[horizon] * rates.decode[horizon][id]);
+            let step = Self::LEARNING_RATE / (likelihoods.iter().sum::<f32>() + uniform);
+            for (weight, likelihood) in self.weights.iter_mut().zip(likelihoods) {
+                *weight += step * likelihood + Self::LEARNING_RATE * Self::MIN_CREDIT;
             }
         }
-        let total: f32 = self.shares.iter().sum();
-        self.shares = self.shares.map(|share| share / total);
+        let total: f32 = self.weights.iter().sum();
+        self.weights = self.weights.map(|weight| weight / total);
     }
 }

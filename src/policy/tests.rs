@@ -39,29 +39,29 @@ fn misses(shapes: &[BankShape], acquires: &[Acquire], slots: Slots, policy: Poli
         }
         while residents.len() + wanted.len() > capacity {
             forecast.prepare(*bank);
-            let worth = |&(bank, id): &(usize, u32)| match slots {
+            let score = |&(bank, id): &(usize, u32)| match slots {
                 Slots::PerBank(_) => forecast.score(bank, id),
                 Slots::Pooled(_) => forecast.pooled_score(bank, id),
             };
-            // Residents are in order of use, and the first of equals is taken.
-            let least = residents.iter().map(worth).enumerate().min_by(|a, b| a.1.total_cmp(&b.1));
-            residents.remove(least.expect("an acquire fits its slots").0);
+            // Residents run from the least recently used, and a tie evicts the first.
+            let lowest = residents.iter().map(score).enumerate().min_by(|a, b| a.1.total_cmp(&b.1));
+            residents.remove(lowest.expect("an acquire fits its slots").0);
         }
         residents.extend(wanted);
     }
     misses as f64
 }
 
-fn share_of_lru(shapes: &[BankShape], acquires: &[Acquire], slots: Slots) -> f64 {
+fn ratio_to_lru(shapes: &[BankShape], acquires: &[Acquire], slots: Slots) -> f64 {
     misses(shapes, acquires, slots, Policy::Forecast) / misses(shapes, acquires, slots, Policy::Lru)
 }
 
-fn worths(forecast: &Forecast, bank: usize) -> Vec<f32> {
+fn scores(forecast: &Forecast, bank: usize) -> Vec<f32> {
     (0..SHAPE.experts).map(|expert| forecast.score(bank, expert)).collect()
 }
 
-/// The `count` experts of most worth, by id.
-fn favourites(forecast: &Forecast, bank: usize, count: usize) -> Vec<u32> {
+/// The `count` experts with the highest scores, sorted by id.
+fn top_experts(forecast: &Forecast, bank: usize, count: usize) -> Vec<u32> {
     let mut experts: Vec<u32> = (0..SHAPE.experts).collect();
     experts.sort_by(|&a, &b| forecast.score(bank, b).total_cmp(&forecast.score(bank, a)));
     experts.truncate(count);
@@ -75,7 +75,7 @@ fn cyclic_token(step: u32, first: u32) -> Vec<u32> {
 }
 
 #[test]
-fn what_followed_before_is_worth_most_also_after_the_history_wraps() {
+fn what_followed_before_scores_highest_also_after_the_history_wraps() {
     let mut forecast = Forecast::new(&[SHAPE; 2]);
     for step in 0..2500 {
         for bank in 0..2 {
@@ -84,7 +84,7 @@ fn what_followed_before_is_worth_most_also_after_the_history_wraps() {
         // By rates alone, the next token's experts would be the worst of the cycle.
         if step % 97 == 96 {
             forecast.prepare(1);
-            assert_eq!(favourites(&forecast, 1, 4), cyclic_token(step + 1, 0), "step {step}");
+            assert_eq!(top_experts(&forecast, 1, 4), cyclic_token(step + 1, 0), "step {step}");
         }
     }
 }
@@ -95,10 +95,14 @@ fn each_sequence_of_a_batch_is_followed_whatever_top_k_is_stated() {
         let mut forecast = Forecast::new(&[BankShape { top_k, ..SHAPE }]);
         // The sequences have different periods, so the batch as a whole has not been seen before.
         let batch = |step| [cyclic_token(step, 0), cyclic_token(step % 7, 32)].concat();
-        (0..20).for_each(|step| forecast.observe(0, &cyclic_token(step, 0), false));
-        (0..50).for_each(|step| forecast.observe(0, &batch(step), false));
+        for step in 0..20 {
+            forecast.observe(0, &cyclic_token(step, 0), false);
+        }
+        for step in 0..50 {
+            forecast.observe(0, &batch(step), false);
+        }
         forecast.prepare(0);
-        let mut likeliest = favourites(&forecast, 0, 16);
+        let mut likeliest = top_experts(&forecast, 0, 16);
         likeliest.retain(|expert| batch(50).contains(expert));
         assert_eq!(likeliest, batch(50), "{top_k:?}");
     }
@@ -106,31 +110,36 @@ fn each_sequence_of_a_batch_is_followed_whatever_top_k_is_stated() {
 
 #[test]
 fn tokens_are_counted_from_the_ids() {
-    let mut splitter = Splitter::new(&[BankShape { top_k: Some(8), ..SHAPE }; 2]);
+    let mut counter = TokenCounter::new(&[BankShape { top_k: Some(8), ..SHAPE }; 2]);
     let four_of_six: Vec<u32> = (0..24).map(|at| at % 6).collect();
-    assert_eq!(splitter.count_tokens(0, &four_of_six), 4);
-    // These would pass for three of eight.
-    assert_eq!(splitter.count_tokens(0, &(0..24).collect::<Vec<_>>()), 4);
-    assert_eq!(splitter.count_tokens(0, &[0, 1, 2, 3, 4, 5]), 1);
+    assert_eq!(counter.count_tokens(0, &four_of_six), 4);
+    // These would also fit three tokens of eight ids, but a top-k of 8 has just been ruled out.
+    assert_eq!(counter.count_tokens(0, &(0..24).collect::<Vec<_>>()), 4);
+    assert_eq!(counter.count_tokens(0, &[0, 1, 2, 3, 4, 5]), 1);
     // A bank whose ids are the first one's, halved.
-    assert_eq!(splitter.count_tokens(1, &[0, 0, 1, 1, 2, 2]), 1);
+    assert_eq!(counter.count_tokens(1, &[0, 0, 1, 1, 2, 2]), 1);
 }
 
 #[test]
-fn a_prefill_lowers_no_worth_and_leaves_the_favourites_on_top() {
+fn a_prefill_lowers_no_score_and_leaves_decodes_experts_on_top() {
     let mut forecast = Forecast::new(&[SHAPE]);
-    (0..40).for_each(|_| forecast.observe(0, &[1, 2, 3, 4], false));
-    let before = worths(&forecast, 0);
+    for _ in 0..40 {
+        forecast.observe(0, &[1, 2, 3, 4], false);
+    }
+    let before = scores(&forecast, 0);
     let prompt: Vec<u32> = (0..2048).flat_map(|step| cyclic_token(step, 32)).collect();
-    (0..20).for_each(|_| forecast.observe(0, &prompt, true));
-    assert!(worths(&forecast, 0).iter().zip(before).all(|(&after, before)| after >= before));
-    assert_eq!(favourites(&forecast, 0, 4), [1, 2, 3, 4]);
+    for _ in 0..20 {
+        forecast.observe(0, &prompt, true);
+    }
+    assert!(scores(&forecast, 0).iter().zip(before).all(|(&after, before)| after >= before));
+    assert_eq!(top_experts(&forecast, 0, 4), [1, 2, 3, 4]);
     assert!(forecast.score(0, 32) > forecast.score(0, 31), "what the prompt used beats what nothing did");
 }
 
 #[test]
-fn preparing_earlier_or_twice_changes_no_later_worth() {
-    let [mut eager, mut lazy] = [(); 2].map(|()| Forecast::new(&[SHAPE]));
+fn preparing_earlier_or_twice_changes_no_later_score() {
+    let mut eager = Forecast::new(&[SHAPE]);
+    let mut lazy = Forecast::new(&[SHAPE]);
     let mut rng = Rng::with_seed(1);
     for _ in 0..300 {
         let ids = rng.choose_multiple(0..SHAPE.experts, 4);
@@ -140,33 +149,39 @@ fn preparing_earlier_or_twice_changes_no_later_worth() {
     }
     eager.prepare(0);
     lazy.prepare(0);
-    assert_eq!(worths(&eager, 0), worths(&lazy, 0));
+    assert_eq!(scores(&eager, 0), scores(&lazy, 0));
 }
 
 #[test]
 fn a_pool_spares_the_bank_that_comes_next_and_gives_up_on_one_that_never_does() {
     let mut forecast = Forecast::new(&[SHAPE; 4]);
-    (0..42).for_each(|turn| forecast.observe(turn % 4, &[1, 2, 3, 4], false));
+    for turn in 0..42 {
+        forecast.observe(turn % 4, &[1, 2, 3, 4], false);
+    }
     assert!(forecast.pooled_score(2, 1) > forecast.pooled_score(0, 1));
-    (0..300).for_each(|turn| forecast.observe(turn % 3, &cyclic_token(turn as u32 / 3, 0), false));
+    for turn in 0..300 {
+        forecast.observe(turn % 3, &cyclic_token(turn as u32 / 3, 0), false);
+    }
     assert!((0..32).all(|expert| forecast.pooled_score(0, expert) > forecast.pooled_score(3, 1)));
 }
 
 #[test]
-fn any_calls_leave_every_worth_finite() {
+fn any_calls_leave_every_score_finite() {
     let shapes = [(0, None), (1, Some(0)), (64, Some(4)), (300, Some(u32::MAX)), (70_000, None)]
         .map(|(experts, top_k)| BankShape { experts, top_k });
-    let (mut forecast, mut rng) = (Forecast::new(&shapes), Rng::with_seed(2));
+    let mut forecast = Forecast::new(&shapes);
+    let mut rng = Rng::with_seed(2);
     for _ in 0..4000 {
-        // The huge bank and the one that does not exist are slow or dull, so they come seldom.
+        // Bank 4 is huge and slow, and bank 5 does not exist, so both are chosen rarely.
         let bank = if rng.u8(..50) == 0 { rng.usize(4..6) } else { rng.usize(..4) };
-        let (most, len) = (rng.choice([2, 70, 70_100]).unwrap(), rng.choice([0, 1, 4, 7, 32, 256]).unwrap());
-        let ids: Vec<u32> = (0..len).map(|_| rng.u32(..most)).collect();
+        let id_limit = rng.choice([2, 70, 70_100]).unwrap();
+        let len = rng.choice([0, 1, 4, 7, 32, 256]).unwrap();
+        let ids: Vec<u32> = (0..len).map(|_| rng.u32(..id_limit)).collect();
         forecast.observe(bank, &ids, rng.u8(..10) == 0);
         forecast.prepare(rng.usize(..6));
         for id in ids.into_iter().chain([0, u32::MAX]) {
-            for worth in [forecast.score(bank, id), forecast.pooled_score(bank, id)] {
-                assert!(worth == 0.0 || worth.is_normal() && worth > 0.0, "{worth}");
+            for score in [forecast.score(bank, id), forecast.pooled_score(bank, id)] {
+                assert!(score == 0.0 || score.is_normal() && score > 0.0, "{score}");
             }
         }
     }
@@ -190,8 +205,8 @@ fn routing_made_for_lru_costs_under_half_as_much_again() {
             acquires.push((bank, rng.choose_multiple(sets[bank].iter().copied(), 4)));
         }
     }
-    let share = share_of_lru(&[SHAPE; 4], &acquires, Slots::PerBank(12));
-    assert!(share < 1.5, "{share}");
+    let ratio = ratio_to_lru(&[SHAPE; 4], &acquires, Slots::PerBank(12));
+    assert!(ratio < 1.5, "{ratio}");
 }
 
 mod on_real_routing {
@@ -216,7 +231,7 @@ mod on_real_routing {
     #[test]
     fn one_sequence_misses_far_less_than_under_lru() {
         let [small, large] =
-            [12, 16].map(|slots| share_of_lru(&GRANITE, &acquires(&TOKENS), Slots::PerBank(slots)));
+            [12, 16].map(|slots| ratio_to_lru(&GRANITE, &acquires(&TOKENS), Slots::PerBank(slots)));
         assert!((small * large).sqrt() < 0.84, "{small} {large}");
     }
 
@@ -226,8 +241,8 @@ mod on_real_routing {
         let both = acquires(early).into_iter().zip(acquires(late));
         let batches: Vec<Acquire> =
             both.map(|((bank, one), (_, other))| (bank, [one, other].concat())).collect();
-        let share = share_of_lru(&GRANITE, &batches, Slots::PerBank(20));
-        assert!(share < 0.9, "{share}");
+        let ratio = ratio_to_lru(&GRANITE, &batches, Slots::PerBank(20));
+        assert!(ratio < 0.9, "{ratio}");
     }
 
     #[test]
@@ -235,8 +250,8 @@ mod on_real_routing {
         let mut rng = Rng::with_seed(4);
         let irregular = |acquire| vec![acquire; rng.choice([0, 1, 1, 1, 2]).unwrap()];
         let acquires: Vec<Acquire> = acquires(&TOKENS).into_iter().flat_map(irregular).collect();
-        let share = share_of_lru(&GRANITE, &acquires, Slots::PerBank(16));
-        assert!(share < 0.95, "{share}");
+        let ratio = ratio_to_lru(&GRANITE, &acquires, Slots::PerBank(16));
+        assert!(ratio < 0.95, "{ratio}");
     }
 
     #[test]
