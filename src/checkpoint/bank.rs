@@ -26,7 +26,7 @@ pub struct Plane {
     pub(super) shape: Vec<u64>,
     pub(super) experts: u64,
     pub(super) bytes: usize,
-    /// One that holds all experts end to end, or one for each.
+    /// Either one extent that holds all experts end to end, or one for each expert.
     pub(super) extents: Vec<Extent>,
 }
 
@@ -44,10 +44,9 @@ impl ExpertBank {
             return Err(first.invalid(files, fault));
         }
         if let Some(odd) = planes.iter().find(|plane| plane.experts != first.experts) {
-            let (actual, expected, model) = (odd.experts, first.experts, first.tensor());
-            return Err(
-                odd.invalid(files, format_args!("has {actual} experts, expected {expected} as in {model}"))
-            );
+            let fault =
+                format!("has {} experts, expected {} as in {}", odd.experts, first.experts, first.tensor());
+            return Err(odd.invalid(files, fault));
         }
         let experts = first.experts as u32;
         let top_k = top_k.filter(|&k| k > 0).map(|k| k.min(experts));
@@ -61,7 +60,8 @@ impl ExpertBank {
         group: Option<u32>,
         files: &[SourceFile],
     ) -> Result<Self> {
-        let (first, chunks) = (&self.planes[0], self.experts);
+        let first = &self.planes[0];
+        let chunks = self.experts;
         let Ok(index) = routed.binary_search_by_key(&self.layer, Self::layer) else {
             return Err(first.invalid(files, "holds chunk experts, expected routed experts in its layer too"));
         };

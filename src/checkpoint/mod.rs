@@ -27,14 +27,14 @@ use crate::error::{Result, ensure};
 
 const MAX_TABLES: usize = 64;
 const MAX_HEADS_PER_ORDER: u64 = 256;
-/// In all of a folder's tables. A prime is sought for each.
+/// The most heads in all of a folder's tables together. Each head costs a search for a prime.
 const MAX_DERIVED_HEADS: usize = 4096;
 const MAX_BANKS: usize = 1024;
-/// Of a family or an encoding, which messages and reports repeat.
+/// The longest name of a family or an encoding. Messages and reports repeat those names.
 const MAX_LABEL_BYTES: usize = 256;
 const MAX_HEAD_ROWS: u64 = 1 << 44;
 const MAX_WIDTH: u64 = 1 << 20;
-/// Within this, no sum of sizes overflows.
+/// The most bytes in all tables and experts together. It keeps every sum of sizes from overflowing.
 const MAX_SERVED_BYTES: u128 = 1 << 60;
 
 /// The tables and routed experts of a model's files. Cloning is cheap.
@@ -46,16 +46,17 @@ struct Contents {
     family: String,
     files: Vec<SourceFile>,
     tables: Vec<Table>,
-    /// Whole, and each once: tables may share a tensor, or leave its last rows unused.
+    /// The tensors that hold tables, each whole and listed once. These differ from the tables' own
+    /// extents, because tables may share a tensor, or leave its last rows unused.
     table_tensors: Vec<Extent>,
-    /// The routed banks, then the last `chunk_banks` of them.
+    /// The routed banks, followed by the chunk banks.
     banks: Vec<ExpertBank>,
-    chunk_banks: usize,
+    chunk_bank_count: usize,
     notes: Vec<String>,
     requires_direct_io: bool,
 }
 
-/// A tensor that is served from its file, and that the host must not load, map or prefetch.
+/// A tensor that is served from its file, and that the application must not load, map or prefetch.
 #[derive(Debug, Clone, Copy)]
 pub struct ExternalTensor<'a> {
     extent: &'a Extent,
@@ -119,7 +120,7 @@ impl Checkpoint {
         self.files().iter().try_for_each(|source| source.verify(&source.reopen_buffered()?))
     }
 
-    /// Every tensor that is served, which an engine's own loader must skip: the tables' and then
+    /// Every tensor that is served, which the application's own loader must skip: the tables' and then
     /// the experts'. Hash constants and a table's one scale are not among them.
     pub fn external_tensors(&self) -> impl Iterator<Item = ExternalTensor<'_>> {
         self.0.served_tensors().map(|extent| ExternalTensor { extent, path: &self.0.files[extent.file].path })
@@ -137,7 +138,7 @@ impl Checkpoint {
 
     /// The routed experts, by ascending layer.
     pub fn expert_banks(&self) -> &[ExpertBank] {
-        &self.0.banks[..self.0.banks.len() - self.0.chunk_banks]
+        &self.0.banks[..self.0.banks.len() - self.0.chunk_bank_count]
     }
 
     /// Grovemoe's chunk experts, a second bank in each routed layer, by ascending layer.
@@ -181,7 +182,7 @@ impl Contents {
     }
 
     fn set_banks(&mut self, mut routed: Vec<ExpertBank>, chunks: Vec<ExpertBank>) {
-        self.chunk_banks = chunks.len();
+        self.chunk_bank_count = chunks.len();
         routed.extend(chunks);
         self.banks = routed;
     }
@@ -208,7 +209,9 @@ fn open_gguf(path: &Path) -> Result<Contents> {
     let is_table = |name: &&str| {
         ["engram_emb", "per_layer_token_embd", "ple_ngram_embd"].iter().any(|part| name.contains(part))
     };
-    if let Some(name) = gguf.names().find(is_table).filter(|_| contents.tables.is_empty()) {
+    if contents.tables.is_empty()
+        && let Some(name) = gguf.names().find(is_table)
+    {
         contents
             .notes
             .push(format!("table {name} is not served: no keys of a known form say how to hash it"));
@@ -227,7 +230,7 @@ fn list_some<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
     shown.join(", ")
 }
 
-/// A number as tensor names write it. Rust's parser would also take a sign.
+/// Parses a number in a tensor's name. Unlike `str::parse`, this refuses a leading `+`.
 fn decimal(text: &str) -> Option<u32> {
-    text.starts_with(|first: char| first.is_ascii_digit()).then(|| text.parse().ok())?
+    if text.starts_with(|first: char| first.is_ascii_digit()) { text.parse().ok() } else { None }
 }

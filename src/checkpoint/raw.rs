@@ -1,4 +1,4 @@
-//! A checkpoint described by extents, for engines with a format of their own.
+//! A checkpoint described by extents, for applications with a format of their own.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -100,8 +100,8 @@ impl RawCheckpoint {
             Checkpoint,
             "the description has {count} tables, expected at most {MAX_TABLES}"
         );
-        let (mut files, mut contents) =
-            (Files::default(), Contents { family: "raw".into(), ..Contents::default() });
+        let mut files = Files::default();
+        let mut contents = Contents { family: "raw".into(), ..Contents::default() };
         for table in &self.tables {
             contents.add_table(table.check(&mut files)?);
         }
@@ -146,7 +146,8 @@ impl RawTable {
     }
 
     fn check(&self, files: &mut Files) -> Result<Table> {
-        let (name, row_bytes) = (format!("layers.{}.table", self.layer), self.row_bytes);
+        let name = format!("layers.{}.table", self.layer);
+        let row_bytes = self.row_bytes;
         ensure!(
             (1..=MAX_WIDTH).contains(&(row_bytes as u64)),
             Checkpoint,
@@ -154,11 +155,12 @@ impl RawTable {
         );
         let codec = self.codec(&name)?;
         let Some(width) = codec.width_of(row_bytes) else {
-            let (least, encoding) = (codec.row_bytes(codec.width_multiple()), codec.name());
+            let min_bytes = codec.row_bytes(codec.width_multiple());
+            let encoding = codec.name();
             let rule = if matches!(codec, Codec::Fp8Rows { .. }) { "at least" } else { "a multiple of" };
             return Err(error!(
                 Checkpoint,
-                "{name} has rows of {row_bytes} bytes, expected {rule} {least} for {encoding}"
+                "{name} has rows of {row_bytes} bytes, expected {rule} {min_bytes} for {encoding}"
             ));
         };
         let (extents, rows) = files.extents(&name, &self.runs, row_bytes)?;
@@ -240,25 +242,22 @@ impl RawPlane {
     }
 
     fn check(&self, layer: u32, files: &mut Files) -> Result<Plane> {
-        let (name, bytes) = (format!("layers.{layer}.experts.{}", self.name), self.bytes as u64);
+        let name = format!("layers.{layer}.experts.{}", self.name);
+        let bytes = self.bytes as u64;
         let (mut extents, experts) = files.extents(&name, &self.runs, self.bytes)?;
         ensure!(
             experts <= MAX_EXPERTS,
             Checkpoint,
             "{name} has {experts} experts, expected at most {MAX_EXPERTS}"
         );
-        // A plane has one extent for all experts, or one for each.
+        // A plane has one extent for all experts or one for each, so several runs must be split by expert.
         if extents.len() > 1 {
-            let places = extents.iter().flat_map(|run| {
-                (run.offset..run.offset + run.len).step_by(self.bytes).map(|offset| (run.file, offset))
-            });
-            let extent = |(expert, (file, offset))| Extent {
-                tensor: format!("{name}.{expert}"),
-                file,
-                offset,
-                len: bytes,
-            };
-            extents = places.enumerate().map(extent).collect();
+            for run in std::mem::take(&mut extents) {
+                for offset in (run.offset..run.offset + run.len).step_by(self.bytes) {
+                    let tensor = format!("{name}.{}", extents.len());
+                    extents.push(Extent { tensor, file: run.file, offset, len: bytes });
+                }
+            }
         }
         let encoding = Codec::Opaque.name().into();
         Ok(Plane {
@@ -272,7 +271,7 @@ impl RawPlane {
     }
 }
 
-/// The files of a description, each once however it is named.
+/// The files of a description. A file that several paths lead to is listed once.
 #[derive(Default)]
 struct Files {
     sources: Vec<SourceFile>,
@@ -297,7 +296,8 @@ impl Files {
     /// The extents of runs whose items have `bytes` each, and how many items there are.
     fn extents(&mut self, name: &str, runs: &[Run], bytes: usize) -> Result<(Vec<Extent>, u64)> {
         ensure!(!runs.is_empty(), Checkpoint, "{name} has no extent, expected at least 1");
-        let (mut extents, mut items) = (Vec::new(), 0u64);
+        let mut extents = Vec::new();
+        let mut items = 0u64;
         for (number, &Run { ref path, offset, count }) in runs.iter().enumerate() {
             let tensor = if runs.len() == 1 { name.to_owned() } else { format!("{name}.{number}") };
             let file = self.index(path)?;

@@ -20,9 +20,9 @@ pub struct Table {
 /// A part of every row, such as the codes or the scales.
 #[derive(Debug)]
 pub(crate) struct RowPlane {
-    /// For one row.
+    /// The bytes that one row has in this plane.
     pub bytes: usize,
-    /// Each shard's first row and place, ascending from row 0. A shard ends where the next starts.
+    /// Each shard's first row and extent, ascending from row 0. A shard ends where the next starts.
     pub shards: Vec<(u64, Extent)>,
 }
 

@@ -1,4 +1,5 @@
-//! Conversions between float formats that do not depend on whether the host flushes subnormals.
+//! Conversions between float formats that do not depend on whether the application has set the
+//! processor to flush subnormals to zero.
 
 /// What every NaN that arithmetic produced becomes, because processors disagree on its bits.
 const NAN: u32 = 0x7FC0_0000;
@@ -10,7 +11,7 @@ pub(super) fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 
-/// The bits of a computed value.
+/// The bits of a computed value, with any NaN replaced by [`NAN`].
 #[inline(always)]
 pub(crate) fn result_bits(value: f32) -> u32 {
     if value.is_nan() { NAN } else { value.to_bits() }
@@ -35,7 +36,7 @@ pub(super) fn round_to_bf16(bits: u32) -> u16 {
     (if bits & !SIGN > INFINITY { bits | NAN } else { rounded } >> 16) as u16
 }
 
-/// The value of f32 bits.
+/// The value of f32 bits. A subnormal is computed from its integer bits, so that it is not flushed.
 pub(super) fn widen_f32(bits: u32) -> f64 {
     if bits & INFINITY != 0 {
         return f64::from(f32::from_bits(bits));

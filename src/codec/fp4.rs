@@ -1,4 +1,4 @@
-//! What 4-bit E2M1 codes are worth under a scale byte, as f32 bits: MXFP4 and NVFP4.
+//! The values of 4-bit E2M1 codes under a scale byte, as f32 bits: MXFP4 and NVFP4.
 
 use std::sync::LazyLock;
 

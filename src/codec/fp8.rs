@@ -1,6 +1,6 @@
-//! What E4M3 codes are worth under a scale, as BF16 bits.
+//! The values of E4M3 codes under a scale, as BF16 bits.
 //!
-//! The host process may flush f32 subnormals to zero, so no result here passes through one.
+//! The application may flush f32 subnormals to zero, so no result here passes through one.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -15,12 +15,13 @@ pub(super) const BLOCK: usize = 32;
 
 /// E8M0 scales under which every code but NaN gives zero or a normal BF16, so that scaling is an
 /// addition to the exponent.
-pub(super) const PLAIN_SCALES: RangeInclusive<u8> = 10..=246;
+pub(super) const SIMPLE_SCALES: RangeInclusive<u8> = 10..=246;
 
 const NAN: u16 = 0x7FC0;
 const EXPONENT: u16 = 0x7F80;
 
-/// The values of codes 0 to 15. Every larger code is one of the upper eight, doubled some times.
+/// The values of codes 0 to 15. The value of any larger code is that of one of codes 8 to 15 times a
+/// power of two, so SIMD code needs only this small table.
 pub(super) type Ramp = [u16; 16];
 
 pub(super) static UNIT_RAMP: LazyLock<Ramp> =
@@ -31,7 +32,8 @@ pub(crate) fn is_nan(code: u8) -> bool {
 }
 
 pub(crate) fn e4m3(code: u8) -> f64 {
-    let (exponent, fraction) = (i32::from(code >> 3 & 15), f64::from(code & 7));
+    let exponent = i32::from(code >> 3 & 15);
+    let fraction = f64::from(code & 7);
     let magnitude = match exponent {
         0 => fraction * power_of_two(-9),
         _ => (8.0 + fraction) * power_of_two(exponent - 10),
@@ -64,7 +66,7 @@ pub(crate) fn split_row_scale(row: &[u8], scale_bytes: usize) -> (&[u8], f64) {
     (codes, widen_f32(u32::from_le_bytes(bytes)))
 }
 
-/// An exact product as an f32, and that as a BF16.
+/// Rounds an exact product to f32, and then to BF16.
 pub(super) fn round_product(product: f64) -> u16 {
     round_to_bf16(round_to_f32(product))
 }
@@ -102,7 +104,7 @@ pub(super) fn check_blocks(row: &[u8]) -> Result<(), InvalidCode> {
     let (codes, scales) = split_blocks(row);
     // A fold, unlike `any`, is vectorised.
     let has_nan = codes.iter().fold(false, |found, &code| found | is_nan(code));
-    if !has_nan && scales.iter().all(|scale| scale <= PLAIN_SCALES.end()) {
+    if !has_nan && scales.iter().all(|scale| scale <= SIMPLE_SCALES.end()) {
         return Ok(());
     }
     finite_block_values(row).try_for_each(|value| value.map(drop))

@@ -103,7 +103,8 @@ impl Isa {
         self.0
     }
 
-    /// Decodes whole blocks with SIMD. On `false`, the scalar decoder must redo them.
+    /// Decodes whole blocks with SIMD. Returns `false` if it met a NaN code or there is no SIMD, and the
+    /// scalar decoder must then do them.
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
     fn expand(
         self,
@@ -149,7 +150,7 @@ pub(crate) enum Codec {
     /// Pairs of E2M1 codes, then an E4M3 scale for every 16, under a second scale for the table.
     Nvfp4(Arc<ScaledFp4>),
     Ggml(GgmlType),
-    /// Bytes that only the host understands. The width is their number.
+    /// Bytes that only the application understands. A row's width is its number of bytes.
     Opaque,
 }
 
@@ -210,11 +211,13 @@ impl Codec {
 
     /// The width of a row of `row_bytes`, if there is such a row.
     pub fn width_of(&self, row_bytes: usize) -> Option<usize> {
-        let ((values, bytes), blocks) = (self.block(), row_bytes.checked_sub(self.trailer_bytes())?);
-        (blocks > 0 && blocks.is_multiple_of(bytes)).then(|| blocks / bytes * values)
+        let (block_values, block_bytes) = self.block();
+        let body_bytes = row_bytes.checked_sub(self.trailer_bytes())?;
+        (body_bytes > 0 && body_bytes.is_multiple_of(block_bytes))
+            .then(|| body_bytes / block_bytes * block_values)
     }
 
-    /// What a row has after its blocks.
+    /// The bytes that a row has after its blocks.
     fn trailer_bytes(&self) -> usize {
         if let Self::Fp8Rows { scale_bytes } = self { *scale_bytes } else { 0 }
     }
@@ -263,7 +266,9 @@ impl Codec {
             (Self::Ggml(kind), _) => isa.dequantise(*kind, row, Sink::new(dtype, out)),
             (Self::Nvfp4(scaled), _) => {
                 let mut sink = Sink::new(dtype, out);
-                scaled.blocks(row).for_each(|block| sink.put_bits(block.len(), |at| block[at]));
+                for block in scaled.blocks(row) {
+                    sink.put_bits(block.len(), |at| block[at]);
+                }
             }
             (Self::Bf16, _) => store(bf16_values(row), dtype, out),
             (Self::Fp8(scaled), _) => {
@@ -284,8 +289,8 @@ impl Codec {
             }
             (Self::Fp8Blocks, _) => {
                 let (codes, scales) = fp8::split_blocks(row);
-                let plain = scales.iter().all(|scale| fp8::PLAIN_SCALES.contains(scale));
-                if !(plain && isa.expand(codes, &fp8::UNIT_RAMP, Some(scales), dtype, out)) {
+                let is_simple = scales.iter().all(|scale| fp8::SIMPLE_SCALES.contains(scale));
+                if !(is_simple && isa.expand(codes, &fp8::UNIT_RAMP, Some(scales), dtype, out)) {
                     fp8::check_blocks(row)?;
                     let outputs = out.chunks_exact_mut(BLOCK * dtype.value_bytes());
                     for ((codes, &scale), out) in codes.chunks_exact(BLOCK).zip(scales).zip(outputs) {

@@ -1,6 +1,6 @@
 //! FP8 to BF16 with integer SIMD alone, so that the caller's floating-point mode cannot matter.
 //!
-//! A magnitude `m` is worth `ramp[m]` below 16, and above that `ramp[8 + m % 8]` doubled
+//! The value of a magnitude `m` is `ramp[m]` below 16, and above that `ramp[8 + m % 8]` doubled
 //! `m / 8 - 1` times. Doubling a BF16 adds to its exponent, and so does an E8M0 scale.
 //! Both functions return `false` if they met a NaN code, and then `out` is not to be used.
 
@@ -28,7 +28,8 @@ pub(super) fn expand_avx2(
     let table = |words| _mm256_permute4x64_epi64::<0b10_00_10_00>(_mm256_packus_epi16(words, words));
     let low_bytes = table(_mm256_and_si256(ramp, _mm256_set1_epi16(0xFF)));
     let high_bytes = table(_mm256_srli_epi16::<8>(ramp));
-    let (splat, zero) = (_mm256_set1_epi8, _mm256_setzero_si256());
+    let splat = _mm256_set1_epi8;
+    let zero = _mm256_setzero_si256();
     let words = |low, high| [_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)];
     let mut largest = zero;
 
@@ -36,20 +37,22 @@ pub(super) fn expand_avx2(
     for (block, (codes, out)) in codes.chunks_exact(BLOCK).zip(outputs).enumerate() {
         // SAFETY: reads the 32 bytes of `codes`.
         let code = unsafe { _mm256_loadu_si256(codes.as_ptr().cast()) };
-        // Unpacking works within each half, which this order makes up for.
+        // Unpacking works within each half, so permute first to keep the values in sequence.
         let code = _mm256_permute4x64_epi64::<0b11_01_10_00>(code);
         let magnitude = _mm256_and_si256(code, splat(0x7F));
         largest = _mm256_max_epu8(largest, magnitude);
 
-        let above = _mm256_subs_epu8(_mm256_and_si256(code, splat(0x78)), splat(8));
-        let index = _mm256_sub_epi8(magnitude, above);
+        // Eight times the number of doublings. Shifted left by 4, it adds those to a BF16's exponent.
+        let doublings = _mm256_subs_epu8(_mm256_and_si256(code, splat(0x78)), splat(8));
+        let index = _mm256_sub_epi8(magnitude, doublings);
         let high = _mm256_or_si256(_mm256_shuffle_epi8(high_bytes, index), _mm256_xor_si256(code, magnitude));
         let bases = words(_mm256_shuffle_epi8(low_bytes, index), high);
-        let (aboves, magnitudes) = (words(above, zero), words(magnitude, zero));
+        let wide_doublings = words(doublings, zero);
+        let magnitudes = words(magnitude, zero);
         let shift = _mm256_set1_epi16(exponent_shift(scales, block));
 
         for half in 0..2 {
-            let mut bits = _mm256_add_epi16(bases[half], _mm256_slli_epi16::<4>(aboves[half]));
+            let mut bits = _mm256_add_epi16(bases[half], _mm256_slli_epi16::<4>(wide_doublings[half]));
             if scales.is_some() {
                 // `sign` drops the shift where the magnitude is zero.
                 bits = _mm256_add_epi16(bits, _mm256_sign_epi16(shift, magnitudes[half]));
@@ -92,9 +95,9 @@ pub(super) fn expand_avx512(
         let magnitude = _mm512_and_si512(code, splat(0x7F));
         largest = _mm512_max_epu16(largest, magnitude);
 
-        let above = _mm512_subs_epu16(_mm512_and_si512(code, splat(0x78)), splat(8));
-        let base = _mm512_permutexvar_epi16(_mm512_sub_epi16(magnitude, above), ramp);
-        let unscaled = _mm512_add_epi16(base, _mm512_slli_epi16::<4>(above));
+        let doublings = _mm512_subs_epu16(_mm512_and_si512(code, splat(0x78)), splat(8));
+        let base = _mm512_permutexvar_epi16(_mm512_sub_epi16(magnitude, doublings), ramp);
+        let unscaled = _mm512_add_epi16(base, _mm512_slli_epi16::<4>(doublings));
         let non_zero = _mm512_test_epi16_mask(magnitude, magnitude);
         let scaled =
             _mm512_maskz_add_epi16(non_zero, unscaled, _mm512_set1_epi16(exponent_shift(scales, block)));

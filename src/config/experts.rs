@@ -16,13 +16,13 @@ pub struct ExpertConfig {
     pub slots: usize,
     /// A ceiling on slots and staging together, in MiB.
     pub cache_mib: u64,
-    /// Who is evicted.
+    /// How the expert to evict is chosen.
     #[serde(default)]
     pub policy: Policy,
-    /// Whether layers keep their slots to themselves.
+    /// Whether layers have their own slots, or share a pool.
     #[serde(default)]
     pub sharing: Sharing,
-    /// MiB of pinned host memory that keeps experts for a GPU's slots, beside `cache_mib`.
+    /// MiB of page-locked host memory that caches experts for a GPU's slots, in addition to `cache_mib`.
     #[serde(default)]
     pub host_cache_mib: u64,
 }
@@ -54,8 +54,8 @@ pub enum Sharing {
 }
 
 impl ExpertConfig {
-    /// Both numbers must be non-zero. They have no defaults, because they decide how much of the
-    /// host's memory is taken.
+    /// Both numbers must be non-zero. They have no defaults, because they decide how much memory
+    /// the engine takes from the application.
     pub fn new(slots: usize, cache_mib: u64) -> Self {
         Self { slots, cache_mib, policy: Policy::default(), sharing: Sharing::default(), host_cache_mib: 0 }
     }

@@ -77,7 +77,8 @@ pub struct MemoryConfig {
     pub device_budget: Option<u64>,
     /// The node for threads and host memory, instead of the one nearest the GPU or drive.
     pub numa_node: Option<usize>,
-    /// Whether pinned tables are locked against swapping. For a GPU they always are, by its driver.
+    /// Whether the pinned backend's tables are locked against swapping. For a GPU they always are, by its
+    /// driver.
     pub lock: bool,
 }
 
@@ -106,7 +107,7 @@ pub struct IoConfig {
     /// An expert's planes are read in pieces of this many bytes.
     #[serde(deserialize_with = "size")]
     pub expert_read: u64,
-    /// Bytes of experts in flight while decode is reading rows, and a quarter of those at other times.
+    /// Bytes of experts in flight while decode is reading rows, and a quarter of the limit at other times.
     /// More can give more bandwidth, and makes the rows wait longer.
     #[serde(deserialize_with = "size")]
     pub expert_window: u64,
@@ -191,9 +192,11 @@ impl Config {
 
     fn parse(file: &TomlFile<'_>, folder: &Path) -> Result<Self> {
         let ConfigFile { pipeline, device, backend, memory, io, rows, experts } = file.parse()?;
-        let pipeline = pipeline.map(|path| Pipeline::load_beside(folder, &path)).transpose();
-        let pipeline =
-            pipeline.map_err(|cause| file.locate(Fault::new("pipeline", cause)))?.unwrap_or_default();
+        let pipeline = match pipeline {
+            Some(path) => Pipeline::load_beside(folder, &path)
+                .map_err(|cause| file.locate(Fault::new("pipeline", cause)))?,
+            None => Pipeline::default(),
+        };
         let config = Self { pipeline, device, backend, memory, io, rows, experts };
         config.check().map_err(|fault| file.locate(fault))?;
         Ok(config)
@@ -201,7 +204,8 @@ impl Config {
 
     pub(crate) fn validate(&self) -> Result<()> {
         self.check().map_err(|fault| error!(Config, "{}", fault.message))?;
-        // These are no faults of a file, whose pipeline, device and backend a flag may yet override.
+        // These are not checked when a file is loaded, because a flag may still override its pipeline,
+        // device or backend.
         ensure!(
             self.io.keep_alive_ms == 0 || !self.pipeline.threads().is_empty(),
             Config,
@@ -224,26 +228,26 @@ impl Config {
 
     fn check(&self) -> Result<(), Fault> {
         let Self { io, rows, .. } = self;
-        Fault::unless_within("io.pread_threads", io.pread_threads, 1..=1024)?;
-        Fault::unless_within("io.min_read", io.min_read, 512..=64 << 10)?;
+        Fault::check_range("io.pread_threads", io.pread_threads, 1..=1024)?;
+        Fault::check_range("io.min_read", io.min_read, 512..=64 << 10)?;
         if !io.min_read.is_power_of_two() {
             return Err(Fault::new(
                 "io.min_read",
                 format_args!("io.min_read is {}; set it to a power of two", io.min_read),
             ));
         }
-        Fault::unless_within("io.max_row_read", io.max_row_read, 512..=16 << 20)?;
-        Fault::unless_within("io.max_row_gap", io.max_row_gap, 0..=io.max_row_read)?;
-        Fault::unless_within("io.expert_read", io.expert_read, 4096..=1 << 30)?;
-        Fault::unless_within("io.expert_window", io.expert_window, 4096..=1 << 40)?;
-        Fault::unless_within("io.keep_alive_ms", io.keep_alive_ms, 0..=10_000)?;
-        Fault::unless_within("rows.batch_tokens", rows.batch_tokens, 1..=2048)?;
-        Fault::unless_within("rows.decode_tokens", rows.decode_tokens, 1..=2048)?;
-        Fault::unless_within("rows.cache_mib", rows.cache_mib.unwrap_or(0), 0..=100_000)?;
+        Fault::check_range("io.max_row_read", io.max_row_read, 512..=16 << 20)?;
+        Fault::check_range("io.max_row_gap", io.max_row_gap, 0..=io.max_row_read)?;
+        Fault::check_range("io.expert_read", io.expert_read, 4096..=1 << 30)?;
+        Fault::check_range("io.expert_window", io.expert_window, 4096..=1 << 40)?;
+        Fault::check_range("io.keep_alive_ms", io.keep_alive_ms, 0..=10_000)?;
+        Fault::check_range("rows.batch_tokens", rows.batch_tokens, 1..=2048)?;
+        Fault::check_range("rows.decode_tokens", rows.decode_tokens, 1..=2048)?;
+        Fault::check_range("rows.cache_mib", rows.cache_mib.unwrap_or(0), 0..=100_000)?;
         if let Some(experts) = &self.experts {
-            Fault::unless_within("experts.slots", experts.slots, 1..=1 << 20)?;
-            Fault::unless_within("experts.cache_mib", experts.cache_mib, 1..=1 << 40)?;
-            Fault::unless_within("experts.host_cache_mib", experts.host_cache_mib, 0..=1 << 40)?;
+            Fault::check_range("experts.slots", experts.slots, 1..=1 << 20)?;
+            Fault::check_range("experts.cache_mib", experts.cache_mib, 1..=1 << 40)?;
+            Fault::check_range("experts.host_cache_mib", experts.host_cache_mib, 0..=1 << 40)?;
         }
         Ok(())
     }
@@ -341,7 +345,7 @@ impl fmt::Display for ReaderKind {
     }
 }
 
-/// The variant that a TOML file would call `text`.
+/// Parses `text` as the name that a TOML file uses for a variant of `T`.
 fn by_name<T: DeserializeOwned>(key: &str, text: &str) -> Result<T> {
     T::deserialize(StrDeserializer::<value::Error>::new(text))
         .map_err(|cause| error!(Config, "{key}: {cause}"))

@@ -27,7 +27,7 @@ pub(crate) enum Role {
 }
 
 impl Role {
-    /// In the order of the flow, so that one pass over a thread's actors takes work furthest.
+    /// Listed as work flows through them, so that one pass over a thread's actors moves it furthest.
     pub const ALL: [Self; 6] =
         [Self::Hasher, Self::Deduper, Self::LeaseKeeper, Self::Reader, Self::Decoder, Self::Uploader];
 
@@ -42,6 +42,7 @@ impl fmt::Display for Role {
     }
 }
 
+/// A thread's CPU affinity: the cores of the NUMA node, one of them, or the inherited mask.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Pin {
@@ -122,7 +123,7 @@ impl Pipeline {
         Self::built_in("fused").expect("the built-in pipelines are valid")
     }
 
-    /// A thread for each actor, pinned to a core.
+    /// A thread for each actor, bound to a core.
     pub fn staged() -> Self {
         Self::built_in("staged").expect("the built-in pipelines are valid")
     }
@@ -166,7 +167,7 @@ impl Pipeline {
         self.0.name.as_deref().unwrap_or("custom")
     }
 
-    /// How long a thread with nothing to do keeps looking before it sleeps.
+    /// How long a thread with nothing to do polls for work before it sleeps.
     pub(crate) fn spin(&self) -> Duration {
         Duration::from_micros(self.0.spin_us)
     }
@@ -205,13 +206,13 @@ impl Topology {
         if name.contains(char::REPLACEMENT_CHARACTER) {
             return Err(Fault::new("name", toml_file::NOT_UTF_8));
         }
-        Fault::unless_within("spin_us", self.spin_us, 0..=1_000_000)?;
+        Fault::check_range("spin_us", self.spin_us, 0..=1_000_000)?;
         let Queues { requests, leases, prefill_batches, decode_batches, reads } = self.queues;
-        Fault::unless_within("queues.requests", requests, 1..=65_536)?;
-        Fault::unless_within("queues.leases", leases, 1..=65_536)?;
-        Fault::unless_within("queues.prefill_batches", prefill_batches, 1..=256)?;
-        Fault::unless_within("queues.decode_batches", decode_batches, 1..=256)?;
-        Fault::unless_within("queues.reads", reads, 1..=4096)?;
+        Fault::check_range("queues.requests", requests, 1..=65_536)?;
+        Fault::check_range("queues.leases", leases, 1..=65_536)?;
+        Fault::check_range("queues.prefill_batches", prefill_batches, 1..=256)?;
+        Fault::check_range("queues.decode_batches", decode_batches, 1..=256)?;
+        Fault::check_range("queues.reads", reads, 1..=4096)?;
         match self.driver {
             Driver::Caller if self.thread.is_empty() => Ok(()),
             Driver::Caller => Err(Fault::new(

@@ -15,7 +15,7 @@ use crate::text;
 const MAX_BYTES: u64 = 1 << 20;
 pub(super) const NOT_UTF_8: &str = "a byte here is not UTF-8; save the file as UTF-8";
 
-/// A wrong setting, under its dotted key, in which a number indexes an array.
+/// A wrong setting. `key` is a dotted path such as `thread.0.actors`, where a number indexes an array.
 pub(super) struct Fault {
     pub key: String,
     pub message: String,
@@ -26,7 +26,7 @@ impl Fault {
         Self { key: key.into(), message: message.to_string() }
     }
 
-    pub fn unless_within<T: PartialOrd + Display>(
+    pub fn check_range<T: PartialOrd + Display>(
         key: &str,
         value: T,
         range: RangeInclusive<T>,
@@ -63,24 +63,27 @@ impl TomlFile<'_> {
         })
     }
 
-    /// Valid TOML is left as it is.
+    /// The text to parse: as it is if it is valid TOML, and otherwise after [`mend`].
     fn mended(&self) -> Cow<'_, str> {
         if DeTable::parse(self.text).is_ok() { self.text.into() } else { mend(self.text).into() }
     }
 
-    /// Points at the fault's key or, if that is absent, at the nearest table that should hold it.
+    /// An error that names the line of the fault's key or, if that is absent, of the nearest table that
+    /// should hold it.
     pub fn locate(&self, fault: Fault) -> Error {
-        let (text, mut offset) = (self.mended(), 0);
+        let text = self.mended();
+        let mut offset = 0;
         if let Ok(root) = DeTable::parse(&text) {
             let root = DeValue::Table(root.into_inner());
             let mut value = &root;
             for part in fault.key.split('.') {
-                let Some(child) =
-                    part.parse::<usize>().map_or_else(|_| value.get(part), |index| value.get(index))
-                else {
-                    break;
+                let child = match part.parse::<usize>() {
+                    Ok(index) => value.get(index),
+                    Err(_) => value.get(part),
                 };
-                (offset, value) = (child.span().start, child.get_ref());
+                let Some(child) = child else { break };
+                offset = child.span().start;
+                value = child.get_ref();
             }
         }
         self.error_at(line_at(&text, offset), fault.message)

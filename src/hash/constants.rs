@@ -22,14 +22,16 @@ pub(crate) fn running_offsets(sizes: &[u64]) -> Vec<u64> {
     sizes.iter().scan(0, |next, size| Some(std::mem::replace(next, *next + size))).collect()
 }
 
-/// Qwen's multipliers for the `table`-th PLE layer. They are small enough never to wrap.
+/// Qwen's multipliers for the `table`-th PLE layer. They are small enough that a product with a
+/// token id fits in an `i64`.
 pub(crate) fn qwen_multipliers(seed: u64, table: usize, ngram: usize, vocab_size: u32) -> Vec<u64> {
     let bound = (i64::MAX as u64 / u64::from(vocab_size) / 2).max(1);
     let seed = seed.wrapping_add(10007 * table as u64);
     (0..ngram as u64).map(|i| 2 * (split_mix(seed, i + 2) % bound) + 1).collect()
 }
 
-/// Engram's multipliers for a layer, given from 1 to 2^30 compressed ids. They never wrap either.
+/// Engram's multipliers for a layer. `compressed_ids` is from 1 to 2^30. A product with a compressed id
+/// fits in an `i64`.
 pub(crate) fn engram_multipliers(layer: u32, ngram: usize, compressed_ids: u32) -> Vec<u64> {
     let bound = i64::MAX as u64 / u64::from(compressed_ids) / 2;
     numpy::integers(10007 * u64::from(layer), bound).take(ngram).map(|draw| 2 * draw + 1).collect()

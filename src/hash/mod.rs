@@ -15,26 +15,30 @@ pub(crate) use sequence::{Context, MAX_NGRAM};
 
 use crate::error::Result;
 
-/// What a position sees of the tokens before it.
+/// How a model fills in an n-gram that reaches back past the start, a boundary or a masked token.
 #[derive(Debug, Clone)]
 pub(crate) enum Lookback {
-    /// Qwen: this token fills in before the start, replaces masked tokens, and hides all that
-    /// precedes it from later positions.
+    /// Qwen: `eos` stands in for a masked token, and for any before the start. An n-gram that reaches
+    /// back to an `eos` has `eos` in place of all earlier tokens too.
     Boundary { eos: u32 },
-    /// Engram: tokens are compressed through `map`. The start or a masked position turns itself
-    /// and all that precedes it into `pad`, which is already mapped.
+    /// Engram: tokens are compressed through `map`. `pad`, a compressed id, stands in for
+    /// any token before the start, and for a masked token and all that precede it.
     Compressed { map: Arc<[u32]>, pad: u32 },
 }
 
-/// The hash of one table. Heads are grouped by order: bigrams first, as order 0.
+/// The hash of one table.
+///
+/// An order is an n-gram's length, numbered here from 0 for bigrams. Every order has the same number of
+/// heads, and the bigrams' heads come first. Each head picks one row from its own range of the table.
 #[derive(Debug, Clone)]
 pub(crate) struct NgramHash {
     pub lookback: Lookback,
     pub vocab_size: u32,
     /// One for each token of the longest n-gram, newest first.
     pub multipliers: Vec<u64>,
-    /// Each is in `1..=i64::MAX`.
+    /// The number of rows of each head, in `1..=i64::MAX`.
     pub head_sizes: Vec<u64>,
+    /// The first row of each head.
     pub head_offsets: Vec<u64>,
 }
 
@@ -77,13 +81,15 @@ impl NgramHash {
         matches!(self.lookback, Lookback::Compressed { .. }) && context.back(position, 0).is_none()
     }
 
-    /// For each order, the one value from which all its heads' rows follow.
+    /// For each order, the hash of the n-gram that ends at `position`. [`Self::row`] turns that one
+    /// value into the row of each of the order's heads.
     pub fn mixes(&self, context: &Context, position: usize) -> [u64; MAX_NGRAM - 1] {
         let mut mixes = [0; MAX_NGRAM - 1];
         let mut mix = 0;
+        // Whether a boundary or a masked token hides the tokens from here back.
         let mut hidden = false;
         for (distance, multiplier) in self.multipliers.iter().enumerate() {
-            let token = context.back(position, distance).filter(|_| !hidden);
+            let token = if hidden { None } else { context.back(position, distance) };
             let seen = match &self.lookback {
                 Lookback::Boundary { eos } => {
                     let seen = token.unwrap_or(*eos);
@@ -104,7 +110,7 @@ impl NgramHash {
     }
 
     pub fn row(&self, head: usize, mix: u64) -> u64 {
-        // Stored multipliers may wrap, and the reference then takes a signed remainder.
+        // With stored multipliers the top bit may be set. The reference treats the mix as signed then.
         self.head_offsets[head] + (mix as i64).rem_euclid(self.head_sizes[head] as i64) as u64
     }
 

@@ -3,7 +3,8 @@
 use rand_pcg::Pcg64;
 use rand_pcg::rand_core::Rng;
 
-/// `integers(0, bound)`, again and again. NumPy takes another path for a bound of 2^32 or less.
+/// Successive results of `integers(0, bound)`. `bound` must be above 2^32, because NumPy uses another
+/// algorithm for smaller bounds.
 pub(super) fn integers(seed: u64, bound: u64) -> impl Iterator<Item = u64> {
     let [a, b, c, d] = seed_words(seed).map(u128::from);
     let mut generator = Pcg64::new(a << 64 | b, c << 64 | d);
@@ -28,7 +29,7 @@ fn seed_words(seed: u64) -> [u64; 4] {
     [0, 2, 0, 2].map(|low| u64::from(emit(pool[low])) | u64::from(emit(pool[low + 1])) << 32)
 }
 
-/// A hash whose key moves on with every call.
+/// SeedSequence's hash function, whose key is multiplied by `step` at every call.
 fn scrambler(mut key: u32, step: u32) -> impl FnMut(u32) -> u32 {
     move |value| {
         let keyed = value ^ key;

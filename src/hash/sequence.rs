@@ -38,8 +38,9 @@ impl<'a> Sequence<'a> {
 /// A checked copy of a [`Sequence`], with no more history than a hash can see.
 #[derive(Debug)]
 pub(crate) struct Context {
-    /// `None` where masked.
+    /// The history, then the new tokens. A masked token is `None`.
     tokens: Vec<Option<u32>>,
+    /// How many of `tokens` are history.
     history: usize,
 }
 
@@ -67,9 +68,11 @@ impl Context {
 
     /// Takes each new token from `tokens` instead. A masked position stays masked.
     pub fn replace_new_tokens(&mut self, tokens: impl Iterator<Item = u32>, vocab_size: u32) -> Result<()> {
-        for (position, (place, token)) in self.tokens.iter_mut().skip(self.history).zip(tokens).enumerate() {
+        for (position, (stored, token)) in self.tokens.iter_mut().skip(self.history).zip(tokens).enumerate() {
             check_token(token, position, vocab_size)?;
-            *place = place.and(Some(token));
+            if let Some(stored) = stored {
+                *stored = token;
+            }
         }
         Ok(())
     }

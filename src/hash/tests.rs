@@ -14,10 +14,11 @@ fn geometries(config: &Value) -> Vec<Geometry> {
     Geometry::derive(&ModelConfig::parse("config.json".as_ref(), &config.to_string()).unwrap()).unwrap()
 }
 
-/// Hashes in chunks, passing each only the history that it needs.
+/// Hashes in chunks, giving each only the history that it needs.
 fn in_chunks(hash: &NgramHash, tokens: &[u32], mask: Option<&[bool]>, chunk: usize) -> Vec<u64> {
     let rows = (0..tokens.len()).step_by(chunk).flat_map(|start| {
-        let (from, end) = (start.saturating_sub(hash.orders()), tokens.len().min(start + chunk));
+        let from = start.saturating_sub(hash.orders());
+        let end = tokens.len().min(start + chunk);
         let sequence = Sequence::new(&tokens[from..start], &tokens[start..end]);
         hash.row_ids(&mask.map_or(sequence, |mask| sequence.mask(&mask[from..end]))).unwrap()
     });
@@ -60,14 +61,16 @@ fn qwen_hashes_a_masked_token_as_eos() {
 }
 
 fn token_map(case: &Value) -> Vec<u32> {
-    let (config, description) = (&case["config"], &case["token_map"]);
+    let config = &case["config"];
+    let description = &case["token_map"];
     let vocab: u32 = get(&config["vocab_size"]);
     if description["kind"] == "affine" {
         let [a, b, modulus] =
             [&description["a"], &description["b"], &config["engram_compressed_vocab_size"]].map(get::<u32>);
         return (0..vocab).map(|token| (a * token + b) % modulus).collect();
     }
-    let (mut map, mut fresh) = (Vec::new(), 0..);
+    let mut map = Vec::new();
+    let mut fresh = 0..;
     for pair in get::<Vec<u32>>(&description["merges"]).chunks(2) {
         map.extend(fresh.by_ref().take(pair[0] as usize).chain([pair[1]]));
     }
@@ -77,7 +80,8 @@ fn token_map(case: &Value) -> Vec<u32> {
 }
 
 fn engram_hashes(case: &Value) -> Vec<NgramHash> {
-    let (map, expect): (Arc<[u32]>, _) = (token_map(case).into(), &case["expect"]);
+    let map: Arc<[u32]> = token_map(case).into();
+    let expect = &case["expect"];
     let mut primes = primes_from(get(&case["config"]["engram_vocab_size"]));
     let hash = |(layer, sizes)| {
         let head_sizes: Vec<u64> = get(sizes);
@@ -154,8 +158,8 @@ fn engram_rows_match_the_reference() {
 fn engram_multipliers_match_numpy() {
     for case in each(&load("engram-hash")["cases"]) {
         let config = &case["config"];
-        let (ngram, ids) =
-            (get(&config["engram_max_ngram_size"]), get(&config["engram_compressed_vocab_size"]));
+        let ngram = get(&config["engram_max_ngram_size"]);
+        let ids = get(&config["engram_compressed_vocab_size"]);
         for (layer, expected) in each(&config["engram_layer_ids"]).zip(each(&case["expect"]["multipliers"])) {
             assert_eq!(engram_multipliers(get(layer), ngram, ids), decimals(expected), "{}", case["name"]);
         }

@@ -18,13 +18,15 @@ pub(crate) fn compress(tokens: &[impl AsRef<str>]) -> (Vec<u32>, u32) {
     (map.collect(), ids.len() as u32)
 }
 
+/// Tokens with equal keys get the same compressed id.
 fn key(token: &str) -> String {
     let bytes = token.chars().map(byte_of).collect::<Option<Vec<u8>>>().unwrap_or_else(|| token.into());
     match String::from_utf8(bytes) {
         Ok(text) if !text.contains(char::REPLACEMENT_CHARACTER) => {
-            Some(normalise(&text)).filter(|key| !key.is_empty()).unwrap_or(text)
+            let normalised = normalise(&text);
+            if normalised.is_empty() { text } else { normalised }
         }
-        // A fragment of a character stands for itself.
+        // A token that holds part of a character is not normalised.
         _ => token.to_owned(),
     }
 }
@@ -42,7 +44,7 @@ fn byte_of(symbol: char) -> Option<u8> {
 
 fn normalise(text: &str) -> String {
     let mut folded = String::with_capacity(text.len());
-    // Letter by letter, because lowering a whole string treats a final sigma differently.
+    // Letter by letter, because lowercasing a whole string treats a final sigma differently.
     for letter in text.nfkc().nfd().filter(|&letter| !is_combining_mark(letter)).flat_map(char::to_lowercase)
     {
         match letter {

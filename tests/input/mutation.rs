@@ -9,10 +9,15 @@ use crate::{readers, seeds};
 const EDGES: [u64; 12] = [0, 1, 2, 3, 31, 255, 1 << 16, 1 << 31, (1 << 32) - 1, 1 << 44, 1 << 63, u64::MAX];
 
 fn mutate(bytes: &mut Vec<u8>, seeds: &[Vec<u8>], rng: &mut Rng) {
-    let (at, edge) = (rng.usize(..=bytes.len()), EDGES[rng.usize(..EDGES.len())]);
+    let at = rng.usize(..=bytes.len());
+    let edge = EDGES[rng.usize(..EDGES.len())];
     let end = bytes.len().min(at + rng.usize(1..16));
     match rng.u8(..8) {
-        0 => bytes.iter_mut().skip(at).take(1).for_each(|byte| *byte ^= 1 << rng.u8(..8)),
+        0 => {
+            if let Some(byte) = bytes.get_mut(at) {
+                *byte ^= 1 << rng.u8(..8);
+            }
+        }
         1 => drop(bytes.drain(at..end)),
         2 => {
             let other = &seeds[rng.usize(..seeds.len())];
@@ -25,10 +30,12 @@ fn mutate(bytes: &mut Vec<u8>, seeds: &[Vec<u8>], rng: &mut Rng) {
         }
         3 | 4 => {
             let stored = edge.to_le_bytes().into_iter().take(1 << rng.u8(..4));
-            bytes[at..].iter_mut().zip(stored).for_each(|(byte, new)| *byte = new);
+            for (byte, new) in bytes[at..].iter_mut().zip(stored) {
+                *byte = new;
+            }
         }
         5 if rng.u8(..4) == 0 => bytes.truncate(at),
-        // The next number in text, which leaves the syntax whole.
+        // Replace the next decimal number, which keeps the syntax of a text format valid.
         _ => {
             let start = at + bytes[at..].iter().take_while(|byte| !byte.is_ascii_digit()).count();
             let len = bytes[start..].iter().take_while(|byte| byte.is_ascii_digit()).count();
@@ -44,7 +51,9 @@ fn survives(reader: fn(&[u8]) -> bool, seeds: &[Vec<u8>], rounds: u64) {
     let is_accepted = |&round: &u64| {
         let mut rng = Rng::with_seed(round);
         let mut bytes = seeds[round as usize % seeds.len()].clone();
-        (0..rng.u8(1..4)).for_each(|_| mutate(&mut bytes, seeds, &mut rng));
+        for _ in 0..rng.u8(1..4) {
+            mutate(&mut bytes, seeds, &mut rng);
+        }
         catch_unwind(|| reader(&bytes)).unwrap_or_else(|_| panic!("round {round}: {}", bytes.escape_ascii()))
     };
     let accepted = (0..rounds).filter(is_accepted).count() as u64;

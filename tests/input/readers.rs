@@ -14,14 +14,16 @@ use crate::input::{self, Trace};
 
 /// Stands between the files of one input.
 pub const NEXT_FILE: &[u8] = b"\n----\n";
-/// Follows each header as a hole, so that an input need not hold its tensors.
+/// A hole of this size follows each header, so that an input need not hold its tensors.
 const PAYLOAD_BYTES: u64 = 1 << 20;
 
 /// One GGUF, or the two files of a split one.
 pub fn gguf(bytes: &[u8]) -> bool {
     let folder = tempfile::tempdir().unwrap();
     let path = |number| folder.path().join(format!("m-0000{number}-of-00002.gguf"));
-    (1..=2).zip(files(bytes)).for_each(|(number, file)| write_with_payload(&path(number), &[file]));
+    for (number, file) in (1..=2).zip(files(bytes)) {
+        write_with_payload(&path(number), &[file]);
+    }
     open(&path(1))
 }
 
@@ -51,13 +53,16 @@ pub fn config(bytes: &[u8]) -> bool {
     let folder = tempfile::tempdir().unwrap();
     let [config, pipeline] = ["c.toml", "p.toml"].map(|name| folder.path().join(name));
     let mut files = files(bytes);
-    let (first, second) = (files.next().unwrap_or_default(), files.next().unwrap_or_default());
+    let first = files.next().unwrap_or_default();
+    let second = files.next().unwrap_or_default();
     // With no slash and no escape, it can name no file outside this folder.
     let confined: Vec<u8> = first.iter().copied().filter(|byte| !b"/\\".contains(byte)).collect();
     fs::write(&config, confined).unwrap();
     fs::write(&pipeline, second).unwrap();
     let refused = |error: &Error| check_refusal(error, &[ErrorKind::Config]);
-    let _ = Pipeline::load(&pipeline).inspect_err(refused);
+    if let Err(error) = Pipeline::load(&pipeline) {
+        refused(&error);
+    }
     Config::load(&config).inspect_err(refused).is_ok()
 }
 
@@ -90,7 +95,8 @@ fn files(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 fn write_with_payload(path: &Path, parts: &[&[u8]]) {
-    let (mut file, bytes) = (File::create(path).unwrap(), parts.concat());
+    let mut file = File::create(path).unwrap();
+    let bytes = parts.concat();
     file.write_all(&bytes).unwrap();
     file.set_len(bytes.len() as u64 + PAYLOAD_BYTES).unwrap();
 }
@@ -124,9 +130,13 @@ fn open(path: &Path) -> bool {
 /// Whatever opens can be served, from its first token to its last expert.
 fn serve(checkpoint: &Checkpoint) -> understage::Result<()> {
     let mut config = Config::default();
-    (config.pipeline, config.memory.host_budget) = (Pipeline::inline(), Some(64 << 20));
-    (config.io.direct, config.io.reader, config.io.pread_threads) = (DirectIo::Off, ReaderKind::Pread, 1);
-    (config.rows.batch_tokens, config.rows.cache_mib) = (4, Some(0));
+    config.pipeline = Pipeline::inline();
+    config.memory.host_budget = Some(64 << 20);
+    config.io.direct = DirectIo::Off;
+    config.io.reader = ReaderKind::Pread;
+    config.io.pread_threads = 1;
+    config.rows.batch_tokens = 4;
+    config.rows.cache_mib = Some(0);
     config.experts = Some(ExpertConfig::new(1, 16));
     let engine = Engine::open(checkpoint, &config)?;
 

@@ -108,7 +108,8 @@ type Tensor<'a> = (&'a str, &'a str, &'a [u64]);
 
 /// The payload starts with the f32 1.0, which is a scale if the first tensor is one.
 fn safetensors_file(prefix: &str, tensors: &[Tensor<'_>]) -> Vec<u8> {
-    let (mut header, mut end) = (json!({ "__metadata__": { "format": "pt" } }), 0);
+    let mut header = json!({ "__metadata__": { "format": "pt" } });
+    let mut end = 0;
     for (name, dtype, shape) in tensors {
         let size = [("I64", 8), ("F32", 4), ("F16", 2)]
             .iter()
@@ -129,10 +130,10 @@ fn folder(
     first: &[Tensor<'_>],
     second: &[Tensor<'_>],
 ) -> Vec<u8> {
-    let homes = [(first, "model.safetensors"), (second, "b")].into_iter().flat_map(|(tensors, file)| {
+    let weight_map = [(first, "model.safetensors"), (second, "b")].into_iter().flat_map(|(tensors, file)| {
         tensors.iter().map(move |(name, ..)| (format!("{prefix}{name}"), file.into()))
     });
-    let index = json!({ "weight_map": homes.collect::<Map<_, _>>() }).to_string();
+    let index = json!({ "weight_map": weight_map.collect::<Map<_, _>>() }).to_string();
     let index = if second.is_empty() { "" } else { &index };
     let [first, second] = [first, second].map(|tensors| safetensors_file(prefix, tensors));
     [config.to_string().as_bytes(), tokenizer.as_bytes(), index.as_bytes(), &first, &second].join(NEXT_FILE)

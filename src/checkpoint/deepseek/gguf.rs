@@ -23,15 +23,16 @@ const WIDTH: usize = 256;
 /// What a dialect calls its keys.
 struct Dialect {
     layers: &'static str,
-    /// The longest n-gram, and the heads of each order.
+    /// The keys for the longest n-gram and for the heads of each order, unless the dialect fixes those.
     sizes: Option<[&'static str; 2]>,
     primes: &'static str,
     multipliers: &'static str,
     pad: &'static str,
+    /// Whether the pad key holds a compressed id, rather than a token id.
     pad_is_mapped: bool,
 }
 
-/// A: FP8 rows with their scales, as bytes.
+/// Dialect A: FP8 rows with their scales, as bytes.
 const PUBLISHED: Dialect = Dialect {
     layers: "engram.layer_ids",
     sizes: None,
@@ -40,10 +41,10 @@ const PUBLISHED: Dialect = Dialect {
     pad: "engram.pad_id",
     pad_is_mapped: true,
 };
-/// B: a quantised tensor for each layer.
+/// Dialect B: a quantised tensor for each layer.
 const PER_LAYER: Dialect =
     Dialect { sizes: Some(["engram.max_ngram_size", "engram.head_count"]), ..PUBLISHED };
-/// C: one quantised tensor for all layers.
+/// Dialect C: one quantised tensor for all layers.
 const SHARED: Dialect = Dialect {
     layers: "ple.layers",
     sizes: Some(["ple.ngram_size", "ple.heads_per_ngram"]),
@@ -70,7 +71,7 @@ pub(in crate::checkpoint) fn add_tables(gguf: &Gguf, contents: &mut Contents) ->
     }
 }
 
-/// A fork's variant, which is not served but is not damaged either.
+/// Recognises one fork's variant. It is not served, but it is not damaged, so it is not refused.
 fn keeps_constants_in_tensors(gguf: &Gguf, keys: &Keys<'_>) -> bool {
     gguf.contains("engram_primes.weight") && !keys.contains(PER_LAYER.primes)
 }
@@ -81,7 +82,7 @@ fn add_published(gguf: &Gguf, keys: &Keys<'_>, contents: &mut Contents) -> Resul
     let hashes = PUBLISHED.hashes(gguf, keys)?;
     let row_counts: Vec<u32> = keys.array("engram.rows", hashes.len()..=hashes.len())?;
     for ((layer, hash), rows) in hashes.into_iter().zip(row_counts.into_iter().map(u64::from)) {
-        let (sum, codec) = (hash.addressed_rows(), Codec::Fp8Blocks);
+        let sum = hash.addressed_rows();
         let expected = format_args!("{rows} as in {}", keys.name("engram.rows"));
         keys.require(
             sum == rows,
@@ -90,7 +91,9 @@ fn add_published(gguf: &Gguf, keys: &Keys<'_>, contents: &mut Contents) -> Resul
             expected,
         )?;
 
-        let (tensor, row_bytes) = (gguf.tensor(&layer_tensor(layer))?, codec.row_bytes(WIDTH));
+        let tensor = gguf.tensor(&layer_tensor(layer))?;
+        let codec = Codec::Fp8Blocks;
+        let row_bytes = codec.row_bytes(WIDTH);
         let dims = [row_bytes as u64, rows];
         if tensor.kind.name != "I8" || tensor.dims != dims {
             return Err(gguf.mismatch(&tensor, format_args!("I8 {dims:?}")));
@@ -131,7 +134,8 @@ fn add_shared(gguf: &Gguf, keys: &Keys<'_>, contents: &mut Contents) -> Result<(
     let hashes = SHARED.hashes(gguf, keys)?;
     let layers: Vec<u32> = hashes.iter().map(|&(layer, _)| layer).collect();
     keys.require(layers.is_sorted(), SHARED.layers, format_args!("is {layers:?}"), "ascending layers")?;
-    // These offsets run on from one layer into the next. Row ids stay local, as in the other forms.
+    // The stored offsets continue from one layer into the next. Our row ids still count from the start
+    // of each layer's table, as in the other dialects.
     let primes: Vec<u64> = hashes.iter().flat_map(|(_, hash)| &hash.head_sizes).copied().collect();
     let offsets = keys.array("ple.head_offsets", primes.len()..=primes.len())?;
     keys.require_offsets("ple.head_offsets", &offsets, &running_offsets(&primes))?;
@@ -168,7 +172,8 @@ impl Dialect {
         let table_layer =
             |name: &str| decimal(name.strip_prefix("blk.")?.strip_suffix(".engram_embd.weight")?);
         if let Some(stray) = gguf.names().filter_map(table_layer).find(|layer| !layers.contains(layer)) {
-            let (tensor, key) = (layer_tensor(stray), keys.name(self.layers));
+            let tensor = layer_tensor(stray);
+            let key = keys.name(self.layers);
             return Err(gguf.invalid(format_args!(
                 "tensor {tensor} is a table on layer {stray}, but {key} is {layers:?}"
             )));
@@ -180,11 +185,13 @@ impl Dialect {
                 (keys.bounded(ngram, 2..=MAX_NGRAM as u64)?, keys.bounded(heads, 1..=MAX_HEADS_PER_ORDER)?)
             }
         };
-        let (ngram, heads) = (ngram as usize, ((ngram - 1) * heads_per_order) as usize);
+        let ngram = ngram as usize;
+        let heads = (ngram - 1) * heads_per_order as usize;
         let primes = keys.bounded_array(self.primes, layers.len() * heads, 2..=MAX_HEAD_ROWS)?;
         let (compression, compressed) = self.compression(keys)?;
-        // Within this bound no product wraps.
-        let (bound, count) = (i64::MAX as u64 / compressed, layers.len() * ngram);
+        // Up to this bound, a multiplier times a compressed id fits in an `i64`.
+        let bound = i64::MAX as u64 / compressed;
+        let count = layers.len() * ngram;
         let multipliers: Vec<u64> = keys.array(self.multipliers, count..=count)?;
         let valid = |&multiplier: &u64| multiplier % 2 == 1 && multiplier <= bound;
         keys.require_each(
@@ -200,7 +207,7 @@ impl Dialect {
         Ok(layers.into_iter().zip(hashes).collect())
     }
 
-    /// Also the number of compressed ids.
+    /// The token map and the pad id, and the number of compressed ids.
     fn compression(&self, keys: &Keys<'_>) -> Result<(Compression, u64)> {
         const MAP: &str = "engram.token_map";
         const SIZE: &str = "engram.compressed_vocab_size";

@@ -9,10 +9,11 @@ use std::sync::Arc;
 use crate::hash::constants::running_offsets;
 use crate::hash::{Lookback, NgramHash};
 
-/// What the layers' hashes share.
+/// The token compression, which all layers' hashes share.
 struct Compression {
+    /// The compressed id of each token.
     map: Arc<[u32]>,
-    /// Already mapped.
+    /// The compressed id of the padding token.
     pad: u32,
 }
 

@@ -27,14 +27,13 @@ pub(in crate::checkpoint) fn add_tables(folder: &Folder<'_>, contents: &mut Cont
         )));
     }
     let modules = folder.modules(MODULE)?;
-    let mut strays = modules.iter().filter(|(layer, _)| !layers.contains(layer));
-    if let Some((layer, &id)) =
-        strays.find_map(|(layer, module)| Some((layer, module.members.values().next()?)))
-    {
-        return Err(folder.unexpected(
-            id,
-            format_args!("is a table on layer {layer}, but engram_layer_ids is {layers:?}"),
-        ));
+    for (layer, module) in &modules {
+        if !layers.contains(layer)
+            && let Some(&id) = module.members.values().next()
+        {
+            let fault = format_args!("is a table on layer {layer}, but engram_layer_ids is {layers:?}");
+            return Err(folder.unexpected(id, fault));
+        }
     }
     contents.requires_direct_io = !layers.is_empty() || contents.family.starts_with(MODEL_TYPE);
     if layers.is_empty() {
@@ -50,7 +49,7 @@ pub(in crate::checkpoint) fn add_tables(folder: &Folder<'_>, contents: &mut Cont
             config.invalid(format_args!("engram_head_dim is {width}, expected a multiple of {BLOCK}"))
         );
     }
-    // Each layer takes up the primes where the one before left off.
+    // Each layer's primes start after the previous layer's last.
     let mut primes = primes_from(config.bounded("engram_vocab_size", None, 1..=MAX_HEAD_ROWS)?);
     let primes: Vec<Vec<u64>> = layers.iter().map(|_| primes.by_ref().take(heads).collect()).collect();
     let sums: Vec<u64> = primes.iter().map(|primes| primes.iter().sum()).collect();
@@ -108,9 +107,10 @@ fn compression(folder: &Folder<'_>, expected: u32) -> Result<Compression> {
         "{}: its tokens compress to {compressed} ids, expected {expected} as engram_compressed_vocab_size says",
         path.display()
     );
-    // The reference code's own config.json has the shorter name. Under either, the id is raw.
+    // The reference code's own config.json calls the key `engram_pad_id`. Under either name it is a
+    // token id, not yet compressed.
     let config = &folder.config;
-    let short = config.get::<u64>("engram_pad_id")?;
-    let pad = config.bounded("engram_pad_token_id", short, 0..=map.len() as u64 - 1)?;
+    let fallback = config.get::<u64>("engram_pad_id")?;
+    let pad = config.bounded("engram_pad_token_id", fallback, 0..=map.len() as u64 - 1)?;
     Ok(Compression { pad: map[pad as usize], map: map.into() })
 }

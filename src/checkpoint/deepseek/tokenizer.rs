@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::checkpoint::folder::json::{self, MAX_MEMBERS, Members, Text};
 use crate::error::{Result, ensure, error};
 
-/// Of all tokens together. Normalising them is slow, and can make them 11 times longer.
+/// The most bytes in all tokens together. Normalising them is slow, and can make them 11 times longer.
 const MAX_TOKEN_BYTES: usize = 4 << 20;
 
 #[derive(Deserialize)]
@@ -38,7 +38,8 @@ pub(super) fn tokens<'a>(path: &Path, text: &'a str) -> Result<Vec<Cow<'a, str>>
     // Added tokens come last, because they replace entries of the vocabulary.
     let mut listed = model.vocab.0;
     listed.extend(added_tokens.into_iter().map(|token| (token.content.0, token.id)));
-    let (count, bytes) = (listed.len(), listed.iter().map(|(token, _)| token.len()).sum::<usize>());
+    let count = listed.len();
+    let bytes: usize = listed.iter().map(|(token, _)| token.len()).sum();
     ensure!(
         count <= MAX_MEMBERS && bytes <= MAX_TOKEN_BYTES,
         Checkpoint,
@@ -47,11 +48,12 @@ pub(super) fn tokens<'a>(path: &Path, text: &'a str) -> Result<Vec<Cow<'a, str>>
     );
 
     let largest = listed.iter().map(|&(_, id)| id).max().unwrap_or(0);
-    // An id beyond the number of entries leaves a gap below it, which is then what is reported.
+    // A huge id must not size this allocation. An id beyond the number of entries means that a lower
+    // id is missing, so it is enough to find and report that one.
     let mut tokens = vec![None; largest.min(listed.len()) + 1];
     for (token, id) in listed {
-        if let Some(place) = tokens.get_mut(id) {
-            *place = Some(token);
+        if let Some(entry) = tokens.get_mut(id) {
+            *entry = Some(token);
         }
     }
     let path = path.display();

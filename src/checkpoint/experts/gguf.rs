@@ -37,12 +37,14 @@ pub(in crate::checkpoint) fn add_banks(gguf: &Gguf, contents: &mut Contents) -> 
     {
         found.retain(|id, _| id.layer < blocks.saturating_sub(drafts));
     }
-    // The families that have tables all have gates.
+    // Every family that has tables has gates. DeepSeek V4.1, the one that requires direct I/O, counts
+    // even in a file whose tables are not served.
     let gated = !contents.tables.is_empty()
         || contents.requires_direct_io
         || found.values().any(|bank| bank.projections.contains(&Projection::Gate));
 
-    let (mut routed, mut chunks) = (Vec::new(), Vec::new());
+    let mut routed = Vec::new();
+    let mut chunks = Vec::new();
     for (id, bank) in found {
         let projections = Projection::required(bank.projections.contains(&Projection::GateUp), gated);
         let plane = |&projection: &Projection| match bank.last_expert {
@@ -63,6 +65,7 @@ pub(in crate::checkpoint) fn add_banks(gguf: &Gguf, contents: &mut Contents) -> 
     Ok(())
 }
 
+/// The bank and the projection that a tensor's name gives, and its expert unless it holds them all.
 fn parse(tensor: &str) -> Option<(BankId, Projection, Option<u32>)> {
     let (layer, rest) = tensor.strip_prefix("blk.")?.strip_suffix(".weight")?.split_once(".ffn_")?;
     let (name, chunks, expert) = match (rest.rsplit_once('_'), rest.split_once('.')) {
@@ -93,7 +96,8 @@ fn separate_plane(gguf: &Gguf, id: BankId, projection: Projection, last_expert: 
     if first.dims.len() != 2 {
         return Err(gguf.mismatch(&first, "dimensions [columns, rows]"));
     }
-    let (kind, dims) = (first.kind, first.dims.clone());
+    let kind = first.kind;
+    let dims = first.dims.clone();
     let mut plane = plane_of(projection, first);
     for expert in 1..=last_expert {
         let next = tensor(expert)?;
@@ -106,7 +110,7 @@ fn separate_plane(gguf: &Gguf, id: BankId, projection: Projection, last_expert: 
     Ok(plane)
 }
 
-/// As if the tensor, which has at least two dimensions, held one expert.
+/// A plane in which the whole tensor is one expert. The tensor has at least two dimensions.
 fn plane_of(projection: Projection, tensor: Tensor) -> Plane {
     Plane {
         name: projection.name().into(),

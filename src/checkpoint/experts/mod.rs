@@ -5,7 +5,7 @@ mod names;
 pub(super) mod safetensors;
 mod shapes;
 
-/// Ordered as a slot's planes are.
+/// The variants sort as a slot's planes do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Projection {
     Gate,
@@ -21,7 +21,7 @@ impl Projection {
         ["gate", "up", "gate_up", "down"][self as usize]
     }
 
-    /// What a layer must have. Some models have no gate in any layer.
+    /// The projections that a layer must have. Some models have no gate in any layer.
     fn required(fused: bool, gated: bool) -> &'static [Self] {
         match (fused, gated) {
             (true, _) => &[Self::GateUp, Self::Down],

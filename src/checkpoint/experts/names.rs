@@ -16,7 +16,7 @@ const SPELLINGS: [[Option<&str>; 4]; 3] = [
     [None, None, Some("input_linear"), Some("output_linear")],
 ];
 
-/// One of a projection's tensors, ordered as a slot's planes are.
+/// One of a projection's tensors. The variants sort as a slot's planes do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Part {
     Weight,
@@ -42,9 +42,9 @@ impl Part {
 pub(super) enum Role {
     /// `expert` is `None` for a tensor that holds all of them.
     Plane { expert: Option<u32>, projection: Projection, part: Part },
-    /// A bias or the like, which stays with the host.
+    /// A bias or the like, which the application loads itself.
     Companion,
-    /// Part of a projection, which the weight may be useless without.
+    /// An unrecognised part of a projection. The weight may be useless without it.
     Unknown,
 }
 
@@ -56,15 +56,15 @@ pub(super) fn module_of(name: &str) -> Option<&str> {
 }
 
 /// Whether a module's tensors are in a form that is not served, however they are named.
-pub(super) fn is_foreign(module: &str) -> bool {
+pub(super) fn is_unsupported(module: &str) -> bool {
     module.ends_with(MLX)
 }
 
 /// `member` is a tensor's name after its module.
 pub(super) fn role(member: &str) -> Role {
     let Some(Member { expert, projection, suffix, .. }) = split(member) else {
-        let is_an_experts = member.starts_with(|first: char| first.is_ascii_digit());
-        return if is_an_experts { Role::Unknown } else { Role::Companion };
+        let belongs_to_an_expert = member.starts_with(|first: char| first.is_ascii_digit());
+        return if belongs_to_an_expert { Role::Unknown } else { Role::Companion };
     };
     let part = match suffix.get(1..).unwrap_or_default() {
         "" | "weight" | "weight_packed" | "blocks" => Part::Weight,
@@ -107,7 +107,9 @@ pub(super) fn split(member: &str) -> Option<Member<'_>> {
 
 impl std::fmt::Display for Member<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.expert.map_or(Ok(()), |expert| write!(f, "{expert}."))?;
+        if let Some(expert) = self.expert {
+            write!(f, "{expert}.")?;
+        }
         let spelling = SPELLINGS[self.family][self.projection as usize];
         write!(f, "{}{}", spelling.unwrap_or(self.projection.name()), self.suffix)
     }

@@ -24,7 +24,7 @@ const COUNT_KEYS: [&str; 4] = ["n_routed_experts", "num_experts", "num_local_exp
 /// Parts of a model that number their layers apart from the language model's.
 const OTHER_TOWERS: [&str; 4] = ["vision", "visual", "audio", "talker"];
 
-/// A plane's tensors, each with its expert unless it holds all.
+/// A plane's tensors. Each comes with its expert's id, or with `None` if it holds all experts.
 type Listed = Vec<(Option<u32>, TensorId)>;
 
 /// The tensors under one module of experts.
@@ -32,12 +32,14 @@ type Listed = Vec<(Option<u32>, TensorId)>;
 struct Module<'a> {
     prefix: &'a str,
     planes: BTreeMap<(Projection, Part), Listed>,
+    /// The module's first tensor, for messages.
     first: TensorId,
+    /// Its first tensor with [`Role::Unknown`].
     unknown: Option<TensorId>,
 }
 
 pub(in crate::checkpoint) fn add_banks(folder: &Folder<'_>, contents: &mut Contents) -> Result<()> {
-    let Some(modules) = by_bank(folder, scan(folder)?, &mut contents.notes) else {
+    let Some(modules) = by_bank(folder, group_by_module(folder)?, &mut contents.notes) else {
         return Ok(());
     };
     let config = &folder.config;
@@ -45,23 +47,24 @@ pub(in crate::checkpoint) fn add_banks(folder: &Folder<'_>, contents: &mut Conte
         || modules.values().flat_map(|module| module.planes.iter().map(move |plane| (module, plane)));
     let scale = listed().find(|(_, ((_, part), _))| *part == Part::Scale);
     let quantisation = config.hint::<Quantisation>("quantization_config");
-    let finder = Finder {
+    let builder = PlaneBuilder {
         folder,
         stated_experts: COUNT_KEYS.into_iter().find_map(|key| config.hint(key)).unwrap_or(0),
         gated: !contents.tables.is_empty()
             || listed().any(|(_, ((projection, _), _))| *projection == Projection::Gate),
         scale_suffix: scale
             .and_then(|(module, (_, tensors))| Some(module.member(folder, tensors[0].1)?.suffix))
-            .or(quantisation.as_ref().map(|_| ".weight_scale")),
+            .or(quantisation.is_some().then_some(".weight_scale")),
         block: quantisation.and_then(|stated| stated.weight_block_size).filter(|block| !block.contains(&0)),
     };
     // Some families list a top-k for each layer.
     let largest = |key| config.hint::<Vec<u32>>(key)?.into_iter().max();
     let top_k = TOP_K_KEYS.into_iter().find_map(|key| config.hint(key).or_else(|| largest(key)));
 
-    let (mut routed, mut chunks) = (Vec::new(), Vec::new());
+    let mut routed = Vec::new();
+    let mut chunks = Vec::new();
     for (id, module) in &modules {
-        let bank = ExpertBank::new(id.layer, top_k, finder.planes(module, id.chunks)?, &folder.files)?;
+        let bank = ExpertBank::new(id.layer, top_k, builder.planes(module, id.chunks)?, &folder.files)?;
         if id.chunks {
             chunks.push(bank.into_chunks(&routed, None, &folder.files)?);
         } else {
@@ -78,25 +81,25 @@ struct Quantisation {
 }
 
 /// Sorts the folder's tensors into modules, by name alone.
-fn scan<'a>(folder: &'a Folder<'_>) -> Result<Vec<Module<'a>>> {
-    let (mut modules, mut places) = (Vec::<Module<'_>>::new(), BTreeMap::new());
-    let mut latest = None;
+fn group_by_module<'a>(folder: &'a Folder<'_>) -> Result<Vec<Module<'a>>> {
+    let mut modules: Vec<Module<'_>> = Vec::new();
+    let mut indices = BTreeMap::new();
+    let mut previous: Option<usize> = None;
     for (id, name) in folder.names() {
         // A module's tensors are usually listed together.
-        let Some(place) =
-            latest.filter(|&place: &usize| name.starts_with(modules[place].prefix)).or_else(|| {
-                let prefix = names::module_of(name)?;
-                Some(*places.entry(prefix).or_insert_with(|| {
+        let index = match previous {
+            Some(index) if name.starts_with(modules[index].prefix) => index,
+            _ => {
+                let Some(prefix) = names::module_of(name) else { continue };
+                *indices.entry(prefix).or_insert_with(|| {
                     modules.push(Module { prefix, first: id, ..Module::default() });
                     modules.len() - 1
-                }))
-            })
-        else {
-            continue;
+                })
+            }
         };
-        latest = Some(place);
-        folder.check_modules(modules.len(), modules[place].prefix)?;
-        let module = &mut modules[place];
+        previous = Some(index);
+        folder.check_modules(modules.len(), modules[index].prefix)?;
+        let module = &mut modules[index];
         match names::role(&name[module.prefix.len()..]) {
             Role::Plane { expert, projection, part } => {
                 module.planes.entry((projection, part)).or_default().push((expert, id))
@@ -111,19 +114,21 @@ fn scan<'a>(folder: &'a Folder<'_>) -> Result<Vec<Module<'a>>> {
     Ok(modules)
 }
 
-/// The language model's modules. If one is not understood none is served, since a host could not
-/// use the rest.
+/// The language model's modules, by bank. If one is not understood, this adds a note and returns `None`,
+/// since the application could not use the rest alone.
 fn by_bank<'a>(
     folder: &Folder<'_>,
     modules: Vec<Module<'a>>,
     notes: &mut Vec<String>,
 ) -> Option<BTreeMap<BankId, Module<'a>>> {
-    // DeepSeek V3 and GLM number their draft layers on from the others.
+    // DeepSeek V3 and GLM give their draft layers the numbers after the last real layer.
     let layers = folder.config.hint("num_hidden_layers").unwrap_or(u32::MAX);
-    let (mut banks, mut other_tower) = (BTreeMap::<BankId, Module<'_>>::new(), None);
+    let mut banks = BTreeMap::<BankId, Module<'_>>::new();
+    let mut other_tower = None;
     for module in modules.into_iter().filter(|module| !is_draft(module.prefix)) {
         let is_language = !OTHER_TOWERS.iter().any(|tower| module.prefix.contains(tower));
-        let Some(layer) = layer_number(module.prefix).filter(|_| is_language) else {
+        let layer = if is_language { layer_number(module.prefix) } else { None };
+        let Some(layer) = layer else {
             other_tower = other_tower.or(Some(module.first));
             continue;
         };
@@ -131,28 +136,26 @@ fn by_bank<'a>(
             continue;
         }
         let has_weights = module.planes.keys().any(|&(_, part)| part == Part::Weight);
-        let unknown =
-            module.unknown.or((!has_weights || names::is_foreign(module.prefix)).then_some(module.first));
-        if let Some(id) = unknown {
+        if module.unknown.is_some() || !has_weights || names::is_unsupported(module.prefix) {
+            let id = module.unknown.unwrap_or(module.first);
             notes.push(format!("experts are not served: the form of tensor {} is unknown", folder.name(id)));
             return None;
         }
         let prefix = module.prefix;
-        if let Some(twin) = banks.insert(BankId { chunks: prefix.ends_with(CHUNKS), layer }, module) {
+        if let Some(duplicate) = banks.insert(BankId { chunks: prefix.ends_with(CHUNKS), layer }, module) {
             notes.push(format!(
                 "experts are not served: layer {layer} has them under both {} and {prefix}",
-                twin.prefix
+                duplicate.prefix
             ));
             return None;
         }
     }
-    let outside = |id| {
-        format!(
+    if let Some(id) = other_tower {
+        notes.push(format!(
             "experts named like {} are not served: they are in no layer of the language model",
             folder.name(id)
-        )
-    };
-    notes.extend(other_tower.map(outside));
+        ));
+    }
     Some(banks)
 }
 
@@ -176,8 +179,8 @@ impl Module<'_> {
     }
 }
 
-/// What is known of the model as a whole.
-struct Finder<'a> {
+/// Builds a module's planes, using what is known of the model as a whole.
+struct PlaneBuilder<'a> {
     folder: &'a Folder<'a>,
     stated_experts: u32,
     gated: bool,
@@ -186,9 +189,10 @@ struct Finder<'a> {
     block: Option<[u64; 2]>,
 }
 
-impl Finder<'_> {
+impl PlaneBuilder<'_> {
     fn planes(&self, module: &Module<'_>, chunks: bool) -> Result<Vec<Plane>> {
-        let (folder, files) = (self.folder, &self.folder.files);
+        let folder = self.folder;
+        let files = &folder.files;
         let listed = |projection, part| module.planes.get(&(projection, part));
         let projections =
             Projection::required(listed(Projection::GateUp, Part::Weight).is_some(), self.gated);
@@ -235,7 +239,7 @@ impl Finder<'_> {
         Ok(planes)
     }
 
-    /// A projection's scales, among which are all that its weight needs.
+    /// A projection's scale planes. Refuses a weight that lacks a scale that it needs.
     fn scales(
         &self,
         module: &Module<'_>,
@@ -247,16 +251,16 @@ impl Finder<'_> {
         for (&(_, part), tensors) in
             module.planes.range((projection, Part::Scale)..=(projection, Part::InputGlobalScale))
         {
-            let stays_with_host = match (experts, &tensors[..]) {
-                // Calibration leaves none for an expert that it never reached.
+            let is_left_to_application = match (experts, &tensors[..]) {
+                // An input scale that some experts lack, because calibration never routed to them.
                 (Some(experts), _) => part.concerns_activations() && (tensors.len() as u64) < experts,
-                // One value for all experts.
+                // A single value for all experts, which cannot be split among slots.
                 (None, &[(_, id)]) => {
                     weight.experts > 1 && self.folder.tensor(id)?.shape.iter().all(|&dim| dim == 1)
                 }
                 (None, _) => false,
             };
-            if !stays_with_host {
+            if !is_left_to_application {
                 scales.push((part, self.plane(module, projection, part, tensors, experts)?));
             }
         }
@@ -267,7 +271,10 @@ impl Finder<'_> {
             Err(module.missing(self.folder, weight, |member| member.suffix = suffix))
         };
         let is_quantised = !["BF16", "F16", "F32", "F64"].contains(&&*weight.encoding);
-        if let Some(suffix) = self.scale_suffix.filter(|_| is_quantised && !has(Part::Scale)) {
+        if is_quantised
+            && !has(Part::Scale)
+            && let Some(suffix) = self.scale_suffix
+        {
             return missing(suffix);
         }
         let is_nvfp4 = |(part, scale): &(Part, Plane)| {
@@ -302,7 +309,7 @@ impl Finder<'_> {
             (None, [count, shape @ ..]) if is_scale || shape.len() >= 2 => (*count, shape),
             (None, _) => return Err(folder.mismatch(&first, "a shape [experts, rows, columns]")),
         };
-        // A zero may hide a product that overflows, so it is ruled out first.
+        // Rule out an empty tensor first: beside a dimension of 0, the others' product may overflow.
         let bits = (first.len > 0).then(|| shape.iter().product::<u64>() * first.dtype.bitsize() as u64);
         let Some(bits) = bits.filter(|bits| bits.is_multiple_of(8)) else {
             return Err(folder.mismatch(&first, "a positive shape, and whole bytes for each expert"));
@@ -310,12 +317,12 @@ impl Finder<'_> {
 
         let mut extents = Vec::with_capacity(tensors.len());
         for expert in 0..experts.unwrap_or(1) {
-            let wanted = experts.map(|_| expert as u32);
+            let wanted = experts.is_some().then_some(expert as u32);
             let Some(&(_, id)) = tensors.get(expert as usize).filter(|(listed, _)| *listed == wanted) else {
                 return Err(module.missing(folder, tensors[0].1, |member| member.expert = wanted));
             };
             let tensor = folder.tensor(id)?;
-            if (tensor.dtype, tensor.shape) != (first.dtype, first.shape) {
+            if tensor.dtype != first.dtype || tensor.shape != first.shape {
                 return Err(folder.mismatch(
                     &tensor,
                     format_args!("{} {:?} as in {}", first.dtype, first.shape, first.name),

@@ -4,7 +4,7 @@ use super::Projection;
 use crate::checkpoint::{Plane, SourceFile};
 use crate::error::Result;
 
-/// The freedoms that a format allows.
+/// The ways in which a file format may store a matrix.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Storage {
     /// An integer element may hold several values.
@@ -19,14 +19,17 @@ pub(super) struct Storage {
 pub(super) type Size = [u64; 2];
 
 impl Storage {
-    /// The size of each of `weights`, which end with the down projection and have two or more dimensions.
+    /// Works out the size of each of `weights`, and refuses them unless the sizes agree. The last is the
+    /// down projection, and each has two or more dimensions.
     pub fn sizes(self, weights: &[(Projection, &Plane)], files: &[SourceFile]) -> Result<Vec<Size>> {
-        self.sizes_if(false, weights, files).or_else(|fault| {
-            self.transposable.then(|| self.sizes_if(true, weights, files).ok()).flatten().ok_or(fault)
-        })
+        match self.sizes_assuming(false, weights, files) {
+            // If neither orientation fits, report the fault of the usual one.
+            Err(fault) if self.transposable => self.sizes_assuming(true, weights, files).or(Err(fault)),
+            result => result,
+        }
     }
 
-    fn sizes_if(
+    fn sizes_assuming(
         self,
         transposed: bool,
         weights: &[(Projection, &Plane)],
@@ -34,47 +37,52 @@ impl Storage {
     ) -> Result<Vec<Size>> {
         let matrix = |plane: &Plane| {
             // gpt-oss cuts each row into blocks, which makes a third dimension.
-            let (rows, columns) = (plane.shape[0], plane.shape[1..].iter().product());
+            let rows = plane.shape[0];
+            let columns = plane.shape[1..].iter().product();
             if transposed { [columns, rows] } else { [rows, columns] }
         };
-        let (inputs, down) = (&weights[..weights.len() - 1], weights[weights.len() - 1].1);
+        let inputs = &weights[..weights.len() - 1];
+        let (_, down) = weights[weights.len() - 1];
         let [hidden, down_columns] = matrix(down);
-        let (mut sizes, mut width) = (Vec::new(), None);
+        let mut sizes = Vec::new();
+        // The expert's intermediate width, once a projection has shown it.
+        let mut width = None;
         for &(projection, plane) in inputs {
             let [rows, columns] = matrix(plane);
-            // Without a gate tensor, some converters keep the gate's rows in the up projection.
-            let fusings: &[u64] = match projection {
+            // How many projections this tensor may hold. Without a gate tensor, some converters keep
+            // the gate's rows in the up projection.
+            let fused_counts: &[u64] = match projection {
                 Projection::GateUp => &[2],
                 _ if inputs.len() == 1 => &[1, 2],
                 _ => &[1],
             };
             let packing = packing_of(self.packings(plane), hidden, columns);
             let down_packings = match &packing {
-                // Bytes of one type hold values of one size. Wider integers may mix sizes.
+                // Two planes of the same byte type must be packed alike. Wider integers may differ.
                 Some(same) if plane.encoding == down.encoding && is_byte(down) => std::slice::from_ref(same),
                 _ => self.packings(down),
             };
-            let fits = |&own: &u64| {
+            let fits = |&candidate: &u64| {
                 packing.is_some()
-                    && width.is_none_or(|width| width == own)
-                    && packing_of(down_packings, own, down_columns).is_some()
+                    && width.is_none_or(|width| width == candidate)
+                    && packing_of(down_packings, candidate, down_columns).is_some()
             };
             let mut widths =
-                fusings.iter().filter(|&&fused| rows.is_multiple_of(fused)).map(|fused| rows / fused);
-            let Some(own) = widths.find(fits) else {
+                fused_counts.iter().filter(|&&fused| rows.is_multiple_of(fused)).map(|fused| rows / fused);
+            let Some(found) = widths.find(fits) else {
                 let expected = width.unwrap_or(down_columns.saturating_mul(down_packings[0]));
                 return Err(plane.invalid(
                     files,
                     format_args!(
                         "has experts of shape {:?}, expected {} rows of {hidden} values to match {:?} of {}",
                         plane.shape,
-                        expected.saturating_mul(fusings[0]),
+                        expected.saturating_mul(fused_counts[0]),
                         down.shape,
                         down.tensor()
                     ),
                 ));
             };
-            width = Some(own);
+            width = Some(found);
             sizes.push([rows, hidden]);
         }
         sizes.extend(width.map(|width| [hidden, width]));
@@ -94,21 +102,21 @@ impl Storage {
     pub fn check_scale(self, scale: &Plane, weight: &Plane, size: Size, files: &[SourceFile]) -> Result<()> {
         let [rows, columns] = size;
         let is_packed_fp4 = weight.shape.iter().product::<u64>().checked_mul(2) == rows.checked_mul(columns);
-        // The FP4 formats fix their blocks.
-        let fixed = match &*scale.encoding {
+        // NVFP4 has a scale for every 16 values of a row, and MXFP4 one for every 32.
+        let fp4_block = match &*scale.encoding {
             "F8_E4M3" if is_packed_fp4 => Some(16),
             "F8_E8M0" | "U8" if is_packed_fp4 => Some(32),
             _ => None,
         };
         let fits = |[scale_rows, scale_columns]: Size| {
-            let is_blocks = |[tall, wide]: Size| {
+            let is_blocks = |[block_rows, block_columns]: Size| {
                 // A fused gate and up may each round up on its own.
-                (scale_rows == rows.div_ceil(tall) || scale_rows == 2 * (rows / 2).div_ceil(tall))
-                    && scale_columns == columns.div_ceil(wide)
+                (scale_rows == rows.div_ceil(block_rows) || scale_rows == 2 * (rows / 2).div_ceil(block_rows))
+                    && scale_columns == columns.div_ceil(block_columns)
             };
             let mut sides = (0..=10).map(|log| 1 << log);
-            match fixed {
-                Some(wide) => is_blocks([1, wide]),
+            match fp4_block {
+                Some(block_columns) => is_blocks([1, block_columns]),
                 None if scale_columns == 1 && [1, 2, rows].contains(&scale_rows) => true,
                 None => {
                     self.block.is_some_and(is_blocks)
@@ -116,13 +124,13 @@ impl Storage {
                 }
             }
         };
-        let (first, rest) =
-            scale.shape.split_first().map_or((1, 1), |(&first, rest)| (first, rest.iter().product()));
+        let first = scale.shape.first().copied().unwrap_or(1);
+        let rest = scale.shape.iter().skip(1).product();
         if fits([first, rest]) || (self.transposable && fits([rest, first])) {
             return Ok(());
         }
-        let expected = match fixed {
-            Some(wide) => format!("[{rows}, {}]", columns.div_ceil(wide)),
+        let expected = match fp4_block {
+            Some(block_columns) => format!("[{rows}, {}]", columns.div_ceil(block_columns)),
             None => "one scale for each row or block, or one in all,".into(),
         };
         Err(scale.invalid(

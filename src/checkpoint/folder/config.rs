@@ -14,13 +14,13 @@ use crate::checkpoint::{MAX_DERIVED_HEADS, MAX_LABEL_BYTES};
 use crate::error::{Error, Result, error};
 
 const MAX_KEYS: usize = 1 << 16;
-/// Of a setting that a table needs.
+/// The longest value of a setting that a table needs.
 const MAX_VALUE_BYTES: usize = 1 << 16;
 
 /// Values stay as text until asked for: some are megabytes of settings that we never use.
 type Section = BTreeMap<String, Box<RawValue>>;
 
-/// The language model's keys may stand in a section of their own, or at the top.
+/// A parsed config.json. The language model's keys are either at the top or in a section of their own.
 pub(crate) struct ModelConfig {
     path: PathBuf,
     top: Section,
@@ -33,11 +33,9 @@ impl ModelConfig {
     }
 
     pub fn parse(path: &Path, text: &str) -> Result<Self> {
-        let section = |text: &str| {
+        let section = |text: &str| -> Result<Section> {
             let members: Members<'_, _, MAX_KEYS> = json::parse(path, text)?;
-            Result::<_>::Ok(
-                members.0.into_iter().map(|(key, value)| (key.into_owned(), value)).collect::<Section>(),
-            )
+            Ok(members.0.into_iter().map(|(key, value)| (key.into_owned(), value)).collect())
         };
         let top = section(&without_python_floats(text))?;
         let language = ["text_config", "language_config", "llm_config"]
@@ -49,7 +47,8 @@ impl ModelConfig {
     pub fn model_type(&self) -> Result<String> {
         let stated = self.top.get("model_type").and_then(|value| serde_json::from_str(value.get()).ok());
         let name: String = stated.or_else(|| self.hint("model_type")).unwrap_or_else(|| "unknown".into());
-        self.require_short("model_type", name.len(), MAX_LABEL_BYTES).map(|()| name)
+        self.require_short("model_type", name.len(), MAX_LABEL_BYTES)?;
+        Ok(name)
     }
 
     fn require_short(&self, key: &str, len: usize, limit: usize) -> Result<()> {
@@ -75,12 +74,10 @@ impl ModelConfig {
         };
         self.require_short(key, value.get().len(), MAX_VALUE_BYTES)?;
         serde_json::from_str(value.get()).map_err(|cause| {
-            // The position would count from the start of the value, not of the file.
+            // Drop serde's line and column, which count from the start of the value, not of the file.
             let cause = cause.to_string();
-            self.invalid(format_args!(
-                "{key}: {}",
-                cause.rsplit_once(" at line ").map_or(&*cause, |(fault, _)| fault)
-            ))
+            let fault = cause.rsplit_once(" at line ").map_or(&*cause, |(fault, _)| fault);
+            self.invalid(format_args!("{key}: {fault}"))
         })
     }
 
@@ -98,8 +95,8 @@ impl ModelConfig {
         Ok(value)
     }
 
-    /// A key that we can do without, wherever it stands. One of another type counts as absent,
-    /// since families disagree on what a name means.
+    /// An optional key, from the language model's section or else from the top. A value of another
+    /// type counts as absent, since families disagree on what a name means.
     pub fn hint<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
         let mut sections = self.language.iter().chain([&self.top]);
         sections.find_map(|section| serde_json::from_str::<Option<T>>(section.get(key)?.get()).ok()?)
@@ -114,14 +111,17 @@ impl ModelConfig {
     }
 }
 
-/// Python writes `NaN` and `Infinity`, which JSON lacks, and published configs hold them.
+/// Replaces `NaN` and `Infinity` with `null`. JSON lacks them, but Python writes them, and published
+/// configs hold them.
 fn without_python_floats(text: &str) -> Cow<'_, str> {
     const WORDS: [&str; 3] = ["-Infinity", "Infinity", "NaN"];
     if !WORDS.iter().any(|word| text.contains(word)) {
         return text.into();
     }
-    let (mut plain, mut copied) = (String::with_capacity(text.len()), 0);
-    let (mut quoted, mut escaped) = (false, false);
+    let mut plain = String::with_capacity(text.len());
+    let mut copied = 0;
+    let mut quoted = false;
+    let mut escaped = false;
     for (at, byte) in text.bytes().enumerate() {
         if !quoted
             && matches!(byte, b'-' | b'I' | b'N')

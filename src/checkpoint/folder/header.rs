@@ -40,7 +40,7 @@ pub(super) struct Layout {
 pub(super) type Checked = Result<Layout, Box<str>>;
 
 impl Header {
-    /// The header's length, which has been checked, without reading it.
+    /// Checks and returns the header's length, without reading the header.
     pub fn measure(path: &Path) -> Result<u64> {
         Self::open(path).map(|(_, _, len)| len)
     }
@@ -84,26 +84,12 @@ impl Header {
         entries.sort_by_key(|(_, entry)| entry.data_offsets);
 
         let mut checked: Vec<Checked> = entries.iter().map(|(_, entry)| self.layout(entry)).collect();
-        let span = |index: usize| entries[index].1.data_offsets;
-        let mut farthest: Option<usize> = None;
-        for index in (0..entries.len()).filter(|&index| span(index).0 < span(index).1) {
-            if let Some(before) = farthest.filter(|&before| span(before).1 > span(index).0) {
-                for (one, other) in [(index, before), (before, index)] {
-                    if checked[one].is_ok() {
-                        let ((begin, end), (from, to), name) = (span(one), span(other), &entries[other].0);
-                        let fault =
-                            format!("has offsets {begin}..{end}, which overlap {from}..{to} of {name:.200}");
-                        checked[one] = Err(fault.into());
-                    }
-                }
-            }
-            farthest = farthest.filter(|&before| span(before).1 >= span(index).1).or(Some(index));
-        }
+        mark_overlaps(&entries, &mut checked);
         Ok(entries.into_iter().map(|(name, _)| name).zip(checked).collect())
     }
 
     fn layout(&self, entry: &Entry<'_>) -> Checked {
-        let (name, shape, (begin, end)) = (&entry.dtype.0, entry.shape, entry.data_offsets);
+        let Entry { dtype: Text(ref name), shape, data_offsets: (begin, end) } = *entry;
         let dtype = Dtype::deserialize(StrDeserializer::<serde::de::value::Error>::new(name))
             .map_err(|_| format!("has the unknown dtype {name:.200}"))?;
         if shape.rank > MAX_RANK {
@@ -116,7 +102,8 @@ impl Header {
                 format!("has offsets {begin}..{end}, expected {len} bytes for {dtype} {shape:?}").into()
             );
         }
-        let (base, size) = (PREFIX_BYTES + self.text.len() as u64, self.source.size());
+        let base = PREFIX_BYTES + self.text.len() as u64;
+        let size = self.source.size();
         if end > size - base {
             let end = u128::from(base) + u128::from(end);
             return Err(format!("ends at byte {end}, but the file has {size} bytes; is it truncated?").into());
@@ -125,9 +112,41 @@ impl Header {
     }
 }
 
+/// Marks both tensors of an overlapping pair as faulty. `entries` are sorted by their offsets, and
+/// `checked` has a result for each.
+fn mark_overlaps(entries: &[(Cow<'_, str>, Entry<'_>)], checked: &mut [Checked]) {
+    let span = |index: usize| {
+        let (start, end) = entries[index].1.data_offsets;
+        start..end
+    };
+    // Of the tensors so far, the one that ends last.
+    let mut farthest: Option<usize> = None;
+    for index in (0..entries.len()).filter(|&index| !span(index).is_empty()) {
+        if let Some(earlier) = farthest
+            && span(earlier).end > span(index).start
+        {
+            for (one, other) in [(index, earlier), (earlier, index)] {
+                if checked[one].is_ok() {
+                    let name = &entries[other].0;
+                    let fault = format!(
+                        "has offsets {:?}, which overlap {:?} of {name:.200}",
+                        span(one),
+                        span(other)
+                    );
+                    checked[one] = Err(fault.into());
+                }
+            }
+        }
+        if farthest.is_none_or(|earlier| span(earlier).end < span(index).end) {
+            farthest = Some(index);
+        }
+    }
+}
+
 fn stated_len(reader: &mut dyn Read) -> std::io::Result<u64> {
     let mut prefix = [0; PREFIX_BYTES as usize];
-    reader.read_exact(&mut prefix).map(|()| u64::from_le_bytes(prefix))
+    reader.read_exact(&mut prefix)?;
+    Ok(u64::from_le_bytes(prefix))
 }
 
 #[derive(Deserialize)]
@@ -202,8 +221,8 @@ impl<'de> Visitor<'de> for Shape {
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut dims: A) -> Result<Self, A::Error> {
         while let Some(dim) = dims.next_element()? {
-            if let Some(place) = self.dims.get_mut(self.rank) {
-                *place = dim;
+            if let Some(stored) = self.dims.get_mut(self.rank) {
+                *stored = dim;
             }
             self.rank += 1;
         }

@@ -16,29 +16,30 @@ use crate::error::{Result, ensure, error};
 
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 const MAX_FILES: usize = 1 << 16;
-/// In all files together. Many names may lead to one file, so its size on disk bounds nothing.
+/// For all headers together. Many links may lead to one file, so the folder's size on disk is no bound.
 const MAX_HEADER_BYTES: u64 = 256 << 20;
-/// Also the most descriptors that are open at once.
+/// The most threads that read headers, and so the most descriptors that are open at once.
 const MAX_THREADS: usize = 8;
 const FILES_PER_THREAD: usize = 8;
 
 /// Every tensor of a folder. A tensor's id is its position in `tensors`.
 pub(super) struct Listing<'a> {
     pub tensors: Vec<Listed<'a>>,
-    /// A file that cannot be read matters only if it should hold something that is served.
-    pub homes: Vec<Result<(SourceFile, Layouts)>>,
-    /// Tensors that are in a file where the index does not put them, with that file's place in `homes`.
+    /// Each file, or why it could not be read. That matters only if it should hold something served.
+    pub files: Vec<Result<(SourceFile, Layouts)>>,
+    /// Tensors that are in a file where the index does not put them, with that file's index in `files`.
     pub strays: HashMap<String, usize>,
 }
 
 pub(super) struct Listed<'a> {
     pub name: Cow<'a, str>,
-    /// Its file's place in `homes`, and its own in that file's layouts.
-    pub home: usize,
-    pub place: usize,
+    /// An index into [`Listing::files`].
+    pub file: usize,
+    /// An index into that file's [`Layouts`].
+    pub position: usize,
 }
 
-/// `None` for a tensor that the file should hold and does not.
+/// The layouts of one file's tensors. `None` is a tensor that the file should hold and does not.
 pub(super) type Layouts = Vec<Option<Checked>>;
 
 #[derive(Deserialize)]
@@ -50,12 +51,15 @@ struct Index<'a> {
 impl<'a> Listing<'a> {
     pub fn of_file(path: &Path) -> Result<Self> {
         let header = Header::read(path)?;
-        let listed = |(place, (name, layout)): (usize, (Cow<'_, str>, _))| {
-            (Listed { name: name.into_owned().into(), home: 0, place }, Some(layout))
-        };
-        let (tensors, layouts): (Vec<_>, _) = header.tensors()?.into_iter().enumerate().map(listed).unzip();
+        let entries = header.tensors()?;
+        let mut tensors = Vec::with_capacity(entries.len());
+        let mut layouts = Vec::with_capacity(entries.len());
+        for (position, (name, layout)) in entries.into_iter().enumerate() {
+            tensors.push(Listed { name: name.into_owned().into(), file: 0, position });
+            layouts.push(Some(layout));
+        }
         refuse_repeats(&tensors, path)?;
-        Ok(Self { tensors, homes: vec![Ok((header.source, layouts))], strays: HashMap::new() })
+        Ok(Self { tensors, files: vec![Ok((header.source, layouts))], strays: HashMap::new() })
     }
 
     pub fn of_index(folder: &Path, text: &'a str) -> Result<Self> {
@@ -64,14 +68,18 @@ impl<'a> Listing<'a> {
         let mut tensors = Vec::with_capacity(weight_map.0.len());
         // Each file's path, and the ids of its tensors.
         let mut files: Vec<(PathBuf, Vec<usize>)> = Vec::new();
-        let (mut homes, mut latest) = (HashMap::new(), None);
-        for (name, Text(file)) in weight_map.0 {
-            let home = match &latest {
-                Some((same, home)) if *same == file => *home,
-                _ => *homes.entry(path_inside(&index_path, &name, &file)?).or_insert_with_key(|path| {
-                    files.push((folder.join(path), Vec::new()));
-                    files.len() - 1
-                }),
+        let mut file_indices = HashMap::new();
+        let mut previous = None;
+        for (name, Text(file_name)) in weight_map.0 {
+            // A file's tensors are usually listed together, which saves most look-ups.
+            let file = match &previous {
+                Some((previous_name, file)) if *previous_name == file_name => *file,
+                _ => *file_indices.entry(path_inside(&index_path, &name, &file_name)?).or_insert_with_key(
+                    |path| {
+                        files.push((folder.join(path), Vec::new()));
+                        files.len() - 1
+                    },
+                ),
             };
             ensure!(
                 files.len() <= MAX_FILES,
@@ -79,15 +87,16 @@ impl<'a> Listing<'a> {
                 "{}: it names more than {MAX_FILES} files",
                 index_path.display()
             );
-            latest = Some((file, home));
-            let (id, ids) = (tensors.len(), &mut files[home].1);
-            tensors.push(Listed { name, home, place: ids.len() });
+            previous = Some((file_name, file));
+            let id = tensors.len();
+            let ids = &mut files[file].1;
+            tensors.push(Listed { name, file, position: ids.len() });
             ids.push(id);
         }
         refuse_repeats(&tensors, &index_path)?;
 
         let bytes: u64 =
-            in_parallel(files.len(), |home| Header::measure(&files[home].0).unwrap_or(0)).into_iter().sum();
+            in_parallel(files.len(), |file| Header::measure(&files[file].0).unwrap_or(0)).into_iter().sum();
         ensure!(
             bytes <= MAX_HEADER_BYTES,
             Checkpoint,
@@ -102,19 +111,19 @@ impl<'a> Listing<'a> {
             ensure!(fits, Checkpoint, "{path}: the files that it names list more than {MAX_MEMBERS} tensors");
             Ok(())
         };
-        let read = in_parallel(files.len(), |home| {
-            let (path, ids) = &files[home];
+        let read = in_parallel(files.len(), |file| {
+            let (path, ids) = &files[file];
             check_count()?;
             read_file(path, ids.iter().map(|&id| &*tensors[id].name), &found)
         });
         check_count()?;
         let mut strays = HashMap::new();
-        let homes = read.into_iter().enumerate().map(|(home, outcome)| {
+        let files = read.into_iter().enumerate().map(|(file, outcome)| {
             let (source, layouts, unlisted) = outcome?;
-            strays.extend(unlisted.into_iter().map(|name| (name, home)));
+            strays.extend(unlisted.into_iter().map(|name| (name, file)));
             Ok((source, layouts))
         });
-        Ok(Self { homes: homes.collect(), tensors, strays })
+        Ok(Self { files: files.collect(), tensors, strays })
     }
 }
 
@@ -126,17 +135,18 @@ fn read_file<'a>(
     found: &AtomicUsize,
 ) -> Result<(SourceFile, Layouts, Vec<String>)> {
     let header = Header::read(path)?;
-    // One file's map stays in the processor's cache, as a whole model's would not.
-    let places: HashMap<&str, usize> = expected.zip(0..).collect();
-    let (mut layouts, mut unlisted) = (vec![None; places.len()], Vec::new());
+    // A map for each file fits in the processor's cache. One map for the whole model would not.
+    let positions: HashMap<&str, usize> = expected.zip(0..).collect();
+    let mut layouts = vec![None; positions.len()];
+    let mut unlisted = Vec::new();
     let listed = header.tensors()?;
     found.fetch_add(listed.len(), Ordering::Relaxed);
     for (name, layout) in listed {
-        let Some(&place) = places.get(&*name) else {
+        let Some(&position) = positions.get(&*name) else {
             unlisted.push(name.into_owned());
             continue;
         };
-        if layouts[place].replace(layout).is_some() {
+        if layouts[position].replace(layout).is_some() {
             return Err(header.source.invalid(format_args!("tensor {name} is listed twice")));
         }
     }
@@ -144,7 +154,7 @@ fn read_file<'a>(
 }
 
 fn refuse_repeats(tensors: &[Listed<'_>], origin: &Path) -> Result<()> {
-    // Names mostly come in order, or in long runs of it, and this sort then costs one pass.
+    // Names are usually sorted already, or in long sorted runs, so this sort costs about one pass.
     let mut names: Vec<&str> = tensors.iter().map(|tensor| &*tensor.name).collect();
     names.sort();
     match names.windows(2).find(|pair| pair[0] == pair[1]) {
@@ -153,7 +163,7 @@ fn refuse_repeats(tensors: &[Listed<'_>], origin: &Path) -> Result<()> {
     }
 }
 
-/// The one spelling of a path that stays inside the folder.
+/// Normalises a file name from the index, and refuses one that leaves the folder.
 fn path_inside(index: &Path, tensor: &str, file: &str) -> Result<PathBuf> {
     let parts = || Path::new(file).components().filter(|part| *part != Component::CurDir);
     ensure!(
@@ -165,11 +175,12 @@ fn path_inside(index: &Path, tensor: &str, file: &str) -> Result<PathBuf> {
     Ok(parts().collect())
 }
 
-/// `work` for each number below `count`, in order. The caller does what no other thread takes.
+/// Returns `work(0)` to `work(count - 1)`, computed on several threads. The calling thread works too,
+/// so a thread that fails to start costs only time.
 fn in_parallel<T: Send + Sync>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
     let results: Vec<OnceLock<T>> = (0..count).map(|_| OnceLock::new()).collect();
     let next = AtomicUsize::new(0);
-    let drain = || {
+    let worker = || {
         let numbers = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
         for number in numbers.take_while(|&number| number < count) {
             results[number].get_or_init(|| work(number));
@@ -178,9 +189,9 @@ fn in_parallel<T: Send + Sync>(count: usize, work: impl Fn(usize) -> T + Sync) -
     let cores = thread::available_parallelism().map_or(1, usize::from);
     thread::scope(|scope| {
         for _ in 1..cores.min(MAX_THREADS).min(count / FILES_PER_THREAD) {
-            let _ = thread::Builder::new().spawn_scoped(scope, drain);
+            let _ = thread::Builder::new().spawn_scoped(scope, worker);
         }
-        drain();
+        worker();
     });
     results.into_iter().filter_map(OnceLock::into_inner).collect()
 }

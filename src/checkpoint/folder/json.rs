@@ -13,7 +13,7 @@ use crate::error::{Result, error};
 use crate::text;
 
 pub(super) const MAX_JSON_BYTES: u64 = 64 << 20;
-/// Tensors in a folder, or tokens in a tokenizer.
+/// The most tensors in a folder, and the most tokens in a tokenizer.
 pub(in crate::checkpoint) const MAX_MEMBERS: usize = 1 << 20;
 
 pub(in crate::checkpoint) fn read(path: &Path) -> Result<String> {
@@ -30,24 +30,25 @@ pub(in crate::checkpoint) fn parse<'a, T: Deserialize<'a>>(path: &Path, text: &'
     serde_json::from_str(text).map_err(|cause| error!(Checkpoint, "{}: bad JSON: {cause}", path.display()))
 }
 
-/// A string that is borrowed unless it has escapes. A bare `Cow` is always copied.
+/// A string that is borrowed unless it has escapes. serde always copies into a bare `Cow`.
 #[derive(Deserialize)]
 #[serde(transparent)]
 pub(in crate::checkpoint) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
-/// An object's members in order. A map would let the last of two equal names win unnoticed.
-pub(in crate::checkpoint) struct Members<'a, V, const MOST: usize = MAX_MEMBERS>(pub Vec<(Cow<'a, str>, V)>);
+/// An object's members, as the file lists them. A map would silently keep only the last of two
+/// members with the same name.
+pub(in crate::checkpoint) struct Members<'a, V, const MAX: usize = MAX_MEMBERS>(pub Vec<(Cow<'a, str>, V)>);
 
-impl<'de: 'a, 'a, V: Deserialize<'de>, const MOST: usize> Deserialize<'de> for Members<'a, V, MOST> {
+impl<'de: 'a, 'a, V: Deserialize<'de>, const MAX: usize> Deserialize<'de> for Members<'a, V, MAX> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(MembersVisitor(PhantomData))
     }
 }
 
-struct MembersVisitor<'a, V, const MOST: usize>(PhantomData<Members<'a, V>>);
+struct MembersVisitor<'a, V, const MAX: usize>(PhantomData<Members<'a, V>>);
 
-impl<'de: 'a, 'a, V: Deserialize<'de>, const MOST: usize> Visitor<'de> for MembersVisitor<'a, V, MOST> {
-    type Value = Members<'a, V, MOST>;
+impl<'de: 'a, 'a, V: Deserialize<'de>, const MAX: usize> Visitor<'de> for MembersVisitor<'a, V, MAX> {
+    type Value = Members<'a, V, MAX>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a JSON object")
@@ -56,8 +57,8 @@ impl<'de: 'a, 'a, V: Deserialize<'de>, const MOST: usize> Visitor<'de> for Membe
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         let mut members = Vec::new();
         while let Some((Text(name), value)) = map.next_entry()? {
-            if members.len() == MOST {
-                return Err(A::Error::custom(format_args!("an object has more than {MOST} members")));
+            if members.len() == MAX {
+                return Err(A::Error::custom(format_args!("an object has more than {MAX} members")));
             }
             members.push((name, value));
         }

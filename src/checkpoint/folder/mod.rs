@@ -22,14 +22,15 @@ const SINGLE_FILE: &str = "model.safetensors";
 /// A tensor's position in the folder's listing.
 pub(super) type TensorId = usize;
 
-/// Borrows its tensors' names from the text of the index.
+/// An opened folder. It borrows its tensors' names from the text of the index.
 pub(super) struct Folder<'a> {
     pub path: &'a Path,
     pub config: ModelConfig,
     pub files: Vec<SourceFile>,
     tensors: Vec<Listed<'a>>,
-    /// Each file's position in `files` and its tensors' layouts, or why it could not be read.
-    homes: Vec<Result<(usize, Layouts)>>,
+    /// For each listed file, its index in `files` and its tensors' layouts, or why it could not be read.
+    listed_files: Vec<Result<(usize, Layouts)>>,
+    /// See [`Listing::strays`].
     strays: HashMap<String, usize>,
 }
 
@@ -51,7 +52,7 @@ impl Tensor<'_> {
 
 /// The text of the folder's index, or `None` if it has a single file instead.
 pub(super) fn read_index(folder: &Path) -> Result<Option<String>> {
-    // A dangling link counts as present, so that it is refused as what it is.
+    // A dangling link counts as present, so that the refusal says that it is dangling.
     let present = |name| folder.join(name).symlink_metadata().is_ok();
     if present(INDEX) {
         return json::read(&folder.join(INDEX)).map(Some);
@@ -62,18 +63,18 @@ pub(super) fn read_index(folder: &Path) -> Result<Option<String>> {
 
 impl<'a> Folder<'a> {
     pub fn open(path: &'a Path, config: ModelConfig, index: Option<&'a str>) -> Result<Self> {
-        let Listing { tensors, homes, strays } = match index {
+        let listing = match index {
             Some(index) => Listing::of_index(path, index)?,
             None => Listing::of_file(&path.join(SINGLE_FILE))?,
         };
         let mut files = Vec::new();
-        let homes = homes.into_iter().map(|home| {
-            let (source, layouts) = home?;
+        let listed_files = listing.files.into_iter().map(|file| {
+            let (source, layouts) = file?;
             files.push(source);
             Ok((files.len() - 1, layouts))
         });
-        let homes = homes.collect();
-        Ok(Self { path, config, files, tensors, homes, strays })
+        let listed_files = listed_files.collect();
+        Ok(Self { path, config, files, tensors: listing.tensors, listed_files, strays: listing.strays })
     }
 
     /// All tensors, in no particular order.
@@ -89,12 +90,8 @@ impl<'a> Folder<'a> {
     pub fn modules(&self, module: &str) -> Result<BTreeMap<u32, Module<'_>>> {
         let mut modules = BTreeMap::new();
         for (id, name) in self.names().filter(|(_, name)| name.contains(module) && !is_draft(name)) {
-            let Some((layer, before, member)) = name
-                .split_once(module)
-                .and_then(|(before, member)| Some((layer_number(before)?, before, member)))
-            else {
-                continue;
-            };
+            let Some((before, member)) = name.split_once(module) else { continue };
+            let Some(layer) = layer_number(before) else { continue };
             let prefix = &name[..before.len() + module.len()];
             let found = modules.entry(layer).or_insert_with(|| Module {
                 folder: self,
@@ -113,7 +110,7 @@ impl<'a> Folder<'a> {
         Ok(modules)
     }
 
-    /// Bounds what sorting tensors into modules can cost.
+    /// Refuses too many modules, which bounds the cost of grouping tensors by module.
     pub fn check_modules(&self, count: usize, prefix: &str) -> Result<()> {
         if count > MAX_BANKS {
             return Err(self.refuse(format_args!("it has more than {MAX_BANKS} modules like {prefix}")));
@@ -122,20 +119,20 @@ impl<'a> Folder<'a> {
     }
 
     pub fn tensor(&self, id: TensorId) -> Result<Tensor<'_>> {
-        let Listed { name, home, place } = &self.tensors[id];
-        let (file, layout) = match &self.homes[*home] {
-            Ok((file, layouts)) => (*file, &layouts[*place]),
+        let Listed { name, file, position } = &self.tensors[id];
+        let (file, layout) = match &self.listed_files[*file] {
+            Ok((file, layouts)) => (*file, &layouts[*position]),
             Err(cause) => {
                 return Err(Error::new(cause.kind(), format_args!("{cause}; it should hold tensor {name}")));
             }
         };
         let invalid =
             |fault: &dyn fmt::Display| self.files[file].invalid(format_args!("tensor {name} {fault}"));
-        let twin = self.strays.get(&**name).and_then(|&home| self.homes[home].as_ref().ok());
-        match (layout, twin.map(|(file, _)| &self.files[*file].path)) {
+        let duplicate = self.strays.get(&**name).and_then(|&file| self.listed_files[file].as_ref().ok());
+        match (layout, duplicate.map(|(file, _)| &self.files[*file].path)) {
             (None, _) => Err(invalid(&format_args!("is missing, though {INDEX} puts it here"))),
             (Some(Err(fault)), _) => Err(invalid(fault)),
-            (_, Some(twin)) => Err(invalid(&format_args!("has a duplicate in {}", twin.display()))),
+            (_, Some(duplicate)) => Err(invalid(&format_args!("has a duplicate in {}", duplicate.display()))),
             (&Some(Ok(Layout { dtype, shape, offset, len })), None) => {
                 Ok(Tensor { name, dtype, shape, len, file, offset })
             }
@@ -157,16 +154,16 @@ impl<'a> Folder<'a> {
         self.invalid(tensor, format_args!("is {} {:?}, expected {expected}", tensor.dtype, tensor.shape))
     }
 
-    /// The error for a tensor that should not be there.
+    /// The error for a tensor that should not be there. If the tensor is damaged too, that is reported.
     pub fn unexpected(&self, id: TensorId, fault: impl fmt::Display) -> Error {
-        self.tensor(id).map_or_else(|worse| worse, |tensor| self.invalid(&tensor, fault))
+        self.tensor(id).map_or_else(|damage| damage, |tensor| self.invalid(&tensor, fault))
     }
 
     pub fn missing(&self, name: impl fmt::Display) -> Error {
         self.refuse(format_args!("tensor {name} is missing"))
     }
 
-    /// The error for a fault that lies in no one file.
+    /// The error for a fault of the folder as a whole.
     pub fn refuse(&self, fault: impl fmt::Display) -> Error {
         error!(Checkpoint, "{}: {fault}", self.path.display())
     }
@@ -176,7 +173,7 @@ impl<'a> Folder<'a> {
 pub(super) struct Module<'a> {
     folder: &'a Folder<'a>,
     pub prefix: &'a str,
-    /// By the rest of their names.
+    /// Keyed by the part of the name after `prefix`.
     pub members: BTreeMap<&'a str, TensorId>,
 }
 
@@ -190,7 +187,7 @@ impl<'a> Module<'a> {
     }
 }
 
-/// Whether a name is that of a layer for speculative decoding, which stays with the host.
+/// Whether a name is that of a layer for speculative decoding, which the application loads itself.
 pub(super) fn is_draft(name: &str) -> bool {
     name.split('.').any(|part| part == "mtp" || part.starts_with("mtp_"))
 }

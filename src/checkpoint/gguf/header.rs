@@ -14,9 +14,9 @@ const MAX_HEADER_BYTES: u64 = 256 << 20;
 const MAX_NAME_BYTES: u64 = 65_535;
 /// Some files hold a whole tokenizer.json in one string.
 const MAX_STRING_BYTES: u64 = 64 << 20;
-/// Of keys, and of tensors.
+/// The most keys, and the most tensors.
 const MAX_ENTRIES: u64 = 1 << 18;
-/// Strings and arrays inside arrays, which must be passed over one by one.
+/// The most strings and arrays inside arrays. They vary in length, so each must be skipped separately.
 const MAX_ITEMS: u64 = 1 << 22;
 const MAX_ALL_NAMES_BYTES: u64 = 32 << 20;
 const MAX_NESTING: u32 = 4;
@@ -76,16 +76,16 @@ impl IntegerType {
 
 pub(super) struct TensorRecord {
     pub name: String,
-    /// Fastest first.
+    /// The fastest-varying dimension comes first.
     pub dims: Vec<u64>,
     pub type_id: u32,
     /// From the start of the file.
     pub offset: u64,
 }
 
-/// What the headers so far have used. The limits are on all the files of a split GGUF together.
+/// How much of each limit the headers so far have used. The files of a split GGUF share the limits.
 #[derive(Default)]
-pub(super) struct Spent {
+pub(super) struct Usage {
     bytes: u64,
     tensors: u64,
     keys: u64,
@@ -100,9 +100,9 @@ pub(super) struct Header {
 }
 
 impl Header {
-    pub fn read(source: &SourceFile, reader: &mut dyn Read, spent: &mut Spent) -> Result<Self> {
+    pub fn read(source: &SourceFile, reader: &mut dyn Read, usage: &mut Usage) -> Result<Self> {
         let mut parser =
-            Parser { source, reader, spent, position: 0, hasher: Sha256::new(), latest: Vec::new() };
+            Parser { source, reader, usage, position: 0, hasher: Sha256::new(), buffer: Vec::new() };
         if source.size() < 4 || parser.bytes(4)? != b"GGUF" {
             return Err(
                 source.invalid("it does not start with GGUF; expected a GGUF file or a Hugging Face folder")
@@ -115,8 +115,8 @@ impl Header {
             );
         }
         let (tensor_count, key_count) = (parser.u64()?, parser.u64()?);
-        spend(source, &mut parser.spent.tensors, tensor_count, MAX_ENTRIES, "tensors")?;
-        spend(source, &mut parser.spent.keys, key_count, MAX_ENTRIES, "keys")?;
+        charge(source, &mut parser.usage.tensors, tensor_count, MAX_ENTRIES, "tensors")?;
+        charge(source, &mut parser.usage.keys, key_count, MAX_ENTRIES, "keys")?;
 
         let mut keys = BTreeMap::new();
         for _ in 0..key_count {
@@ -153,16 +153,18 @@ impl Header {
             len: parser.position,
             digest: parser.hasher.finalize().into(),
             find_base: |source, reader| {
-                Some(Self::read(source, reader, &mut Spent::default()).ok()?.evidence.base)
+                Some(Self::read(source, reader, &mut Usage::default()).ok()?.evidence.base)
             },
         };
         Ok(Self { keys, tensors, evidence })
     }
 }
 
-fn spend(source: &SourceFile, spent: &mut u64, amount: u64, limit: u64, what: &str) -> Result<()> {
-    let before = std::mem::replace(spent, spent.saturating_add(amount));
-    if *spent > limit {
+/// Adds `amount` to `used`, and refuses the file if the total is over `limit`.
+fn charge(source: &SourceFile, used: &mut u64, amount: u64, limit: u64, what: &str) -> Result<()> {
+    let before = *used;
+    *used = before.saturating_add(amount);
+    if *used > limit {
         let others = if before == 0 { String::new() } else { format!(" after {before} others") };
         return Err(
             source.invalid(format_args!("it claims {amount} {what}{others}, expected at most {limit}"))
@@ -174,27 +176,29 @@ fn spend(source: &SourceFile, spent: &mut u64, amount: u64, limit: u64, what: &s
 struct Parser<'a> {
     source: &'a SourceFile,
     reader: &'a mut dyn Read,
-    spent: &'a mut Spent,
+    usage: &'a mut Usage,
     position: u64,
     hasher: Sha256,
-    /// Reused, because most of a header is a tokenizer's strings, which are passed over.
-    latest: Vec<u8>,
+    /// The bytes last read. It is reused, because most of a header is a tokenizer's strings, which are
+    /// skipped.
+    buffer: Vec<u8>,
 }
 
 impl Parser<'_> {
     fn bytes(&mut self, len: u64) -> Result<&[u8]> {
-        let (end, size) = (self.position.saturating_add(len), self.source.size());
+        let end = self.position.saturating_add(len);
+        let size = self.source.size();
         if end > size.min(MAX_HEADER_BYTES) {
             return Err(self.source.invalid(format_args!(
                 "its GGUF header runs to byte {end}, but the file has {size} bytes and the limit is {MAX_HEADER_BYTES}"
             )));
         }
-        spend(self.source, &mut self.spent.bytes, len, MAX_HEADER_BYTES, "bytes of header")?;
-        self.latest.resize(len as usize, 0);
-        self.reader.read_exact(&mut self.latest).map_err(|cause| self.source.io_error(cause))?;
-        self.hasher.update(&self.latest);
+        charge(self.source, &mut self.usage.bytes, len, MAX_HEADER_BYTES, "bytes of header")?;
+        self.buffer.resize(len as usize, 0);
+        self.reader.read_exact(&mut self.buffer).map_err(|cause| self.source.io_error(cause))?;
+        self.hasher.update(&self.buffer);
         self.position = end;
-        Ok(&self.latest)
+        Ok(&self.buffer)
     }
 
     fn integer(&mut self, kind: IntegerType) -> Result<i128> {
@@ -222,7 +226,7 @@ impl Parser<'_> {
     fn name(&mut self, what: &str) -> Result<String> {
         let name = String::from_utf8_lossy(self.string(what, MAX_NAME_BYTES)?).into_owned();
         let len = name.len() as u64;
-        spend(self.source, &mut self.spent.name_bytes, len, MAX_ALL_NAMES_BYTES, "bytes of names")?;
+        charge(self.source, &mut self.usage.name_bytes, len, MAX_ALL_NAMES_BYTES, "bytes of names")?;
         Ok(name)
     }
 
@@ -235,7 +239,7 @@ impl Parser<'_> {
             return self.integer(kind).map(Value::Integer);
         }
         match value_type {
-            // Strings are not always UTF-8, and none that we use is affected.
+            // Some files have strings that are not UTF-8, though never in a key that we use.
             STRING => Ok(match self.text(key)? {
                 text if text.len() > MAX_LABEL_BYTES => Value::LongText(text.len()),
                 text => Value::Text(String::from_utf8_lossy(text).into_owned()),
@@ -247,15 +251,17 @@ impl Parser<'_> {
     }
 
     fn array(&mut self, key: &str, depth: u32) -> Result<Value> {
-        let (element_type, count) = (self.u32()?, self.u64()?);
+        let element_type = self.u32()?;
+        let count = self.u64()?;
         if let Some(kind) = IntegerType::of(element_type) {
-            // Its own memory, or each short array would keep that of the longest string before it.
-            self.latest = Vec::new();
+            // The value keeps the buffer, so start a new one. The old one may have the capacity of a
+            // very long string.
+            self.buffer = Vec::new();
             self.bytes(count.saturating_mul(kind.bytes as u64))?;
-            return Ok(Value::Integers(kind, std::mem::take(&mut self.latest)));
+            return Ok(Value::Integers(kind, std::mem::take(&mut self.buffer)));
         }
         if let STRING | ARRAY = element_type {
-            spend(self.source, &mut self.spent.items, count, MAX_ITEMS, "strings and arrays inside arrays")?;
+            charge(self.source, &mut self.usage.items, count, MAX_ITEMS, "strings and arrays inside arrays")?;
         }
         match element_type {
             STRING => (0..count).try_for_each(|_| self.text(key).map(drop))?,
@@ -265,7 +271,7 @@ impl Parser<'_> {
         Ok(Value::Array(count))
     }
 
-    /// Passes over floats and booleans.
+    /// Skips floats and booleans.
     fn skip_plain(&mut self, key: &str, value_type: u32, count: u64) -> Result<()> {
         let bytes = match value_type {
             6 => 4,
@@ -281,7 +287,8 @@ impl Parser<'_> {
     }
 
     fn tensor(&mut self) -> Result<TensorRecord> {
-        let (name, rank) = (self.name("a tensor's name")?, self.u32()?);
+        let name = self.name("a tensor's name")?;
+        let rank = self.u32()?;
         if rank > MAX_DIMS {
             return Err(self
                 .source

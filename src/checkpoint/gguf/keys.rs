@@ -8,7 +8,8 @@ use super::header::Value;
 use crate::checkpoint::{MAX_LABEL_BYTES, SourceFile};
 use crate::error::{Error, Result};
 
-/// Converters disagree on integer widths, so any is accepted whose value fits.
+/// The keys under one prefix. Converters disagree on integer widths, so an integer of any width is
+/// accepted if its value fits.
 pub(in crate::checkpoint) struct Keys<'a> {
     values: &'a BTreeMap<String, Value>,
     source: &'a SourceFile,
@@ -92,9 +93,9 @@ impl<'a> Keys<'a> {
 
     /// Refuses stored offsets that do not lay the heads end to end.
     pub fn require_offsets(&self, key: &str, stored: &[u64], sums: &[u64]) -> Result<()> {
-        match (0..).zip(stored.iter().zip(sums)).find(|(_, (stored, sum))| stored != sum) {
+        match stored.iter().zip(sums).enumerate().find(|(_, (stored, sum))| stored != sum) {
             None => Ok(()),
-            Some::<(usize, _)>((index, (stored, sum))) => Err(self.invalid(
+            Some((index, (stored, sum))) => Err(self.invalid(
                 key,
                 format_args!("holds {stored} at index {index}"),
                 format_args!("{sum}, the sum of the head sizes before it"),

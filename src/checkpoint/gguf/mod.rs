@@ -9,7 +9,7 @@ use std::fmt;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
-use header::{Header, Spent, TensorRecord, Value};
+use header::{Header, TensorRecord, Usage, Value};
 pub(super) use keys::Keys;
 use types::GgmlType;
 
@@ -22,22 +22,29 @@ pub(super) struct Gguf {
     pub files: Vec<SourceFile>,
     /// Each file's tensors, by ascending offset.
     records: Vec<Vec<TensorRecord>>,
-    places: BTreeMap<String, Place>,
+    locations: BTreeMap<String, Location>,
     values: BTreeMap<String, Value>,
-    spent: Spent,
+    usage: Usage,
 }
 
-/// Where a tensor is listed. It is checked only if it is served.
+/// Where a tensor is in [`Gguf::records`]. A tensor is checked only if it is served.
 #[derive(Clone, Copy)]
-struct Place {
+struct Location {
     file: usize,
     index: usize,
-    /// Of the tensors before it, the end and index of the one that reaches farthest.
-    reach: Option<(u64, usize)>,
+    /// Of the tensors before it in its file, the one that ends last.
+    farthest: Option<TensorEnd>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct TensorEnd {
+    offset: u64,
+    /// The tensor's index among its file's records.
+    index: usize,
 }
 
 pub(super) struct Tensor {
-    /// Fastest first, and all positive.
+    /// All are positive, and the fastest-varying comes first.
     pub dims: Vec<u64>,
     pub kind: GgmlType,
     pub extent: Extent,
@@ -58,7 +65,8 @@ impl RowTensor {
 
     /// The part that holds `count` rows from `first`, which must exist.
     pub fn slice(&self, first: u64, count: u64) -> Extent {
-        let (whole, row_bytes) = (self.tensor.extent.clone(), self.row_bytes() as u64);
+        let whole = self.tensor.extent.clone();
+        let row_bytes = self.row_bytes() as u64;
         Extent { offset: whole.offset + first * row_bytes, len: count * row_bytes, ..whole }
     }
 }
@@ -69,9 +77,9 @@ impl Gguf {
             architecture: String::new(),
             files: Vec::new(),
             records: Vec::new(),
-            places: BTreeMap::new(),
+            locations: BTreeMap::new(),
             values: BTreeMap::new(),
-            spent: Spent::default(),
+            usage: Usage::default(),
         };
         gguf.values = gguf.add_file(path)?;
         if let Some(count @ 2..) = gguf.keys("split").optional::<u16>("count")? {
@@ -92,7 +100,8 @@ impl Gguf {
                 keys.require(actual == expected, key, format_args!("is {actual}"), expected)?;
             }
         }
-        let (keys, found) = (self.keys("split"), self.places.len());
+        let keys = self.keys("split");
+        let found = self.locations.len();
         let number: u16 = keys.optional("no")?.unwrap_or(0);
         keys.require(number == 0, "no", format_args!("is {number}"), 0)?;
         let stated = keys.optional("tensors.count")?.unwrap_or(found);
@@ -115,19 +124,21 @@ impl Gguf {
     fn add_file(&mut self, path: &Path) -> Result<BTreeMap<String, Value>> {
         let (mut source, file) = SourceFile::open(path)?;
         let Header { keys, mut tensors, evidence } =
-            Header::read(&source, &mut BufReader::new(file), &mut self.spent)?;
+            Header::read(&source, &mut BufReader::new(file), &mut self.usage)?;
         source.header = Some(evidence);
+        // An empty tensor sorts before others at its offset, so that it is not taken to overlap them.
         tensors.sort_by_key(|record| (record.offset, !record.dims.contains(&0)));
-        let mut reach = None;
+        let mut farthest = None;
         for (index, record) in tensors.iter().enumerate() {
-            let place = Place { file: self.files.len(), index, reach };
-            if let Some(twin) = self.places.insert(record.name.clone(), place) {
-                let first = self.files.get(twin.file).unwrap_or(&source).path.display();
+            let location = Location { file: self.files.len(), index, farthest };
+            if let Some(duplicate) = self.locations.insert(record.name.clone(), location) {
+                let first = self.files.get(duplicate.file).unwrap_or(&source).path.display();
                 return Err(
                     source.invalid(format_args!("tensor {} is listed twice, first in {first}", record.name))
                 );
             }
-            reach = reach.max(Some((record.offset.saturating_add(least_bytes(record)), index)));
+            let end = TensorEnd { offset: record.offset.saturating_add(min_bytes(record)), index };
+            farthest = farthest.max(Some(end));
         }
         self.files.push(source);
         self.records.push(tensors);
@@ -140,23 +151,24 @@ impl Gguf {
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.places.keys().map(String::as_str)
+        self.locations.keys().map(String::as_str)
     }
 
     pub fn contains(&self, name: &str) -> bool {
-        self.places.contains_key(name)
+        self.locations.contains_key(name)
     }
 
     /// The unchecked dimensions of a tensor that is not served.
     pub fn dims(&self, name: &str) -> Option<&[u64]> {
-        self.places.get(name).map(|place| &self.records[place.file][place.index].dims[..])
+        self.locations.get(name).map(|location| &self.records[location.file][location.index].dims[..])
     }
 
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
-        let Some(&Place { file, index, reach }) = self.places.get(name) else {
+        let Some(&Location { file, index, farthest }) = self.locations.get(name) else {
             return Err(self.invalid(format_args!("tensor {name} is missing")));
         };
-        let (source, records) = (&self.files[file], &self.records[file]);
+        let source = &self.files[file];
+        let records = &self.records[file];
         let TensorRecord { dims, type_id, offset, .. } = &records[index];
         let Some(kind) = GgmlType::of(*type_id) else {
             return Err(source.invalid(format_args!("tensor {name} has the unknown ggml type {type_id}")));
@@ -168,8 +180,8 @@ impl Gguf {
             )));
         };
         source.check_extent(name, *offset, len)?;
-        if let Some((end, before)) = reach {
-            source.check_apart((&records[before].name, end), (name, *offset))?;
+        if let Some(end) = farthest {
+            source.check_apart((&records[end.index].name, end.offset), (name, *offset))?;
         }
         if let Some(next) = records.get(index + 1) {
             source.check_apart((name, offset + len), (&next.name, next.offset))?;
@@ -181,8 +193,8 @@ impl Gguf {
         })
     }
 
-    /// A tensor of at least `least_rows` rows that can be decoded, `width` values wide if that is known.
-    pub fn row_tensor(&self, name: &str, width: Option<u64>, least_rows: u64) -> Result<RowTensor> {
+    /// A tensor of at least `min_rows` rows that can be decoded, `width` values wide if that is known.
+    pub fn row_tensor(&self, name: &str, width: Option<u64>, min_rows: u64) -> Result<RowTensor> {
         let tensor = self.tensor(name)?;
         let Some(codec) = Codec::ggml(tensor.kind.name) else {
             return Err(self.mismatch(&tensor, "a type whose rows can be decoded, such as F16, Q8_0 or Q4_K"));
@@ -193,11 +205,11 @@ impl Gguf {
         let width = width.unwrap_or(tensor.dims[0]);
         match tensor.dims[..] {
             [columns, rows] | [columns, rows, 1] | [columns, rows, 1, 1]
-                if columns == width && rows >= least_rows =>
+                if columns == width && rows >= min_rows =>
             {
                 Ok(RowTensor { codec, width: width as usize, rows, tensor })
             }
-            _ => Err(self.mismatch(&tensor, format_args!("[{width}, {least_rows}] or more rows"))),
+            _ => Err(self.mismatch(&tensor, format_args!("[{width}, {min_rows}] or more rows"))),
         }
     }
 
@@ -213,9 +225,10 @@ impl Gguf {
     }
 }
 
-/// A size that the tensor has in any fork's reading of its type.
-fn least_bytes(record: &TensorRecord) -> u64 {
-    let kind = GgmlType::of(record.type_id).filter(|kind| !kind.is_contested());
-    let unknown = u64::from(!record.dims.contains(&0));
-    kind.and_then(|kind| kind.tensor_bytes(&record.dims)).unwrap_or(unknown)
+/// A lower bound on a tensor's size that holds in every fork of ggml. If the size is unknown, it is 1
+/// byte, or 0 for an empty tensor.
+fn min_bytes(record: &TensorRecord) -> u64 {
+    let kind = GgmlType::of(record.type_id).filter(|kind| !kind.differs_between_forks());
+    let if_unknown = if record.dims.contains(&0) { 0 } else { 1 };
+    kind.and_then(|kind| kind.tensor_bytes(&record.dims)).unwrap_or(if_unknown)
 }

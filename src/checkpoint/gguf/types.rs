@@ -9,6 +9,8 @@ pub(in crate::checkpoint) struct GgmlType {
     pub bytes: u64,
 }
 
+/// The id, name, elements and bytes of each type.
+///
 /// Forks give clashing meanings to other ids, so their sizes are never guessed.
 #[rustfmt::skip]
 const KNOWN: [(u32, &str, u64, u64); 35] = [
@@ -30,14 +32,16 @@ impl GgmlType {
     }
 
     /// Some forks give this id smaller blocks.
-    pub fn is_contested(self) -> bool {
+    pub fn differs_between_forks(self) -> bool {
         self.id == 42
     }
 
     /// `None` unless the dimensions are positive, rows are whole blocks, and the size fits.
     pub fn tensor_bytes(self, dims: &[u64]) -> Option<u64> {
         let elements = dims.iter().try_fold(1u64, |elements, &dim| elements.checked_mul(dim))?;
-        (elements > 0 && dims.first()?.is_multiple_of(self.elements)).then_some(())?;
+        if elements == 0 || !dims.first()?.is_multiple_of(self.elements) {
+            return None;
+        }
         (elements / self.elements).checked_mul(self.bytes)
     }
 }

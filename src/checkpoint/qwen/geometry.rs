@@ -59,7 +59,7 @@ impl Geometry {
             _ => return Err(config.missing("eos_token_id")),
         };
 
-        // Each layer takes up the primes where the one before left off.
+        // Each layer's primes start after the previous layer's last.
         let mut primes = primes_from(base);
         let layers = layer_ids.into_iter().enumerate().map(|(table, id)| {
             let head_sizes: Vec<u64> = primes.by_ref().take(heads).collect();

@@ -35,7 +35,8 @@ pub(in crate::checkpoint) fn add_tables(gguf: &Gguf, contents: &mut Contents) ->
     let shards = tensors.iter().zip(&counts).map(|(tensor, &rows)| tensor.slice(0, rows));
     let first = &tensors[0];
     let planes = vec![RowPlane::joined(first.row_bytes(), shards)];
-    let (codec, rows) = (first.codec.clone(), counts.iter().sum());
+    let codec = first.codec.clone();
+    let rows = counts.iter().sum();
     contents.tables.push(Table { layer, hash, codec, width: first.width, rows, planes });
     contents.table_tensors.extend(tensors.into_iter().map(|rows| rows.tensor.extent));
     Ok(())
@@ -44,7 +45,7 @@ pub(in crate::checkpoint) fn add_tables(gguf: &Gguf, contents: &mut Contents) ->
 fn hash(gguf: &Gguf, keys: &Keys<'_>) -> Result<NgramHash> {
     let ngram = keys.bounded("ple.ngram_size", 2..=MAX_NGRAM as u64)? as usize;
     let heads = (ngram - 1) * keys.bounded("ple.heads_per_ngram", 1..=MAX_HEADS_PER_ORDER)? as usize;
-    // Signed or not, a multiplier is its 64 bits.
+    // Converters store multipliers as signed or as unsigned. Only their 64 bits matter.
     let multipliers: Vec<i128> = keys.array("ple.layer_multipliers", ngram..=ngram)?;
     Ok(NgramHash {
         lookback: Lookback::Boundary { eos: keys.integer("ple.eos_token_id")? },

@@ -6,7 +6,7 @@ use half::bf16;
 use safetensors::Dtype;
 
 use super::Geometry;
-use super::shards::{self, Cut, Shard, TABLE};
+use super::shards::{self, Shard, Sharding, TABLE};
 use crate::checkpoint::folder::{Folder, Module, Tensor};
 use crate::checkpoint::{Contents, RowPlane, Table};
 use crate::codec::Codec;
@@ -18,7 +18,8 @@ const DTYPES: &str = "BF16, F16, F32, F8_E4M3, or U8 holding NVFP4 rows of whole
 const NVFP4_BLOCK: u64 = 16;
 
 pub(in crate::checkpoint) fn add_tables(folder: &Folder<'_>, contents: &mut Contents) -> Result<()> {
-    let (geometries, modules) = (Geometry::derive(&folder.config)?, folder.modules(MODULE)?);
+    let geometries = Geometry::derive(&folder.config)?;
+    let modules = folder.modules(MODULE)?;
     let ids: Vec<u32> = geometries.iter().map(|geometry| geometry.layer + 1).collect();
     for (&layer, module) in modules.iter().filter(|(layer, _)| !ids.contains(&layer.wrapping_add(1))) {
         if let Some((_, &id)) = module.members.iter().find(|(member, _)| member.starts_with(TABLE)) {
@@ -43,15 +44,15 @@ pub(in crate::checkpoint) fn add_tables(folder: &Folder<'_>, contents: &mut Cont
 
 fn table(folder: &Folder<'_>, module: &Module<'_>, mut geometry: Geometry) -> Result<Table> {
     let derived_rows = geometry.padded_rows();
-    // Stored constants win, as they do when the reference loads its buffers.
+    // Stored constants override derived ones, as they do when the reference loads its buffers.
     let hash = &mut geometry.hash;
-    for (member, values, least) in [
+    for (member, values, min) in [
         ("layer_multipliers", &mut hash.multipliers, i64::MIN),
         ("ngram_heads_vocab_sizes", &mut hash.head_sizes, 1),
         ("ngram_heads_offsets", &mut hash.head_offsets, 0),
     ] {
         if let Some(tensor) = module.optional(member)? {
-            *values = stored_constants(folder, &tensor, values.len(), least)?;
+            *values = stored_constants(folder, &tensor, values.len(), min)?;
         }
     }
 
@@ -60,15 +61,15 @@ fn table(folder: &Folder<'_>, module: &Module<'_>, mut geometry: Geometry) -> Re
     // The reference sizes the table from the config, even when stored heads need less.
     let rows = shards::total_rows(&shards);
     let fits_config = rows == derived_rows && rows >= geometry.hash.addressed_rows();
-    let cut = Cut {
+    let sharding = Sharding {
         rows: if fits_config { rows } else { geometry.padded_rows() },
         parts: folder.config.bounded("split_ngram_parts", Some(512), 1..=u32::MAX.into())?,
     };
-    cut.check(folder, module.prefix, &shards)?;
+    sharding.check(folder, module.prefix, &shards)?;
     Ok(Table { layer: geometry.layer, hash: geometry.hash, codec, width: geometry.width, rows, planes })
 }
 
-/// Decides by the first shard's dtype, and holds the other shards to it.
+/// Chooses the codec by the first shard's dtype, and requires the other shards to match.
 fn encoding(
     folder: &Folder<'_>,
     module: &Module<'_>,
@@ -95,7 +96,8 @@ fn encoding(
     let has_own_scale = |shard: &Shard<'_>| module.members.contains_key(&*shard.scale_name());
     let shards_have_scales = dtype == Dtype::U8
         || (dtype == Dtype::F8_E4M3 && table_scale.is_none() && shards.values().any(has_own_scale));
-    // Decoding a shard without a companion that it has would give wrong values and no error.
+    // Refuse any unknown tensor beside a shard's weight, such as a zero point. Ignoring it would give
+    // wrong values and no error.
     for Shard { stem, .. } in shards.values().filter(|shard| shard.stem != TABLE) {
         let start = format!("{stem}.");
         let mut companions =
@@ -163,7 +165,8 @@ fn block_scales(
     blocks: u64,
 ) -> Result<RowPlane> {
     let extents = shards.values().map(|shard| {
-        let (scales, shape) = (module.tensor(&shard.scale_name())?, [shard.weight.shape[0], blocks]);
+        let scales = module.tensor(&shard.scale_name())?;
+        let shape = [shard.weight.shape[0], blocks];
         if scales.dtype != Dtype::F8_E4M3 || *scales.shape != shape {
             return Err(folder.mismatch(&scales, format_args!("F8_E4M3 {shape:?}")));
         }
@@ -172,14 +175,14 @@ fn block_scales(
     Ok(RowPlane::joined(blocks as usize, extents.collect::<Result<Vec<_>>>()?))
 }
 
-fn stored_constants(folder: &Folder<'_>, tensor: &Tensor<'_>, count: usize, least: i64) -> Result<Vec<u64>> {
+fn stored_constants(folder: &Folder<'_>, tensor: &Tensor<'_>, count: usize, min: i64) -> Result<Vec<u64>> {
     if tensor.dtype != Dtype::I64 || *tensor.shape != [count as u64] {
         return Err(folder.mismatch(tensor, format_args!("I64 [{count}]")));
     }
     let bytes = folder.read(tensor)?;
     let values = bytes.as_chunks().0.iter().map(|&bytes| match i64::from_le_bytes(bytes) {
-        value if value >= least => Ok(value as u64),
-        value => Err(folder.invalid(tensor, format_args!("holds {value}, expected at least {least}"))),
+        value if value >= min => Ok(value as u64),
+        value => Err(folder.invalid(tensor, format_args!("holds {value}, expected at least {min}"))),
     });
     values.collect()
 }

@@ -1,4 +1,4 @@
-//! Finds the tensors that a PLE table is cut into, and holds them to the config's cut.
+//! Finds the tensors that a PLE table is split into, and checks them against the split in the config.
 
 use std::collections::BTreeMap;
 
@@ -20,25 +20,26 @@ impl Shard<'_> {
     }
 }
 
-/// How `save_pretrained` cuts a table: equal shards, but for a shorter last one.
-pub(super) struct Cut {
+/// How `save_pretrained` splits a table: equal shards, but for a shorter last one.
+pub(super) struct Sharding {
     pub rows: u64,
     pub parts: u64,
 }
 
-impl Cut {
+impl Sharding {
     fn shard_rows(&self) -> u64 {
         self.rows.div_ceil(self.parts)
     }
 
-    /// This may be fewer than `parts`.
+    /// The number of shards. Rounding their size up may make it less than `parts`.
     fn shards(&self) -> u64 {
         self.rows.div_ceil(self.shard_rows())
     }
 
     /// Each of `shards` must already be known to be a matrix.
     pub fn check(&self, folder: &Folder<'_>, prefix: &str, shards: &BTreeMap<u32, Shard<'_>>) -> Result<()> {
-        let (rows, count) = (total_rows(shards), shards.len() as u64);
+        let rows = total_rows(shards);
+        let count = shards.len() as u64;
         let last = shards.last_key_value().map_or(0, |(&number, _)| u64::from(number));
         let table = format!(
             "{prefix}{TABLE} has {rows} rows in {count} shards, expected {} rows in {} shards",
@@ -96,8 +97,8 @@ pub(super) fn find<'a>(folder: &'a Folder<'a>, module: &Module<'a>) -> Result<BT
                 .unexpected(id, "has an unknown name, expected shard_N.weight, shards.N.weight or weight"));
         };
         let weight = folder.tensor(id)?;
-        if let Some(twin) = shards.insert(number, Shard { stem, weight }) {
-            return Err(folder.invalid(&weight, format_args!("is a duplicate of {}", twin.weight.name)));
+        if let Some(duplicate) = shards.insert(number, Shard { stem, weight }) {
+            return Err(folder.invalid(&weight, format_args!("is a duplicate of {}", duplicate.weight.name)));
         }
     }
     if shards.is_empty() {

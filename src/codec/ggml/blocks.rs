@@ -6,7 +6,7 @@ use crate::codec::float::widen_f16;
 use crate::codec::fp4::MXFP4_VALUES;
 use crate::codec::sink::Sink;
 
-/// Codes in a run: what one shift unpacks, and the fewest that share a scale.
+/// Codes are decoded in runs of this many. One shift unpacks a run, and no type changes scale within one.
 const RUN: usize = 16;
 
 /// [`decode`], compiled for wider vectors.
@@ -74,7 +74,7 @@ fn half(block: &[u8], at: usize) -> f32 {
     f32::from_bits(widen_f16(u16::from_le_bytes(bytes(block, at))))
 }
 
-/// The same bits of `N` bytes in a row.
+/// Extracts the same bit field from each of `N` consecutive bytes.
 #[inline(always)]
 fn field<const N: usize>(block: &[u8], at: usize, shift: usize, mask: u8) -> [u8; N] {
     let mut codes = bytes(block, at);
@@ -84,6 +84,7 @@ fn field<const N: usize>(block: &[u8], at: usize, shift: usize, mask: u8) -> [u8
     codes
 }
 
+/// Puts each of `high` above the `low_bits` bits of the matching `low`.
 #[inline(always)]
 fn joined<const N: usize>(mut low: [u8; N], high: [u8; N], low_bits: usize) -> [u8; N] {
     for (low, high) in low.iter_mut().zip(&high) {
@@ -101,12 +102,13 @@ fn nibbles(block: &[u8], at: usize) -> [u8; 32] {
     codes
 }
 
-/// 32 fifth bits, then the nibbles under them.
+/// 32 codes of five bits. They are stored as 4 bytes of top bits, then 16 bytes of low nibbles.
 #[inline(always)]
 fn five_bits(block: &[u8], at: usize) -> [u8; 32] {
     let mut high = [0; 32];
     for (spread, byte) in high.as_chunks_mut().0.iter_mut().zip(bytes::<4>(block, at)) {
-        // Byte n keeps bit n of its copy, and the sum carries that bit to the byte's top.
+        // Spread the 8 bits over 8 bytes: copy the byte 8 times, and keep bit n of copy n. Adding 0x7F
+        // then carries a kept bit to the top of its byte, from where it is shifted down.
         let kept = (u64::from(byte) * 0x0101_0101_0101_0101) & 0x8040_2010_0804_0201;
         *spread = ((kept + 0x7F7F_7F7F_7F7F_7F7F) >> 7 & 0x0101_0101_0101_0101).to_le_bytes();
     }
@@ -124,7 +126,8 @@ fn iq4_nl(sink: &mut Sink<'_>, block: &[u8]) {
 
 #[inline(always)]
 fn mxfp4(sink: &mut Sink<'_>, block: &[u8]) {
-    let (values, codes) = (&MXFP4_VALUES[usize::from(block[0])], nibbles(block, 1));
+    let values = &MXFP4_VALUES[usize::from(block[0])];
+    let codes = nibbles(block, 1);
     sink.put_bits(32, |at| values[usize::from(codes[at] & 15)]);
 }
 
@@ -136,7 +139,8 @@ fn two_bits(block: &[u8], at: usize, run: usize) -> [u8; RUN] {
 
 #[inline(always)]
 fn q2_k(sink: &mut Sink<'_>, block: &[u8]) {
-    let (scale, minimum) = (half(block, 80), half(block, 82));
+    let scale = half(block, 80);
+    let minimum = half(block, 82);
     for run in 0..16 {
         let offset = -(minimum * f32::from(block[run] >> 4));
         affine(sink, scale * f32::from(block[run] & 15), &two_bits(block, 16, run), offset);
@@ -157,11 +161,15 @@ fn q3_k(sink: &mut Sink<'_>, block: &[u8]) {
 /// The scale and the offset of each group of 32 in Q4_K and Q5_K, from twelve bytes of 6-bit factors.
 #[inline(always)]
 fn group_scales(block: &[u8]) -> [(f32, f32); 8] {
-    let (scale, minimum, packed) = (half(block, 0), half(block, 2), bytes::<12>(block, 4));
+    let scale = half(block, 0);
+    let minimum = half(block, 2);
+    let packed = bytes::<12>(block, 4);
     let scaled = |factor: u8, offset: u8| (scale * f32::from(factor), -(minimum * f32::from(offset)));
     let mut groups = [(0.0, 0.0); 8];
     for group in 0..4 {
-        let (factor, offset, shared) = (packed[group], packed[4 + group], packed[8 + group]);
+        let factor = packed[group];
+        let offset = packed[4 + group];
+        let shared = packed[8 + group];
         groups[group] = scaled(factor & 63, offset & 63);
         groups[4 + group] = scaled(shared & 15 | factor >> 6 << 4, shared >> 4 | offset >> 6 << 4);
     }

@@ -1,7 +1,7 @@
 //! ggml's tensor types, decoded to the f32 values that the `gguf` package gives.
 //!
 //! Every product of an F16 scale is exact in f32, and no product or sum of them is subnormal, so
-//! flushing subnormals changes nothing. MXFP4 does reach them, and is looked up instead.
+//! flushing subnormals changes nothing. MXFP4 values can be subnormal, so they come from a table.
 
 pub(super) mod blocks;
 

@@ -17,7 +17,8 @@ fn decode(codec: &Codec, decoder: Option<Isa>, row: &[u8], width: usize) -> Resu
 pub fn assert_all_pairs_match(decoder: Option<Isa>) {
     let table = (0..=u16::MAX).flat_map(|pair| {
         // The pair moves through every lane, among zeros.
-        let (mut row, column) = ([[0; 64].as_slice(), &[127; 2]].concat(), usize::from(pair) % 61);
+        let column = usize::from(pair) % 61;
+        let mut row = [[0; 64].as_slice(), &[127; 2]].concat();
         [row[64 + column / 32], row[column]] = pair.to_be_bytes();
         decode(&Codec::Fp8Blocks, decoder, &row, 64).map_or(REFUSED, |values| values[column]).to_le_bytes()
     });
@@ -49,7 +50,8 @@ fn engram_rows_and_spots_match() {
 #[test]
 fn a_refusal_names_the_value() {
     let mut row = [[0x38; 256].as_slice(), &[127; 8]].concat();
-    (row[70], row[258]) = (0xF8, 247);
+    row[70] = 0xF8;
+    row[258] = 247;
     let refusal = Codec::Fp8Blocks.check(&row, Dtype::F32).unwrap_err();
     assert_eq!(
         refusal.to_string(),
@@ -79,7 +81,8 @@ fn qwen_decoders_agree_under_any_scale_and_width() {
     let row: Vec<u8> = (0..=255).filter(|code| code & 0x7F != 0x7F).collect();
     // Subnormal and overflowing scales included.
     for bits in (1..0x7F80).step_by(13) {
-        let (codec, width) = (Codec::fp8(half::bf16::from_bits(bits).to_f32()), 254 - usize::from(bits) % 33);
+        let codec = Codec::fp8(half::bf16::from_bits(bits).to_f32());
+        let width = 254 - usize::from(bits) % 33;
         let expected = decode(&codec, None, &row[..width], width);
         for decoder in decoders() {
             assert_eq!(

@@ -41,7 +41,9 @@ fn the_kernel_decodes_every_codec_as_the_host_does() {
     assert!(Command::new("cc").args(flags).args([&harness, &source]).status().unwrap().success());
 
     let mut finite_blocks = Sample::random(Codec::Fp8Blocks, 1024);
-    finite_blocks.row.iter_mut().for_each(|byte| *byte &= 0xF6);
+    for byte in &mut finite_blocks.row {
+        *byte &= 0xF6;
+    }
     let others = [finite_blocks, Sample::random(Codec::fp8(0.37), 4096), Sample::random(Codec::Opaque, 37)];
     for sample in samples().iter().chain(&others) {
         let dtypes: &[Dtype] =

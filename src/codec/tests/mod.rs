@@ -31,10 +31,10 @@ fn hex(text: &str) -> Vec<u8> {
 
 #[cfg(target_arch = "x86_64")]
 #[test]
-fn flushing_subnormals_in_the_host_changes_nothing() {
+fn flushing_subnormals_in_the_application_changes_nothing() {
     const FLUSH_AND_TREAT_AS_ZERO: u32 = 0x1F80 | 0x8040;
     let flushing = std::thread::spawn(|| {
-        // SAFETY: changes only this thread's floating-point mode, as host engines do.
+        // SAFETY: changes only this thread's floating-point mode, as inference engines do.
         unsafe { std::arch::asm!("ldmxcsr [{}]", in(reg) &FLUSH_AND_TREAT_AS_ZERO) };
         decoders().into_iter().for_each(fp8::assert_all_pairs_match);
         decoders().into_iter().for_each(quantised::assert_vectors_match);
