@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -111,6 +112,15 @@ class Cli:
         path = self.scratch / name
         path.write_text(text)
         return path
+
+
+def wait_until(process, condition):
+    """Polls `condition`, which must come true while `process` is still running."""
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 def assert_same(actual, expected):

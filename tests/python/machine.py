@@ -39,6 +39,14 @@ def is_in_memory(path):
     return kind.strip() in ("tmpfs", "ramfs")
 
 
+def bytes_read():
+    """By this process and the children that it has waited for. None if the kernel does not say."""
+    path = Path("/proc/self/io")
+    lines = path.read_text().splitlines() if path.exists() else []
+    counts = dict(line.split(": ") for line in lines)
+    return int(counts.get("rchar", 0)) or None
+
+
 def evict(path):
     with open(path, "rb") as file:
         os.fsync(file.fileno())

@@ -109,8 +109,8 @@ def test_the_other_workloads_and_the_targets_follow_from_their_figures(result):
     assert {run["codec"] for run in result["fp8"]} == {"e4m3", "e4m3_e8m0_32_row264"}
     assert len({target["name"] for target in result["targets"]}) == 33
     for target in result["targets"]:
-        least, most = target["at_least"] or 0, target["at_most"] or math.inf
-        assert target["met"] == (least <= target["value"] <= most)
+        low, high = target["at_least"] or 0, target["at_most"] or math.inf
+        assert target["met"] == (low <= target["value"] <= high)
 
 
 def draw_chart(result, folder):

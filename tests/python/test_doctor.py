@@ -1,6 +1,7 @@
 """`understage doctor`, against what the kernel says."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -41,9 +42,23 @@ def test_its_findings_are_the_kernels_and_its_configuration_serves(cli, model):
     engine = engine_with(cli, model, cli.out)
     assert facts["numa"]["engine_node"] == engine["numa_node"]
     assert facts["direct_io"]["available"] == engine["direct_io"]
-    if engine["direct_io"]:
-        assert facts["direct_io"]["alignment"] == engine["alignment"]
-        assert min(facts["drive"]["read_p50_us"], facts["wake_up"]["idle_read_p50_us"]) > 0
+
+
+def test_it_finds_the_alignment_and_times_the_drive(cli, model):
+    if not cli.direct_io:
+        pytest.skip("this file system has no direct I/O")
+    report = cli.report("doctor", model, "--out", cli.out)
+    facts = {name: check["facts"] for name, check in checks_of(report).items()}
+    assert min(facts["drive"]["read_p50_us"], facts["wake_up"]["idle_read_p50_us"]) > 0
+
+    defaults = cli.scratch / "defaults.toml"
+    defaults.write_text("")
+    alignment = engine_with(cli, model, defaults)["alignment"]
+    assert facts["direct_io"]["alignment"] == alignment
+    # Whether it asks for larger reads depends on the rates that it has just measured.
+    setting = re.search(r"^io\.min_read = (\d+)", report["config"], re.MULTILINE)
+    min_read = int(setting[1]) if setting else 0
+    assert engine_with(cli, model, cli.out)["alignment"] == max(alignment, min_read)
 
 
 def test_a_folder_is_left_as_it_was(cli):

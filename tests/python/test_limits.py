@@ -1,17 +1,27 @@
-"""Crossing a limit is refused, and staying inside it is cheap, under a memory and a CPU cap."""
+"""Crossing a limit is refused, and staying inside it is cheap.
 
+Each command runs under a memory cap, and under a CPU cap that follows this machine's speed. Where
+an input announces that it is too large, the refusal must also come before the input is read.
+"""
+
+import contextlib
+import gc
 import gzip
 import json
+import math
 import os
 import resource
 import struct
 import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
+import machine
+from cli import wait_until
 from engram_files import Official
 from qwen_files import INDEX, Qwen, save_folder
 
@@ -21,14 +31,38 @@ FILE = "model.safetensors"
 READ_IN_FULL = "has no n-gram table"
 QWEN = Qwen.random(ngram_vocab_size_base=50)
 HEADER = b'{"layers":1,"experts":1,"top_k":1}\n'
+# The costliest case takes about six times as long as the reference work. A parser that compared
+# each of 2^18 names with all the others would take several hundred times as long.
+CPU_CAP_IN_REFERENCES = 40
+
+
+@pytest.fixture(scope="module")
+def cpu_cap_seconds():
+    """Times a linear piece of work that does not involve the program: parsing a large header."""
+    text = members(2**18, b'{"dtype":"U8","shape":[],"data_offsets":[0,1]}')
+    # The collector's share would depend on what the earlier tests have left alive.
+    gc.disable()
+    started = time.process_time()
+    json.loads(text)
+    seconds = time.process_time() - started
+    gc.enable()
+    return math.ceil(CPU_CAP_IN_REFERENCES * seconds)
 
 
 @pytest.fixture
-def capped(cli, request):
-    # The worst cases inside the limits take up to 3 seconds in a build that is barely optimised.
-    seconds = 6 if "inside" in request.node.name else 2
-    cli.limits = {resource.RLIMIT_DATA: 768 * MIB, resource.RLIMIT_CPU: seconds}
+def capped(cli, cpu_cap_seconds):
+    cli.limits = {resource.RLIMIT_DATA: 768 * MIB, resource.RLIMIT_CPU: cpu_cap_seconds}
     return cli
+
+
+@contextlib.contextmanager
+def reading_at_most(limit):
+    """The commands that run inside may read `limit` bytes in all."""
+    before = machine.bytes_read()
+    if before is None:
+        pytest.skip("this kernel does not count the bytes that a process reads")
+    yield
+    assert machine.bytes_read() - before <= limit
 
 
 def string(text):
@@ -138,7 +172,13 @@ def test_gguf(capped, case):
     capped.assert_refused(write(capped.scratch / "model.gguf", parts()), phrase)
 
 
-def test_the_most_banks_open(capped):
+@pytest.mark.parametrize("case", ["header", "string", "items"])
+def test_a_gguf_that_announces_too_much_is_not_read(capped, case):
+    with reading_at_most(MIB):
+        test_gguf(capped, case)
+
+
+def test_a_gguf_with_as_many_banks_as_allowed_opens(capped):
     path = write(capped.scratch / "model.gguf", gguf_banks(1024))
     assert len(capped.report("inspect", path)["experts"]) == 1024
 
@@ -232,6 +272,12 @@ def test_folder(capped, case):
     capped.assert_refused(capped.scratch, phrase)
 
 
+@pytest.mark.parametrize("case", ["header", "index", "config", "all headers"])
+def test_a_folder_that_announces_too_much_is_not_read(capped, case):
+    with reading_at_most(MIB):
+        test_folder(capped, case)
+
+
 WIDEST = {"ngram_size": 9, "heads_per_ngram": 256, "ple_embed_dim": 2048}
 
 
@@ -314,6 +360,12 @@ def test_text(capped, case):
     assert phrase in capped.refusal(*command(capped, flag, write(capped.scratch / "in", parts())))
 
 
+@pytest.mark.parametrize("case", ["bytes", "config", "pipeline"])
+def test_a_text_file_that_is_too_large_is_not_read(capped, case):
+    with reading_at_most(MIB):
+        test_text(capped, case)
+
+
 @pytest.mark.parametrize("flag", ["--tokens", "--mask", "--trace", "--config", "--pipeline"])
 def test_what_is_not_a_file(capped, flag):
     os.mkfifo(capped.scratch / "pipe")
@@ -337,7 +389,18 @@ def test_an_endless_pipe(capped):
         assert f"more than {128 * MIB} bytes" in process.communicate()[1]
 
 
+def has_reopened_stdin(process):
+    descriptors = Path(f"/proc/{process.pid}/fd")
+    # A descriptor may be closed while they are listed.
+    with contextlib.suppress(FileNotFoundError):
+        targets = [os.readlink(descriptor) for descriptor in descriptors.iterdir()]
+        return targets.count(os.readlink(descriptors / "0")) > 1
+    return False
+
+
 def test_a_slow_writer_is_waited_for(cli):
     process = cli.start(*command(cli, "--tokens", "/dev/stdin"), "--json", stdin=subprocess.PIPE)
+    wait_until(process, lambda: has_reopened_stdin(process))
+    # A pipe with no writer is refused a second after it is opened. This one has a writer.
     time.sleep(1.2)
     assert json.loads(process.communicate("1 2")[0])["tokens"] == 2

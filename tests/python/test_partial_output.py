@@ -2,11 +2,11 @@
 
 import resource
 import signal
-import time
 
 import numpy as np
 import pytest
 
+from cli import wait_until
 from expert_files import save_trace
 
 COMMANDS = ["gather", "replay", "synth qwen", "synth deepseek", "demo"]
@@ -26,21 +26,15 @@ def arguments(cli, command):
     return cli.replay_arguments(model, trace, slots=4)
 
 
-def wait_for_writing(cli, process):
-    while all(path == cli.out for path in cli.out.parent.iterdir()):
-        assert process.poll() is None, process.communicate()
-        time.sleep(0.002)
-
-
 @pytest.mark.parametrize(
     "signals",
     [[signal.SIGINT], [signal.SIGINT, signal.SIGINT, signal.SIGTERM], [signal.SIGHUP]],
-    ids=["Ctrl-C", "impatient", "hang-up"],
+    ids=["Ctrl-C", "repeated", "hang-up"],
 )
 @pytest.mark.parametrize("command", COMMANDS)
 def test_interrupt(cli, command, signals):
     process = cli.start(*arguments(cli, command))
-    wait_for_writing(cli, process)
+    wait_until(process, lambda: any(path != cli.out for path in cli.out.parent.iterdir()))
     for each in signals:
         process.send_signal(each)
     assert "interrupted" in process.communicate()[1]

@@ -147,7 +147,7 @@ def test_slot_ids_on_the_gpu(experts_file, banks, stream):
 @pytest.mark.parametrize("fill_before_launch", [False, True])
 def test_gate_in_a_graph(qwen, engine, stream, fill_before_launch):
     out, expected = Tensor((2, 2, 160), np.uint16), qwen.expected(TOKENS)[:, 1, [3, 12]]
-    options = {"table": 1, "heads": [3, 12], "dtype": "bf16"}
+    options = {"table": 1, "heads": [3, 12], "dtype": "bf16", "timeout": 60}
     with engine.gate(4, fill_before_launch=fill_before_launch, **options) as gate:
         assert gate.waits_on_gpu != fill_before_launch
         graph = c_void_p()
