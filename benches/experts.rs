@@ -27,6 +27,14 @@ struct Bench<'a> {
     config: Config,
 }
 
+/// A run in which every expert is a miss.
+struct Misses {
+    /// The experts' own bytes, without alignment padding.
+    bytes_per_second: f64,
+    /// The p99 of the gathers that ran beside it, or NaN if there were none.
+    rows_p99_seconds: f64,
+}
+
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     let Some(folder) = arguments.first().map(Path::new) else {
@@ -54,20 +62,20 @@ fn main() -> Result<()> {
     println!("round  fio GB/s  layer/fio  pool/fio  rows p99 ms  with rows/fio  one read us  hit/read");
     let mut table = Vec::new();
     for round in 1..=rounds {
-        let rate = |(size, depth)| bench.fio(size, depth)?["bw_bytes"].as_f64().context("fio gave no rate");
-        let limit = rate(("3m", 8))?.max(rate(("1m", 4))?).max(rate(("1m", 16))?);
-        let (layer, pool) =
-            (bench.all_miss(Sharing::Layer, false)?.0, bench.all_miss(Sharing::Pool, false)?.0);
-        let (beside_rows, p99) = bench.all_miss(Sharing::Pool, true)?;
+        let rate = |size, depth| bench.fio(size, depth)?["bw_bytes"].as_f64().context("fio gave no rate");
+        let limit = rate("3m", 8)?.max(rate("1m", 4)?).max(rate("1m", 16)?);
+        let layer = bench.all_miss(Sharing::Layer, false)?;
+        let pool = bench.all_miss(Sharing::Pool, false)?;
+        let beside_rows = bench.all_miss(Sharing::Pool, true)?;
         let read = bench.fio("512", 1)?["clat_ns"]["percentile"]["50.000000"]
             .as_f64()
             .context("fio gave no latency")?;
         let row = [
             limit / 1e9,
-            layer / limit,
-            pool / limit,
-            p99 * 1e3,
-            beside_rows / limit,
+            layer.bytes_per_second / limit,
+            pool.bytes_per_second / limit,
+            beside_rows.rows_p99_seconds * 1e3,
+            beside_rows.bytes_per_second / limit,
             read / 1e3,
             bench.all_hit()? * 1e9 / read,
         ];
@@ -111,7 +119,8 @@ impl Bench<'_> {
     }
 
     fn engine(&self, change: impl FnOnce(&mut Config, &mut ExpertConfig)) -> Result<Engine> {
-        let (mut config, mut experts) = (self.config.clone(), ExpertConfig::new(SLOTS, 512));
+        let mut config = self.config.clone();
+        let mut experts = ExpertConfig::new(SLOTS, 512);
         change(&mut config, &mut experts);
         config.experts = Some(experts);
         let engine = Engine::open(&self.checkpoint, &config)?;
@@ -119,10 +128,12 @@ impl Bench<'_> {
         Ok(engine)
     }
 
-    /// The experts' own bytes a second once every slot is full, and the p99 in seconds of any rows.
-    fn all_miss(&self, sharing: Sharing, with_rows: bool) -> Result<(f64, f64)> {
+    /// Measures misses once every slot is full. With `with_rows`, another thread gathers rows meanwhile.
+    fn all_miss(&self, sharing: Sharing, with_rows: bool) -> Result<Misses> {
         let engine = self.engine(|config, experts| {
-            (config.rows.enabled, experts.sharing, experts.policy) = (with_rows, sharing, Policy::Lru);
+            config.rows.enabled = with_rows;
+            experts.sharing = sharing;
+            experts.policy = Policy::Lru;
         })?;
         // Each layer goes round all its experts in strides, so that LRU never hits and no two are neighbours.
         let mut acquires = (0u32..).map(|turn| {
@@ -131,25 +142,30 @@ impl Bench<'_> {
             engine.acquire(&Acquire::new(turn % LAYERS, &ids)).map(drop)
         });
         acquires.by_ref().take(8).collect::<Result<(), _>>()?;
-        let (is_over, before, started) = (AtomicBool::new(false), engine.stats(), Instant::now());
+        let is_over = AtomicBool::new(false);
+        let before = engine.stats();
+        let started = Instant::now();
         std::thread::scope(|scope| {
             let rows = with_rows.then(|| scope.spawn(|| decode_rows(&engine, &is_over)));
             let acquired = acquires.take_while(|_| started.elapsed() < TURN).collect::<Result<(), _>>();
-            let (seconds, after) = (started.elapsed().as_secs_f64(), engine.stats());
+            let seconds = started.elapsed().as_secs_f64();
+            let after = engine.stats();
             is_over.store(true, Ordering::Relaxed);
             acquired?;
             let misses = after.expert_misses - before.expert_misses;
             ensure!(misses == after.expert_requests - before.expert_requests, "some experts were hits");
             let bytes = misses as f64 * self.checkpoint.expert_banks()[0].expert_bytes() as f64;
             let waits = rows.map_or(Ok(Vec::new()), |rows| rows.join().expect("it does not panic"))?;
-            Ok((bytes / seconds, quantile(waits, 0.99)))
+            Ok(Misses { bytes_per_second: bytes / seconds, rows_p99_seconds: quantile(waits, 0.99) })
         })
     }
 
     /// The median seconds of an acquire and its release that find everything resident.
     fn all_hit(&self) -> Result<f64> {
-        let engine =
-            self.engine(|config, _| (config.pipeline, config.rows.enabled) = (Pipeline::inline(), false))?;
+        let engine = self.engine(|config, _| {
+            config.pipeline = Pipeline::inline();
+            config.rows.enabled = false;
+        })?;
         let time = |turn: u32| {
             let ids: [u32; TOP_K] = std::array::from_fn(|k| (turn / LAYERS * 5 + k as u32) % SLOTS as u32);
             let started = Instant::now();
@@ -162,9 +178,12 @@ impl Bench<'_> {
 
 /// The seconds that each of a series of tokens takes, none of them cached.
 fn decode_rows(engine: &Engine, is_over: &AtomicBool) -> Result<Vec<f64>> {
-    let (mut random, mut waits, mut rows) = (fastrand::Rng::with_seed(1), Vec::new(), vec![0; 48 * 512]);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut waits = Vec::new();
+    let mut rows = vec![0; 48 * 512];
     while !is_over.load(Ordering::Relaxed) {
-        let (text, started): ([u32; 4], _) = (std::array::from_fn(|_| random.u32(..90_000)), Instant::now());
+        let text: [u32; 4] = std::array::from_fn(|_| random.u32(..90_000));
+        let started = Instant::now();
         engine.gather(&Gather::new(&[Sequence::new(&text[..3], &text[3..])], Dtype::Bf16), &mut rows)?;
         waits.push(started.elapsed().as_secs_f64());
         std::thread::sleep(Duration::from_millis(5));

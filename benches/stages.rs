@@ -17,9 +17,10 @@ const PREFILL_TOKENS: usize = 2048;
 type Families = [(&'static str, Checkpoint); 2];
 
 fn main() -> anyhow::Result<()> {
-    // Holes do, because every row comes from the cache. They allow the published head sizes.
+    // Sparse files are enough, because every row comes from the cache. They allow the published head sizes.
     let folder = tempfile::tempdir()?;
-    let (qwen, engram) = (folder.path().join("qwen"), folder.path().join("engram.gguf"));
+    let qwen = folder.path().join("qwen");
+    let engram = folder.path().join("engram.gguf");
     Qwen { table_bytes: None, bf16: false, seed: 0 }.blueprint()?.write(&qwen, true, &mut |_| true)?;
     DeepSeek { table_bytes: None, ..DeepSeek::small() }.blueprint().write(&engram, true, &mut |_| true)?;
     let families = [("qwen", Checkpoint::open(qwen)?), ("engram", Checkpoint::open(engram)?)];
@@ -48,8 +49,10 @@ struct Warm<'a> {
 impl<'a> Warm<'a> {
     fn new(checkpoint: &Checkpoint, pipeline: Pipeline, tokens: &'a [u32]) -> Self {
         let mut config = Config::default();
-        (config.pipeline, config.io.direct) = (pipeline, DirectIo::Off);
-        let (engine, sequences) = (Engine::open(checkpoint, &config).unwrap(), [Sequence::new(&[], tokens)]);
+        config.pipeline = pipeline;
+        config.io.direct = DirectIo::Off;
+        let engine = Engine::open(checkpoint, &config).unwrap();
+        let sequences = [Sequence::new(&[], tokens)];
         let out = vec![0; engine.gather_len(&Gather::new(&sequences, Dtype::Raw)).unwrap()];
         let mut warm = Self { engine, sequences, out };
         warm.gather();
@@ -60,7 +63,7 @@ impl<'a> Warm<'a> {
         self.engine.gather(&Gather::new(&self.sequences, Dtype::Raw), &mut self.out).unwrap();
     }
 
-    /// All that one actor has spent since the engine opened.
+    /// The total service time of one actor since the engine opened.
     fn service_time(&self, actor: &str) -> Duration {
         let stage = self.engine.profile().into_iter().find(|stage| stage.actor == actor).unwrap();
         stage.service.mean().mul_f64(stage.service.count() as f64)
@@ -72,8 +75,13 @@ fn hashing(criterion: &mut Criterion, families: &Families, tokens: &[u32]) {
     let mut group = criterion.benchmark_group("hashing");
     group.throughput(Throughput::Elements(tokens.len() as u64));
     for (name, checkpoint) in families {
-        let hash = |table: &understage::Table| drop(black_box(table.row_ids(&Sequence::new(&[], tokens))));
-        group.bench_function(*name, |bencher| bencher.iter(|| checkpoint.tables().iter().for_each(hash)));
+        group.bench_function(*name, |bencher| {
+            bencher.iter(|| {
+                for table in checkpoint.tables() {
+                    drop(black_box(table.row_ids(&Sequence::new(&[], tokens))));
+                }
+            })
+        });
     }
 }
 
@@ -86,7 +94,9 @@ fn dedupe(criterion: &mut Criterion, families: &Families, tokens: &[u32]) {
         group.bench_function(*name, |bencher| {
             bencher.iter_custom(|iterations| {
                 let before = warm.service_time("deduper");
-                (0..iterations).for_each(|_| warm.gather());
+                for _ in 0..iterations {
+                    warm.gather();
+                }
                 warm.service_time("deduper").saturating_sub(before)
             })
         });
@@ -99,7 +109,7 @@ fn decoding(criterion: &mut Criterion) {
     group.sample_size(30);
     for count in [32 * 16, PREFILL_TOKENS * 16] {
         for decoder in [DecoderKind::Scalar, DecoderKind::Avx2, DecoderKind::Avx512] {
-            // This processor may lack it.
+            // A decoder that this processor lacks gives an error, and is left out.
             for mut rows in Fp8Rows::both(count, decoder).into_iter().flatten() {
                 let codec = rows.codec();
                 let id = |side: &str| BenchmarkId::new(format!("{codec}/{side}"), count);
@@ -115,7 +125,8 @@ fn decoding(criterion: &mut Criterion) {
 
 /// One message through an inbox, and one cached token through each pipeline's queues and threads.
 fn queues(criterion: &mut Criterion, checkpoint: &Checkpoint, tokens: &[u32]) {
-    let (mut group, inbox) = (criterion.benchmark_group("queues"), ArrayQueue::new(256));
+    let mut group = criterion.benchmark_group("queues");
+    let inbox = ArrayQueue::new(256);
     group.bench_function("push and pop", |bencher| {
         bencher.iter(|| (inbox.push(black_box([0u64; 8])), inbox.pop()))
     });

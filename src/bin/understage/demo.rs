@@ -47,15 +47,20 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let qwen = Qwen { table_bytes: Some(TABLE_BYTES), bf16: false, seed: 0 };
     let qwen = Model::open(&qwen.blueprint()?, &folder.path().join("qwen"), config.clone())?;
     let header = &trace.header;
-    let (expert_layers, experts, top_k) = (header.layers as u32, header.experts, header.top_k as u32);
-    let deepseek =
-        DeepSeek { table_bytes: Some(TABLE_BYTES), expert_layers, experts, top_k, ..DeepSeek::small() };
+    let deepseek = DeepSeek {
+        table_bytes: Some(TABLE_BYTES),
+        expert_layers: header.layers as u32,
+        experts: header.experts,
+        top_k: header.top_k as u32,
+        ..DeepSeek::small()
+    };
     config.experts = Some(ExpertConfig::new(16, 32));
     let deepseek = Model::open(&deepseek.blueprint(), &folder.path().join("deepseek.gguf"), config)?;
 
     terminal::print(format_args!("{}\n", serving::modes(&deepseek.engine)))?;
     print_row(["", "tokens", "tokens/s", "p50 us", "reads/s", "MB/s", "memory"].map(String::from))?;
-    let (prompt, reply) = (&tokens[..PREFILL_TOKENS], &tokens[PREFILL_TOKENS..][..DECODE_TOKENS]);
+    let prompt = &tokens[..PREFILL_TOKENS];
+    let reply = &tokens[PREFILL_TOKENS..][..DECODE_TOKENS];
     let mut checked = 0;
     for (name, model) in [("Qwen PLE", &qwen), ("DeepSeek Engram", &deepseek)] {
         checked += model.rows(&format!("{name} prefill"), prompt, 2048)?;
@@ -95,9 +100,11 @@ impl Model {
         Ok(Self { engine, oracle: Oracle::open(&checkpoint)? })
     }
 
-    /// Returns the bytes checked.
+    /// Gathers the tokens and compares them with the oracle. Returns the number of bytes compared.
     fn rows(&self, name: &str, tokens: &[u32], chunk: usize) -> Result<u64> {
-        let (text, before, mut checked) = (Text { tokens, mask: None }, self.engine.stats(), 0);
+        let text = Text { tokens, mask: None };
+        let before = self.engine.stats();
+        let mut checked = 0;
         let timing = gather::drive(&self.engine, text, chunk, Dtype::Bf16, |range, rows, len| {
             let token_bytes = len / range.len();
             for (line, position) in range.enumerate() {
@@ -108,12 +115,14 @@ impl Model {
             checked += len as u64;
             Ok(())
         })?;
-        self.report(name, tokens.len(), &timing, before).map(|()| checked)
+        self.report(name, tokens.len(), &timing, before)?;
+        Ok(checked)
     }
 
-    /// Returns the bytes checked.
+    /// Replays the trace and compares each expert with the oracle. Returns the number of bytes compared.
     fn experts(&self, name: &str, trace: &Trace) -> Result<u64> {
-        let (before, mut checked) = (self.engine.stats(), 0);
+        let before = self.engine.stats();
+        let mut checked = 0;
         let acquires = trace.acquires().take(ROUTED_TOKENS * trace.header.layers);
         let timing = replay::drive(&self.engine, acquires, |bank, id, planes| {
             let served = planes
@@ -129,11 +138,13 @@ impl Model {
             checked += served.len() as u64;
             Ok(())
         })?;
-        self.report(name, ROUTED_TOKENS, &timing, before).map(|()| checked)
+        self.report(name, ROUTED_TOKENS, &timing, before)?;
+        Ok(checked)
     }
 
     fn report(&self, name: &str, tokens: usize, timing: &Timing, before: Stats) -> Result<()> {
-        let (after, info) = (self.engine.stats(), self.engine.info());
+        let after = self.engine.stats();
+        let info = self.engine.info();
         let rate = |amount: f64| format!("{:.0}", amount / timing.waiting_seconds());
         print_row([
             name.to_owned(),

@@ -53,12 +53,20 @@ enum DtypeName {
 }
 
 impl DtypeName {
-    /// With NumPy's name and size for a value. NumPy has no BF16, so it gets the bits.
-    fn describe(self) -> (Dtype, &'static str, usize) {
+    fn dtype(self) -> Dtype {
         match self {
-            Self::Bf16 => (Dtype::Bf16, "<u2", 2),
-            Self::F32 => (Dtype::F32, "<f4", 4),
-            Self::Raw => (Dtype::Raw, "|u1", 1),
+            Self::Bf16 => Dtype::Bf16,
+            Self::F32 => Dtype::F32,
+            Self::Raw => Dtype::Raw,
+        }
+    }
+
+    /// NumPy's name for the type, and the bytes in a value. NumPy has no BF16, so it gets the bits.
+    fn numpy_type(self) -> (&'static str, usize) {
+        match self {
+            Self::Bf16 => ("<u2", 2),
+            Self::F32 => ("<f4", 4),
+            Self::Raw => ("|u1", 1),
         }
     }
 }
@@ -92,22 +100,27 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         .transpose()?;
     let text = Text { tokens: &tokens, mask: mask.as_deref() };
     let timing = arguments.serving.traced(&arguments.inputs(), || {
-        drive(&engine, text, arguments.chunk.get(), arguments.dtype.describe().0, |_, rows, len| {
+        drive(&engine, text, arguments.chunk.get(), arguments.dtype.dtype(), |_, rows, len| {
             output.as_mut().map_or(Ok(()), |output| output.write_buffer(rows, len))
         })
     })?;
-    output.map_or(Ok(()), Output::commit)?;
+    if let Some(output) = output {
+        output.commit()?;
+    }
 
-    let (count, seconds, p50, p99) =
-        (tokens.len(), timing.seconds, timing.percentile_us(50), timing.percentile_us(99));
+    let count = tokens.len();
+    let seconds = timing.seconds;
+    let p50 = timing.percentile_us(50);
+    let p99 = timing.percentile_us(99);
     let figures = json!({ "tokens": count, "seconds": seconds, "p50_us": p50, "p99_us": p99, "open_seconds": open_seconds, "rows_from_cache": engine.stats().rows_from_cache });
     let summary = format!("{count} tokens in {seconds:.3} s; each request p50 {p50:.0} us, p99 {p99:.0} us");
     arguments.serving.report(&engine, figures, &summary)
 }
 
-/// The engine would refuse a bad token too, but only on reaching it.
+/// Parses the tokens, and checks them all. The engine would refuse a bad one too, but only on reaching it.
 fn tokens_for(table: &Table, text: &str) -> Result<Vec<u32>> {
-    let (tokens, limit) = (input::tokens(text)?, table.vocab_size());
+    let tokens = input::tokens(text)?;
+    let limit = table.vocab_size();
     if let Some(position) = tokens.iter().position(|&token| token >= limit) {
         bail!(
             "token {} at position {position} is outside the vocabulary, expected an id below {limit}",
@@ -136,7 +149,9 @@ fn create_output(
 ) -> Result<Output> {
     let mut output = Output::create(path, &arguments.inputs())?;
     if path.extension().is_some_and(|extension| extension == "npy") {
-        let (tables, (dtype, descr, value_bytes)) = (checkpoint.tables(), arguments.dtype.describe());
+        let tables = checkpoint.tables();
+        let dtype = arguments.dtype.dtype();
+        let (descr, value_bytes) = arguments.dtype.numpy_type();
         let row_bytes = tables[0].row_bytes(dtype);
         ensure!(
             tables.iter().all(|table| table.row_bytes(dtype) == row_bytes),

@@ -16,12 +16,12 @@ pub struct Output {
     writer: BufWriter<File>,
     /// The temporary file and its final place, or `None` for a pipe or device.
     pending: Option<(TempPath, PathBuf)>,
-    /// For bytes on their way from a GPU.
+    /// Host memory through which a GPU's buffer is copied.
     bounce: Vec<u8>,
 }
 
 impl Output {
-    /// Refuses to replace any of `inputs`, or a checkpoint's file in one that is a folder.
+    /// Refuses to replace any of `inputs`, or a checkpoint's file that is in or beside one of them.
     pub fn create(path: &Path, inputs: &[&Path]) -> Result<Self> {
         let context = || format!("cannot write {}", path.display());
         let existing = fs::metadata(path).ok();

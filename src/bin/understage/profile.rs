@@ -1,4 +1,8 @@
 //! `--profile`: a trace for Perfetto with a track for each actor, and a table of the stages' times.
+//!
+//! `tracing-chrome` cannot write this trace. It writes a bare array, records every field as a string, and
+//! gives all the spans of a request one id. It also queues events without a bound, and panics if a write
+//! fails.
 
 use std::fmt::{self, Write};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -15,8 +19,8 @@ use understage::{Histogram, StageProfile};
 use crate::output::Output;
 use crate::terminal;
 
-/// About what Perfetto's page can still open.
-const MOST_SLICES: usize = 1 << 20;
+/// Later spans are dropped. This bounds the memory, and is about as many as Perfetto's page can open.
+const MAX_SLICES: usize = 1 << 20;
 
 /// Each span's name, and the track that it goes on.
 const TRACKS: [(&str, &str); 8] = [
@@ -34,7 +38,7 @@ struct Slice {
     track: &'static str,
     start: Duration,
     end: Duration,
-    /// Those of its request.
+    /// The fields of its span and of that span's parents, as the members of a JSON object.
     fields: Arc<str>,
 }
 
@@ -53,12 +57,12 @@ impl Recorder {
         Ok(recorder)
     }
 
-    /// In Chrome's format. An actor works on several things at once, so the slices are asynchronous
-    /// ones, which Perfetto puts on one track for each name.
+    /// Writes the trace in Chrome's format. An actor works on several things at once, so the slices are
+    /// asynchronous ones, which Perfetto puts on one track for each name.
     pub fn write(&self, mut output: Output) -> Result<()> {
         let slices = std::mem::take(&mut *self.slices.lock().unwrap_or_else(PoisonError::into_inner));
-        if slices.len() == MOST_SLICES {
-            terminal::complain("warning", format_args!("the trace holds only the first {MOST_SLICES} spans"));
+        if slices.len() == MAX_SLICES {
+            terminal::complain("warning", format_args!("the trace holds only the first {MAX_SLICES} spans"));
         }
         output.write(
             br#"{"traceEvents":[{"ph":"M","pid":1,"name":"process_name","args":{"name":"understage"}}"#,
@@ -69,7 +73,8 @@ impl Recorder {
             write!(text, ",\n{{\"ph\":\"b\",{common},\"ts\":{:.3},\"args\":{{{fields}}}}}", micros(*start))?;
             write!(text, ",\n{{\"ph\":\"e\",{common},\"ts\":{:.3}}}", micros(*end))?;
             if text.len() > 1 << 20 {
-                output.write(std::mem::take(&mut text).as_bytes())?;
+                output.write(text.as_bytes())?;
+                text.clear();
             }
         }
         output.write((text + "]}\n").as_bytes())?;
@@ -101,7 +106,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Recorder {
             return;
         };
         let mut slices = self.slices.lock().unwrap_or_else(PoisonError::into_inner);
-        if slices.len() < MOST_SLICES {
+        if slices.len() < MAX_SLICES {
             slices.push(Slice { end: self.began.elapsed(), ..slice });
         }
     }
@@ -125,8 +130,15 @@ pub fn stages_json(stages: &[StageProfile]) -> Value {
         let [mean, p50, p99] = summary(histogram);
         json!({ "mean_us": mean, "p50_us": p50, "p99_us": p99 })
     };
-    let stage = |StageProfile { actor, wait, service, .. }: &StageProfile| json!({ "actor": actor, "count": service.count(), "wait": times(wait), "service": times(service) });
-    used(stages).map(stage).collect()
+    let describe = |stage: &StageProfile| {
+        json!({
+            "actor": stage.actor,
+            "count": stage.service.count(),
+            "wait": times(&stage.wait),
+            "service": times(&stage.service),
+        })
+    };
+    used(stages).map(describe).collect()
 }
 
 pub fn stages_table(stages: &[StageProfile]) -> String {

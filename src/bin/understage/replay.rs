@@ -26,13 +26,13 @@ pub struct Arguments {
     /// A ceiling on slots and staging together
     #[arg(long, value_name = "M", required_unless_present = "config")]
     cache_mib: Option<u64>,
-    /// Who is evicted: forecast or lru
+    /// The eviction policy: forecast or lru
     #[arg(long, value_name = "NAME")]
     policy: Option<Policy>,
-    /// Whose the slots are: layer, or pool to share them among the layers
+    /// How slots are shared: layer gives each layer its own, and pool shares them among the layers
     #[arg(long, value_name = "NAME")]
     sharing: Option<Sharing>,
-    /// Host memory that keeps experts for a GPU's slots
+    /// MiB of host memory that caches experts for a GPU's slots
     #[arg(long, value_name = "M")]
     host_cache_mib: Option<u64>,
     /// Serve the first N steps as one prefill, in waves; --out gets each layer's experts once
@@ -78,19 +78,24 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         Some(output) => planes.iter().try_for_each(|plane| output.write_buffer(plane, plane.len())),
         None => Ok(()),
     };
-    let (layers, mut acquires) = (trace.header.layers, trace.acquires());
+    let layers = trace.header.layers;
+    let mut acquires = trace.acquires();
     let mut prompt = vec![Vec::new(); layers];
-    acquires
-        .by_ref()
-        .take(arguments.prefill.saturating_mul(layers))
-        .for_each(|(index, ids)| prompt[index].extend(ids));
+    for (index, ids) in acquires.by_ref().take(arguments.prefill.saturating_mul(layers)) {
+        prompt[index].extend(ids);
+    }
     let seconds = arguments.serving.traced(&inputs, || {
-        Ok(prefill(&engine, &prompt, &mut write)?.seconds + drive(&engine, acquires, &mut write)?.seconds)
+        let prefill_timing = prefill(&engine, &prompt, &mut write)?;
+        let decode_timing = drive(&engine, acquires, &mut write)?;
+        Ok(prefill_timing.seconds + decode_timing.seconds)
     })?;
-    output.map_or(Ok(()), Output::commit)?;
+    if let Some(output) = output {
+        output.commit()?;
+    }
 
     let stats = engine.stats();
-    let (requests, misses) = (stats.expert_requests, stats.expert_misses);
+    let requests = stats.expert_requests;
+    let misses = stats.expert_misses;
     let figures = json!({ "requests": requests, "misses": misses, "experts_read": stats.experts_read, "seconds": seconds });
     arguments.serving.report(
         &engine,
@@ -108,7 +113,8 @@ fn trace_for(banks: &[ExpertBank], text: &str) -> Result<Trace> {
         banks.len()
     );
     for bank in &banks[..layers] {
-        let (layer, held) = (bank.layer(), bank.experts());
+        let layer = bank.layer();
+        let held = bank.experts();
         ensure!(
             experts <= held,
             "it routes among {experts} experts, but layer {layer} of the checkpoint has {held}"
@@ -117,12 +123,12 @@ fn trace_for(banks: &[ExpertBank], text: &str) -> Result<Trace> {
     Ok(trace)
 }
 
-/// Gets each id's bank, the id, and its slot's planes.
+/// Is called for each id that is served, with its bank and the planes of its slot.
 pub trait Consumer: FnMut(&ExpertBank, u32, &[Buffer]) -> Result<()> {}
 
 impl<T: FnMut(&ExpertBank, u32, &[Buffer]) -> Result<()>> Consumer for T {}
 
-/// Acquires and releases in order.
+/// Acquires and releases the experts of one layer after another. Each item is a bank's index and its ids.
 pub fn drive<'a>(
     engine: &Engine,
     acquires: impl ExactSizeIterator<Item = (usize, &'a [u32])>,
@@ -153,7 +159,8 @@ fn prefill(engine: &Engine, prompt: &[Vec<u32>], mut consume: impl Consumer) -> 
 }
 
 fn read_back(bank: &ExpertBank, lease: &Lease, consume: &mut impl Consumer) -> Result<()> {
-    lease.ids().iter().zip(lease.slots()).try_for_each(|(&id, &slot)| {
-        consume(bank, id, lease.planes(slot).context("a lease lacks one of its own slots")?)
-    })
+    for (&id, &slot) in lease.ids().iter().zip(lease.slots()) {
+        consume(bank, id, lease.planes(slot).context("a lease lacks one of its own slots")?)?;
+    }
+    Ok(())
 }

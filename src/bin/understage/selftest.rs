@@ -28,17 +28,24 @@ pub struct Arguments {
 
 pub fn run(&Arguments { device, ref dir, quick, json }: &Arguments) -> Result<()> {
     terminal::defer_interrupts()?;
-    let (started, parent) = (Instant::now(), dir.clone().unwrap_or_else(std::env::temp_dir));
+    let started = Instant::now();
+    let parent = dir.clone().unwrap_or_else(std::env::temp_dir);
     let folder = tempfile::Builder::new().prefix("understage-selftest-").tempdir_in(&parent);
     let folder = folder
         .with_context(|| format!("cannot write in {}; choose a folder with --dir", parent.display()))?;
     let report = selftest::run(&Options { device, folder: folder.path().into(), quick }, &mut |check| {
         terminal::check_interrupt()?;
-        check.filter(|_| !json).map_or(Ok(()), print_check)
+        match check {
+            Some(check) if !json => print_check(check),
+            _ => Ok(()),
+        }
     })?;
-    report.warnings.iter().for_each(|warning| terminal::complain("warning", warning));
+    for warning in &report.warnings {
+        terminal::complain("warning", warning);
+    }
 
-    let (failed, all) = (report.checks.iter().filter(|check| !check.passed).count(), report.checks.len());
+    let failed = report.checks.iter().filter(|check| !check.passed).count();
+    let all = report.checks.len();
     let seconds = started.elapsed().as_secs_f64();
     if json {
         terminal::print(json!({

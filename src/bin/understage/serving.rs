@@ -48,15 +48,18 @@ impl Options {
     /// Runs `work`, and traces it if that was asked for.
     pub fn traced<T>(&self, inputs: &[&Path], work: impl FnOnce() -> Result<T>) -> Result<T> {
         let Some(path) = &self.profile else { return work() };
-        let (output, recorder) = (Output::create(path, inputs)?, Recorder::install()?);
+        let output = Output::create(path, inputs)?;
+        let recorder = Recorder::install()?;
         let outcome = work()?;
-        recorder.write(output).map(|()| outcome)
+        recorder.write(output)?;
+        Ok(outcome)
     }
 
-    /// Prints `figures` with the engine's own, or else `summary` on standard error, which leaves
-    /// standard output free for `--out`.
+    /// With `--json`, prints `figures` together with the engine's own. Otherwise prints `summary` on standard
+    /// error, which leaves standard output free for `--out`.
     pub fn report(&self, engine: &Engine, mut figures: Value, summary: &str) -> Result<()> {
-        let (info, stats) = (engine.info(), engine.stats());
+        let info = engine.info();
+        let stats = engine.stats();
         if self.profile.is_some() {
             let stages = engine.profile();
             terminal::note(stages_table(&stages));
@@ -94,7 +97,9 @@ pub fn open(checkpoint: &Checkpoint, config: &Config) -> understage::Result<Engi
         |done, total| bar.get_or_insert_with(|| terminal::progress(total, "bytes")).set_position(done);
     let engine = Engine::open_with(checkpoint, config, OpenOptions::new().progress(&mut report))?;
     drop(bar);
-    engine.info().warnings.iter().for_each(|warning| terminal::complain("warning", warning));
+    for warning in &engine.info().warnings {
+        terminal::complain("warning", warning);
+    }
     Ok(engine)
 }
 

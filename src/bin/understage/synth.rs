@@ -58,7 +58,7 @@ struct Common {
     /// Leave tables and experts as holes: zeros that take no space and say nothing about speed
     #[arg(long)]
     sparse: bool,
-    /// Decides the contents
+    /// The seed of the random contents
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
 }
@@ -68,11 +68,11 @@ struct Common {
 struct TableSize(Option<u64>);
 
 fn table_size(text: &str) -> Result<TableSize, String> {
-    const LARGEST: ByteSize = ByteSize::gib(256);
+    const MAX_SIZE: ByteSize = ByteSize::gib(256);
     match text.parse::<ByteSize>() {
         _ if text == "published" => Ok(TableSize(None)),
-        Ok(size) if size.0 > 0 && size <= LARGEST => Ok(TableSize(Some(size.0))),
-        _ => Err(format!("expected a size such as 4GiB, up to {LARGEST}, or `published`")),
+        Ok(size) if size.0 > 0 && size <= MAX_SIZE => Ok(TableSize(Some(size.0))),
+        _ => Err(format!("expected a size such as 4GiB, up to {MAX_SIZE}, or `published`")),
     }
 }
 
@@ -119,8 +119,8 @@ pub fn write(blueprint: &Blueprint, out: &Path, sparse: bool) -> Result<()> {
     );
     let folder = folder_of(out);
     let disk = nix::sys::statvfs::statvfs(folder).with_context(context)?;
-    let (needed, free) =
-        (ByteSize(blueprint.bytes()), ByteSize(disk.blocks_available() * disk.fragment_size()));
+    let needed = ByteSize(blueprint.bytes());
+    let free = ByteSize(disk.blocks_available() * disk.fragment_size());
     // Some file systems report no size at all.
     ensure!(
         sparse || needed <= free || disk.blocks() == 0,

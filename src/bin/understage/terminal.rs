@@ -13,10 +13,11 @@ use signal_hook::low_level;
 
 /// A message may quote a name of any length.
 const MAX_MESSAGE_BYTES: usize = 4000;
-/// A signal this long after the first ends the process. Any sooner, it is a key pressed twice.
-const PATIENCE_MS: u64 = 3000;
+/// A second signal ends the process if it comes this long after the first. One that comes sooner is taken
+/// for a key pressed twice.
+const FORCE_EXIT_AFTER_MS: u64 = 3000;
 
-/// When the first signal came, in milliseconds from 1, or 0.
+/// 0 until a signal comes. Then 1 plus the milliseconds from installing the handlers to the first signal.
 static INTERRUPTED_AT: AtomicU64 = AtomicU64::new(0);
 
 /// Writes lines to standard output. Unlike `println!`, a closed pipe is an error and not a panic.
@@ -32,21 +33,23 @@ pub fn note(text: impl Display) {
 pub fn complain(level: &str, text: impl Display) {
     let mut text = text.to_string();
     if text.len() > MAX_MESSAGE_BYTES {
-        let (head, tail) = (MAX_MESSAGE_BYTES / 2, text.len() - MAX_MESSAGE_BYTES / 2);
+        let head = MAX_MESSAGE_BYTES / 2;
+        let tail = text.len() - MAX_MESSAGE_BYTES / 2;
         text.replace_range(text.floor_char_boundary(head)..text.ceil_char_boundary(tail), " ... ");
     }
     note(format_args!("{level}: {text}"));
 }
 
-/// Names from files must not steer the terminal, or turn a line round. The escapes are JSON's, so
-/// that a name in JSON still parses as what it was.
+/// Escapes control characters and those that change the direction of text, so that a name from a file cannot
+/// send commands to the terminal or reverse a line. The escapes are JSON's, so JSON output keeps its meaning.
 fn printable(text: impl Display) -> String {
-    let steers = |c: char| {
+    let needs_escape = |c: char| {
         (c.is_control() && c != '\n') || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     };
     let text = text.to_string();
-    let (mut plain, mut copied) = (String::with_capacity(text.len()), 0);
-    for (at, found) in text.char_indices().filter(|&(_, c)| steers(c)) {
+    let mut plain = String::with_capacity(text.len());
+    let mut copied = 0;
+    for (at, found) in text.char_indices().filter(|&(_, c)| needs_escape(c)) {
         plain.extend([&text[copied..at], &format!("\\u{:04x}", u32::from(found))]);
         copied = at + found.len_utf8();
     }
@@ -73,14 +76,15 @@ pub fn defer_interrupts() -> Result<()> {
     if START.set(start).is_err() {
         return Ok(());
     }
-    // Under nohup, a hang-up must go on meaning nothing.
-    for signal in
-        [SIGINT, SIGTERM, SIGHUP].into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal))
-    {
+    for signal in [SIGINT, SIGTERM, SIGHUP] {
+        // Under nohup, a hang-up must stay ignored.
+        if signal == SIGHUP && is_ignored(signal) {
+            continue;
+        }
         let handle = move || {
             let now = 1 + start.elapsed().as_millis() as u64;
             let first = INTERRUPTED_AT.compare_exchange(0, now, Ordering::Relaxed, Ordering::Relaxed);
-            if first.is_err_and(|first| now > first + PATIENCE_MS) {
+            if first.is_err_and(|first| now > first + FORCE_EXIT_AFTER_MS) {
                 let _ = low_level::emulate_default_handler(signal);
             }
         };

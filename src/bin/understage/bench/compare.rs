@@ -10,27 +10,28 @@ use understage::{DirectIo, Dtype, Engine};
 use super::figures::{Latencies, checksum, number};
 use super::subject::{Caller, Subject, touched};
 use super::texts::{PREFILL_TOKENS, Requests};
-use super::{Arguments, Rival, Text, Workload, name};
+use super::{Arguments, BaselineKind, Text, Workload, name};
 use crate::profile::stages_table;
 use crate::terminal;
 
 pub const OURS: &str = "understage";
 const TURN_TOKENS: usize = 512;
 /// Without repeats, a longer text shows nothing new.
-const MOST_UNIQUE_TOKENS: usize = 16_384;
-/// Serial reads remember nothing, so their pace on a prefix is their pace.
-const MOST_SERIAL_TOKENS: usize = 4096;
+const MAX_UNIQUE_TOKENS: usize = 16_384;
+/// The serial baseline is slow and has no cache, so a prefix of the text is enough to measure its rate.
+const MAX_SERIAL_TOKENS: usize = 4096;
 
 enum Reader<'a> {
     Engine(Box<Engine>, Caller),
     Baseline(Box<Baseline<'a>>, Vec<u8>),
 }
 
-/// What one side has done so far.
+/// The results so far of the engine, or of one baseline.
 struct Side {
     name: String,
-    /// `None` is the engine.
+    /// `None` for the engine.
     method: Option<Method>,
+    /// How many requests it makes in all.
     requests: usize,
     latencies: Latencies,
     checksums: Vec<u64>,
@@ -52,9 +53,11 @@ impl Side {
     fn take_turn(&mut self, reader: &mut Reader<'_>, requests: Requests<'_>, count: usize) -> Result<()> {
         for index in (self.checksums.len()..self.requests).take(count) {
             let sequences = requests.get(index);
-            let (took, sum, reads) = match reader {
+            match reader {
                 Reader::Engine(engine, caller) => {
-                    (caller.gather(engine, &sequences)?, caller.checksum()?, engine.stats().reads)
+                    self.latencies.0.push(caller.gather(engine, &sequences)?);
+                    self.checksums.push(caller.checksum()?);
+                    self.reads = engine.stats().reads;
                 }
                 Reader::Baseline(baseline, out) => {
                     terminal::check_interrupt()?;
@@ -62,21 +65,21 @@ impl Side {
                     baseline.gather(&sequences, out)?;
                     let took = started.elapsed();
                     baseline.settle();
-                    (took, checksum(out), baseline.reads())
+                    self.latencies.0.push(took);
+                    self.checksums.push(checksum(out));
+                    self.reads = baseline.reads();
                 }
-            };
-            self.latencies.0.push(took);
-            self.checksums.push(sum);
-            self.reads = reads;
+            }
         }
         Ok(())
     }
 }
 
+/// How many tokens to measure. `asked` is the number from the command line, if any.
 fn length(subject: &Subject, workload: Workload, text: Text, asked: Option<usize>) -> usize {
     let is_unique = text == Text::Unique;
     match asked {
-        Some(tokens) if is_unique => tokens.min(MOST_UNIQUE_TOKENS),
+        Some(tokens) if is_unique => tokens.min(MAX_UNIQUE_TOKENS),
         Some(tokens) => tokens,
         None if workload == Workload::Prefill && is_unique => PREFILL_TOKENS,
         None if is_unique || workload == Workload::Batch => subject.tokens_for(1 << 14),
@@ -89,12 +92,13 @@ pub fn run(
     subject: &Subject,
     workload: Workload,
     text: Text,
-    rivals: &[Rival],
+    baselines: &[BaselineKind],
 ) -> Result<Value> {
     let asked = arguments.tokens();
     let tokens = subject.tokens(text, length(subject, workload, text, asked))?;
     let requests = Requests::of(workload, &tokens);
-    let (count, tokens_each) = (requests.count(), requests.tokens_each());
+    let count = requests.count();
+    let tokens_each = requests.tokens_each();
     let is_buffered = subject.config.io.direct == DirectIo::Off;
     let side = |name, method, requests| Side {
         name,
@@ -105,19 +109,20 @@ pub fn run(
         reads: 0,
     };
     let mut sides = vec![side(OURS.to_owned(), None, count)];
-    for &rival in rivals {
-        let serial_tokens = if asked.is_some() { MOST_SERIAL_TOKENS } else { 256 };
-        let (method, count) = match rival {
-            Rival::Freetoken => (Method::FreeToken, count),
-            Rival::Mmap => (Method::Mmap(if is_buffered { u64::MAX } else { subject.budget }), count),
-            Rival::Pread => (Method::Pread, count.min(serial_tokens.div_ceil(tokens_each))),
-            Rival::None => continue,
+    for &baseline in baselines {
+        let serial_tokens = if asked.is_some() { MAX_SERIAL_TOKENS } else { 256 };
+        let (method, count) = match baseline {
+            BaselineKind::Freetoken => (Method::FreeToken, count),
+            BaselineKind::Mmap => (Method::Mmap(if is_buffered { u64::MAX } else { subject.budget }), count),
+            BaselineKind::Pread => (Method::Pread, count.min(serial_tokens.div_ceil(tokens_each))),
+            BaselineKind::None => continue,
         };
-        sides.push(side(name(rival), Some(method), count));
+        sides.push(side(name(baseline), Some(method), count));
     }
 
     // Two sides that both use the page cache would warm it for each other, so then each runs alone.
-    let (together, turn) = (if is_buffered { 1 } else { sides.len() }, TURN_TOKENS.div_ceil(tokens_each));
+    let together = if is_buffered { 1 } else { sides.len() };
+    let turn = TURN_TOKENS.div_ceil(tokens_each);
     for group in sides.chunks_mut(together) {
         let mut readers =
             group.iter().map(|side| side.open(subject, tokens_each)).collect::<Result<Vec<_>>>()?;
@@ -128,7 +133,9 @@ pub fn run(
                 group[index].take_turn(&mut readers[index], requests, turn)?;
             }
         }
-        if let (Some(_), Reader::Engine(engine, _)) = (&arguments.serving.profile, &readers[0]) {
+        if arguments.serving.profile.is_some()
+            && let Reader::Engine(engine, _) = &readers[0]
+        {
             terminal::note(stages_table(&engine.profile()));
         }
     }
@@ -148,13 +155,17 @@ pub fn run(
         summary["reads"] = side.reads.into();
         result["sides"][&side.name] = summary;
     }
+    // A latency's ratio is inverted, so that above 1 always means that the engine is faster.
     for (key, figure, power) in
         [("speedup", "tokens_per_second", 1), ("p50_speedup", "p50_us", -1), ("p99_speedup", "p99_us", -1)]
     {
         let of = |side: &str| number(&result["sides"][side][figure]);
         let mut ratios: Vec<_> =
             sides[1..].iter().map(|side| (&*side.name, (of(OURS) / of(&side.name)).powi(power))).collect();
-        ratios.extend(ratios.iter().map(|ratio| ratio.1).reduce(f64::min).map(|least| ("best", least)));
+        // The best baseline is the one over which the engine's speedup is smallest.
+        if let Some(smallest) = ratios.iter().map(|&(_, ratio)| ratio).reduce(f64::min) {
+            ratios.push(("best", smallest));
+        }
         result[key] = ratios.into_iter().collect();
     }
     Ok(result)
@@ -166,8 +177,8 @@ pub fn geometric_means(runs: &[Value]) -> Value {
     for prose in runs.iter().filter(|run| run["text"] == "prose") {
         let code = runs.iter().find(|run| run["text"] == "code" && run["workload"] == prose["workload"]);
         let (Some(code), Some(workload)) = (code, prose["workload"].as_str()) else { continue };
-        let mean = |(rival, ratio): (&String, &Value)| {
-            (rival.clone(), (number(ratio) * number(&code["speedup"][rival])).sqrt())
+        let mean = |(baseline, ratio): (&String, &Value)| {
+            (baseline.clone(), (number(ratio) * number(&code["speedup"][baseline])).sqrt())
         };
         means.insert(
             workload.to_owned(),

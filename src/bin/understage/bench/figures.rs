@@ -9,13 +9,14 @@ use serde_json::{Value, json};
 pub struct Latencies(pub Vec<Duration>);
 
 impl Latencies {
-    /// What the caller does between requests is not counted.
+    /// The total time. What the caller does between requests is not counted.
     pub fn seconds(&self) -> f64 {
         self.0.iter().sum::<Duration>().as_secs_f64()
     }
 
     pub fn percentile_us(&self, percent: usize) -> f64 {
-        let (mut sorted, rank) = (self.0.clone(), (self.0.len() * percent).div_ceil(100));
+        let mut sorted = self.0.clone();
+        let rank = (self.0.len() * percent).div_ceil(100);
         sorted.sort_unstable();
         sorted.get(rank.saturating_sub(1)).map_or(f64::NAN, |latency| latency.as_nanos() as f64 / 1e3)
     }
@@ -31,7 +32,7 @@ impl Latencies {
     }
 }
 
-/// NaN where there is none, which JSON shows as null.
+/// The value as a number, or NaN if it is not one. JSON shows NaN as null.
 pub fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or(f64::NAN)
 }
@@ -40,7 +41,7 @@ pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// The first of some values of one shape, with each number replaced by its median over all of them.
+/// Merges JSON values of one shape: a copy of the first, with each number replaced by its median over all.
 pub fn medians(values: &[&Value]) -> Value {
     let at = |pick: &dyn Fn(&Value) -> &Value| {
         medians(&values.iter().map(|&value| pick(value)).collect::<Vec<_>>())
@@ -51,18 +52,21 @@ pub fn medians(values: &[&Value]) -> Value {
         Value::Number(first) => {
             let mut sorted: Vec<f64> = values.iter().map(|value| number(value)).collect();
             sorted.sort_by(f64::total_cmp);
-            let (lower, upper) = (sorted[(sorted.len() - 1) / 2], sorted[sorted.len() / 2]);
-            // A count stays one that was seen.
+            let lower = sorted[(sorted.len() - 1) / 2];
+            let upper = sorted[sorted.len() / 2];
+            // A count must stay whole, so it takes the lower of the two middle values.
             if first.is_u64() { (lower as u64).into() } else { lower.midpoint(upper).into() }
         }
         other => other.clone(),
     }
 }
 
-/// Any change of one word changes it. Four lanes keep the pause between two requests short.
+/// A checksum that changes with any one word. It mixes four words at a time, to keep the pause between two
+/// requests short.
 pub fn checksum(bytes: &[u8]) -> u64 {
     let mix = |sum: u64, word: u64| (sum ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15).rotate_left(29);
-    let ((blocks, rest), mut lanes) = (bytes.as_chunks::<32>(), [1; 4]);
+    let (blocks, rest) = bytes.as_chunks::<32>();
+    let mut lanes = [1; 4];
     for block in blocks {
         for (lane, word) in lanes.iter_mut().zip(block.as_chunks().0) {
             *lane = mix(*lane, u64::from_le_bytes(*word));
@@ -103,7 +107,8 @@ mod tests {
     fn a_checksum_sees_every_byte_and_their_order() {
         let bytes: Vec<u8> = (0..100).collect();
         for at in 0..bytes.len() {
-            let (mut changed, mut swapped) = (bytes.clone(), bytes.clone());
+            let mut changed = bytes.clone();
+            let mut swapped = bytes.clone();
             changed[at] ^= 0x80;
             swapped.swap(at, (at + 32) % 100);
             assert!(checksum(&changed) != checksum(&bytes) && checksum(&swapped) != checksum(&bytes), "{at}");

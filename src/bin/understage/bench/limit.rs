@@ -1,4 +1,4 @@
-//! Prefill of tokens that never repeat, against the most reads that the disk gives.
+//! Prefill of tokens that never repeat, against the disk's highest rate of reads.
 
 use std::process::Command;
 use std::time::Duration;
@@ -12,31 +12,37 @@ use super::texts::Requests;
 use super::{Text, Workload};
 
 const DEPTHS: [usize; 5] = [32, 64, 128, 256, 512];
-const MOST_TOKENS: usize = 32_768;
+const MAX_TOKENS: usize = 32_768;
 
 pub fn run(subject: &Subject, asked: Option<usize>, with_fio: bool) -> Result<Value> {
-    let (drive, count) =
-        (&subject.drive, asked.map_or(subject.tokens_for(1 << 16), |asked| asked.min(MOST_TOKENS)));
+    let drive = &subject.drive;
+    let count = asked.map_or(subject.tokens_for(1 << 16), |asked| asked.min(MAX_TOKENS));
     let sector = drive.alignment().unwrap_or(4096);
-    let sizes = [Some(sector), (sector < 4096).then_some(4096)].into_iter().flatten();
-    let loads: Vec<_> = sizes.flat_map(|bytes| DEPTHS.map(|depth| Load { depth, bytes })).collect();
+    let sizes = if sector < 4096 { vec![sector, 4096] } else { vec![sector] };
+    let loads: Vec<_> =
+        sizes.into_iter().flat_map(|bytes| DEPTHS.map(|depth| Load { depth, bytes })).collect();
     let rates =
         drive.survey(&loads, Duration::from_micros(count as u64 * 8).min(Duration::from_millis(100)))?;
     let (&load, _) = loads.iter().zip(rates).max_by(|a, b| a.1.total_cmp(&b.1)).expect("there are loads");
 
     let tokens = subject.tokens(Text::Unique, count)?;
-    let (requests, engine) =
-        (Requests::of(Workload::Prefill, &tokens), subject.cold_engine(&subject.config)?);
+    let requests = Requests::of(Workload::Prefill, &tokens);
+    let engine = subject.cold_engine(&subject.config)?;
     let mut caller = Caller::new(&engine, subject, requests.tokens_each())?;
-    let (mut ours, mut raw, mut raw_reads) = (Duration::ZERO, Duration::ZERO, 0);
+    let mut ours = Duration::ZERO;
+    let mut raw = Duration::ZERO;
+    let mut raw_reads = 0;
     for index in 0..requests.count() {
         let took = caller.gather(&engine, &requests.get(index))?;
         let (reads, raw_took) = drive.saturate(load, took)?;
-        (ours, raw, raw_reads) = (ours + took, raw + raw_took, raw_reads + reads);
+        ours += took;
+        raw += raw_took;
+        raw_reads += reads;
     }
     let own_loop = raw_reads as f64 / raw.as_secs_f64();
     let fio = with_fio.then(|| fio(drive, load, ours.min(Duration::from_secs(2)))).transpose()?;
-    let (limit, tokens) = (own_loop.max(fio.unwrap_or(0.0)), requests.count() * requests.tokens_each());
+    let limit = own_loop.max(fio.unwrap_or(0.0));
+    let tokens = requests.count() * requests.tokens_each();
     let rows_per_second = (tokens * subject.rows_per_token()) as f64 / ours.as_secs_f64();
     Ok(json!({
         "tokens": tokens,
@@ -54,7 +60,7 @@ pub fn check_fio() -> Result<()> {
     Command::new("fio").arg("--version").output().map(drop).context("--fio needs fio, which cannot be run")
 }
 
-/// Its best reads a second, at our loop's best depth and at a usual one.
+/// fio's reads a second: the better of a run at our own loop's best depth and a run at a usual depth.
 fn fio(drive: &Drive, load: Load, duration: Duration) -> Result<f64> {
     let names: Vec<_> = drive.paths().iter().map(|path| path.to_string_lossy().replace(':', "\\:")).collect();
     let mut command = Command::new("fio");

@@ -12,18 +12,22 @@ use super::figures::Latencies;
 use super::subject::{Caller, Subject};
 use super::texts::{PREFILL_TOKENS, Requests};
 
-/// The rows of a Qwen request: a batched decode step's, which stay in the processor's cache, and a prefill's.
+/// The row counts of two Qwen requests: a batched decode step, whose rows stay in the processor's cache, and
+/// a prefill.
 pub const FP8_ROWS: [usize; 2] = [32 * 16, PREFILL_TOKENS * 16];
 
 pub fn cached(subject: &Subject, asked: Option<usize>) -> Result<Value> {
     let mut config = subject.config.clone();
-    (config.pipeline, config.io.keep_alive_ms) = (Pipeline::inline(), 0);
+    config.pipeline = Pipeline::inline();
+    config.io.keep_alive_ms = 0;
     let engine = subject.cold_engine(&config)?;
     let tokens = subject.tokens(Text::Prose, asked.unwrap_or(PREFILL_TOKENS).min(PREFILL_TOKENS))?;
-    let (whole, steps) = (Requests::chunks(&tokens, tokens.len()), Requests::chunks(&tokens, 1));
+    let whole = Requests::chunks(&tokens, tokens.len());
+    let steps = Requests::chunks(&tokens, 1);
     Caller::new(&engine, subject, tokens.len())?.gather(&engine, &whole.get(0))?;
 
-    let (mut caller, before) = (Caller::new(&engine, subject, 1)?, engine.stats().reads);
+    let mut caller = Caller::new(&engine, subject, 1)?;
+    let before = engine.stats().reads;
     let latencies = (0..steps.count()).map(|index| caller.gather(&engine, &steps.get(index)));
     let latencies = Latencies(latencies.collect::<Result<_>>()?);
     let read_us = Latencies(subject.drive.single_reads(tokens.len(), Duration::ZERO)?).percentile_us(50);
@@ -41,7 +45,7 @@ pub fn fp8(decoder: DecoderKind) -> Result<Value> {
             let mut sides = [Fp8Rows::decode, Fp8Rows::copy].map(|pass| (pass, Latencies::default()));
             for _ in 0..15 {
                 for (pass, latencies) in &mut sides {
-                    // The first pass leaves the processor's cache as this side likes it.
+                    // An untimed pass first, to warm the processor's cache for this side.
                     pass(&mut rows);
                     let started = Instant::now();
                     pass(&mut rows);
@@ -49,7 +53,7 @@ pub fn fp8(decoder: DecoderKind) -> Result<Value> {
                 }
             }
             let [decode, copy] =
-                sides.map(|side| rows.output_bytes() as f64 / side.1.percentile_us(50) * 1e6);
+                sides.map(|(_, latencies)| rows.output_bytes() as f64 / latencies.percentile_us(50) * 1e6);
             results.push(json!({
                 "codec": rows.codec(),
                 "rows": count,

@@ -27,12 +27,14 @@ pub fn run(subject: &Subject, text: Text, asked: Option<usize>) -> Result<Value>
     let mut bulk = Caller::new(&engine, subject, prompt.tokens_each())?;
     let (prefill_mixed, decode_mixed) = std::thread::scope(|scope| {
         let started = Instant::now();
-        let (engine, bulk) = (&engine, &mut bulk);
+        let engine = &engine;
+        let bulk = &mut bulk;
         let running = scope.spawn(move || prefill(engine, bulk, prompt, |_| started.elapsed() < duration));
         let decoded = decode(engine, subject, reply, |_| !running.is_finished());
         (running.join().unwrap_or_else(|_| Err(anyhow!("the prefill's thread panicked"))), decoded)
     });
-    let (prefill_mixed, (decode_mixed, checksums)) = (prefill_mixed?, decode_mixed?);
+    let prefill_mixed = prefill_mixed?;
+    let (decode_mixed, checksums) = decode_mixed?;
     let last_chunk = bulk.checksum()?;
     drop((bulk, engine));
 
@@ -59,31 +61,32 @@ pub fn run(subject: &Subject, text: Text, asked: Option<usize>) -> Result<Value>
     Ok(result)
 }
 
-/// The first request, and then more while `goes_on`.
-fn indices(requests: Requests<'_>, goes_on: impl Fn(usize) -> bool) -> impl Iterator<Item = usize> {
-    (0..requests.count()).take_while(move |&index| index == 0 || goes_on(index))
+/// The index of the first request, and then those of the next ones for as long as `keep_going`.
+fn indices(requests: Requests<'_>, keep_going: impl Fn(usize) -> bool) -> impl Iterator<Item = usize> {
+    (0..requests.count()).take_while(move |&index| index == 0 || keep_going(index))
 }
 
 fn prefill(
     engine: &Engine,
     caller: &mut Caller,
     requests: Requests<'_>,
-    goes_on: impl Fn(usize) -> bool,
+    keep_going: impl Fn(usize) -> bool,
 ) -> Result<Latencies> {
-    let latencies = indices(requests, goes_on).map(|index| caller.gather(engine, &requests.get(index)));
+    let latencies = indices(requests, keep_going).map(|index| caller.gather(engine, &requests.get(index)));
     latencies.collect::<Result<_>>().map(Latencies)
 }
 
-/// With each token's checksum.
+/// Gathers one token in each `INTERVAL`. Returns the latencies, and each token's checksum.
 fn decode(
     engine: &Engine,
     subject: &Subject,
     requests: Requests<'_>,
-    goes_on: impl Fn(usize) -> bool,
+    keep_going: impl Fn(usize) -> bool,
 ) -> Result<(Latencies, Vec<u64>)> {
-    let (mut caller, mut latencies, mut checksums) =
-        (Caller::new(engine, subject, 1)?, Vec::new(), Vec::new());
-    for index in indices(requests, goes_on) {
+    let mut caller = Caller::new(engine, subject, 1)?;
+    let mut latencies = Vec::new();
+    let mut checksums = Vec::new();
+    for index in indices(requests, keep_going) {
         let due = Instant::now() + INTERVAL;
         latencies.push(caller.gather(engine, &requests.get(index))?);
         checksums.push(caller.checksum()?);

@@ -20,7 +20,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::{serving, terminal};
-use subject::{Shelf, Subject};
+use subject::{Subject, TableFolder};
 use texts::TEXT_TOKENS;
 
 #[derive(clap::Args)]
@@ -48,7 +48,7 @@ pub struct Arguments {
     text: Vec<Text>,
     /// Only these baselines, or none
     #[arg(long, value_delimiter = ',')]
-    baseline: Vec<Rival>,
+    baseline: Vec<BaselineKind>,
     /// Tokens of each text [default: a few thousand]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(32..=TEXT_TOKENS as i64))]
     tokens: Option<u32>,
@@ -104,7 +104,7 @@ enum Text {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Rival {
+enum BaselineKind {
     /// FreeToken's method: dedupe in each request, io_uring at depth 64, 4 KiB direct reads
     Freetoken,
     /// MADV_RANDOM, with the page cache held to the engine's budget
@@ -115,12 +115,12 @@ enum Rival {
     None,
 }
 
-/// As the command line spells it.
+/// A value's name on the command line.
 fn name(value: impl ValueEnum) -> String {
     value.to_possible_value().expect("no value is hidden").get_name().to_owned()
 }
 
-/// Those that a flag lists, or all if it lists none.
+/// The values that a flag lists, or all if it lists none.
 fn chosen<T: ValueEnum + PartialEq + Copy>(listed: &[T]) -> Vec<T> {
     T::value_variants().iter().copied().filter(|value| listed.is_empty() || listed.contains(value)).collect()
 }
@@ -137,7 +137,7 @@ impl Arguments {
         if self.full { Some(TEXT_TOKENS) } else { self.tokens.map(|tokens| tokens as usize) }
     }
 
-    /// The median of each figure over the rounds.
+    /// Runs `round` once for each of `--rounds`, and returns the median of each figure.
     fn measure(&self, what: &str, mut round: impl FnMut() -> Result<Value>) -> Result<Value> {
         terminal::note(format_args!("measuring {what}"));
         let rounds = (0..self.rounds).map(|_| round()).collect::<Result<Vec<_>>>()?;
@@ -153,11 +153,13 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 }
 
 fn measure_all(arguments: &Arguments) -> Result<Value> {
-    let (config, workloads) = (arguments.serving.config()?, chosen(&arguments.workload));
+    let config = arguments.serving.config()?;
+    let workloads = chosen(&arguments.workload);
     if arguments.fio {
         limit::check_fio()?;
     }
-    let (mut families, mut notes) = (Vec::new(), Vec::new());
+    let mut families = Vec::new();
+    let mut notes = Vec::new();
     if cfg!(debug_assertions) {
         notes.push("this is not a release build, so the figures say little".to_owned());
     }
@@ -168,11 +170,11 @@ fn measure_all(arguments: &Arguments) -> Result<Value> {
         families.push(measure(arguments, &Subject::open(path, &config, &mut notes)?, None, &mut notes)?);
     } else if workloads != [Workload::Fp8] {
         for family in chosen(&arguments.family) {
-            let shelf = Shelf::new(arguments)?;
-            let subject = Subject::open(&shelf.table(family, arguments.size)?, &config, &mut notes)?;
-            let tenth = workloads
-                .contains(&Workload::Scale)
-                .then(|| Subject::open(&shelf.table(family, arguments.size / 10)?, &config, &mut Vec::new()));
+            let folder = TableFolder::new(arguments)?;
+            let subject = Subject::open(&folder.table(family, arguments.size)?, &config, &mut notes)?;
+            let tenth = workloads.contains(&Workload::Scale).then(|| {
+                Subject::open(&folder.table(family, arguments.size / 10)?, &config, &mut Vec::new())
+            });
             families.push(measure(arguments, &subject, tenth.transpose()?.as_ref(), &mut notes)?);
         }
     }
@@ -186,22 +188,27 @@ fn measure_all(arguments: &Arguments) -> Result<Value> {
     Ok(result)
 }
 
-/// Everything about one family. `tenth` has tables of a tenth of the size.
+/// Runs the chosen workloads on one family. `tenth` has tables of a tenth of the size.
 fn measure(
     arguments: &Arguments,
     subject: &Subject,
     tenth: Option<&Subject>,
     notes: &mut Vec<String>,
 ) -> Result<Value> {
-    let (family, asked) = (name(subject.family), arguments.tokens());
+    let family = name(subject.family);
+    let asked = arguments.tokens();
     let mut result = subject.describe()?;
     let mut leave_out = |what: &str, why: &str| {
         let note = format!("{family}: left out {what}, because {why}");
-        notes.extend((!notes.contains(&note)).then_some(note));
+        if !notes.contains(&note) {
+            notes.push(note);
+        }
     };
-    let (mut runs, mut mixed) = (Vec::new(), Vec::new());
+    let mut runs = Vec::new();
+    let mut mixed = Vec::new();
     for workload in chosen(&arguments.workload) {
-        let (key, label) = (name(workload), format!("{family} {}", name(workload)));
+        let key = name(workload);
+        let label = format!("{family} {}", name(workload));
         if let Some(why) = subject.obstacle_to(workload) {
             leave_out(&format!("the workload {key}"), &why);
             continue;
@@ -209,15 +216,18 @@ fn measure(
         let texts = chosen(&arguments.text).into_iter().map(|text| (text, format!("{label} {}", name(text))));
         match workload {
             Workload::Prefill | Workload::Decode | Workload::Batch => {
-                let mut rivals = chosen(&arguments.baseline);
-                rivals.retain(|&rival| {
-                    let obstacle = subject.obstacle_to_rival(rival);
-                    obstacle.inspect(|why| leave_out(&format!("the baseline {}", name(rival)), why)).is_none()
-                });
+                let mut baselines = Vec::new();
+                for baseline in chosen(&arguments.baseline) {
+                    match subject.obstacle_to_baseline(baseline) {
+                        Some(why) => leave_out(&format!("the baseline {}", name(baseline)), &why),
+                        None => baselines.push(baseline),
+                    }
+                }
                 for (text, label) in texts {
                     runs.push(
-                        arguments
-                            .measure(&label, || compare::run(arguments, subject, workload, text, &rivals))?,
+                        arguments.measure(&label, || {
+                            compare::run(arguments, subject, workload, text, &baselines)
+                        })?,
                     );
                 }
             }
@@ -240,6 +250,7 @@ fn measure(
         }
     }
     result["means"] = compare::geometric_means(&runs);
-    (result["runs"], result["mixed"]) = (runs.into(), mixed.into());
+    result["runs"] = runs.into();
+    result["mixed"] = mixed.into();
     Ok(result)
 }

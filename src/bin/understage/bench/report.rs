@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::compare::OURS;
 use super::figures::{items, number};
 
-const RIVALS: [&str; 3] = ["freetoken", "mmap", "pread"];
+const BASELINES: [&str; 3] = ["freetoken", "mmap", "pread"];
 
 fn word(value: &Value) -> &str {
     value.as_str().unwrap_or("unknown")
@@ -16,7 +16,7 @@ fn size(value: &Value) -> String {
     ByteSize(number(value) as u64).to_string()
 }
 
-/// With this many decimals, or blank if there is none.
+/// A number with this many decimals, or an empty string if the value is not a number.
 fn fixed(value: &Value, decimals: usize) -> String {
     value.as_f64().map_or(String::new(), |value| format!("{value:.decimals$}"))
 }
@@ -27,8 +27,10 @@ fn row<const N: usize>(label: &str, cells: [impl AsRef<str>; N]) -> String {
 }
 
 pub fn render(result: &Value) -> String {
-    let (machine, rounds) = (&result["machine"], &result["rounds"]);
-    let (processor, kernel) = (word(&machine["processor"]), word(&machine["kernel"]));
+    let machine = &result["machine"];
+    let rounds = &result["rounds"];
+    let processor = word(&machine["processor"]);
+    let kernel = word(&machine["kernel"]);
     let mut lines = vec![format!(
         "{processor}, {} cores, Linux {kernel}; medians of {rounds} round(s)",
         machine["cores"]
@@ -61,9 +63,9 @@ pub fn render(result: &Value) -> String {
     }
     for target in items(&result["targets"]) {
         let bounds = match [&target["at_least"], &target["at_most"]].map(|bound| fixed(bound, 2)) {
-            [least, most] if most.is_empty() => format!("at least {least}"),
-            [least, most] if least.is_empty() => format!("at most {most}"),
-            [least, most] => format!("{least} to {most}"),
+            [min, max] if max.is_empty() => format!("at least {min}"),
+            [min, max] if min.is_empty() => format!("at most {max}"),
+            [min, max] => format!("{min} to {max}"),
         };
         let verdict = if target["met"] == true { "met" } else { "MISSED" };
         lines.push(format!(
@@ -83,8 +85,9 @@ fn comparisons(family: &Value, lines: &mut Vec<String>) {
         lines.push(format!("\n{}", row("", heads)));
     }
     for run in runs {
+        // Only the first line of a run shows its label.
         let mut label = format!("{} {}", word(&run["workload"]), word(&run["text"]));
-        for name in [OURS].into_iter().chain(RIVALS).filter(|name| run["sides"][name].is_object()) {
+        for name in [OURS].into_iter().chain(BASELINES).filter(|name| run["sides"][name].is_object()) {
             let [tokens, rate, reads, p50, p99] =
                 ["tokens", "tokens_per_second", "reads", "p50_us", "p99_us"]
                     .map(|key| fixed(&run["sides"][name][key], 0));
@@ -96,19 +99,27 @@ fn comparisons(family: &Value, lines: &mut Vec<String>) {
     }
     let means = ["prefill", "decode", "batch"].map(|workload| (workload, &family["means"][workload]));
     let means: Vec<_> = means.into_iter().filter(|(_, mean)| mean["best"].is_number()).collect();
-    let rivals = ["best", RIVALS[0], RIVALS[1], RIVALS[2]];
-    lines.extend((!means.is_empty()).then(|| format!("\n{}", row("speedup on prose and code", rivals))));
+    let baselines = ["best", BASELINES[0], BASELINES[1], BASELINES[2]];
+    if !means.is_empty() {
+        lines.push(format!("\n{}", row("speedup on prose and code", baselines)));
+    }
     for (workload, mean) in means {
-        lines.push(row(&format!("{workload}, geometric mean"), rivals.map(|rival| fixed(&mean[rival], 2))));
+        lines.push(row(
+            &format!("{workload}, geometric mean"),
+            baselines.map(|baseline| fixed(&mean[baseline], 2)),
+        ));
     }
 }
 
 fn mixed(runs: &[Value], lines: &mut Vec<String>) {
     let heads = ["p50 us", "alone", "p99 us", "alone", "ratio", "prefill/s", "alone", "ratio"];
-    lines.extend((!runs.is_empty()).then(|| format!("\n{}", row("decode during a prefill", heads))));
+    if !runs.is_empty() {
+        lines.push(format!("\n{}", row("decode during a prefill", heads)));
+    }
     for run in runs {
         let pair = |side: &str, key| [side, &format!("{side}_alone")].map(|side| fixed(&run[side][key], 0));
-        let ([p50, p50_alone], [p99, p99_alone]) = (pair("decode", "p50_us"), pair("decode", "p99_us"));
+        let [p50, p50_alone] = pair("decode", "p50_us");
+        let [p99, p99_alone] = pair("decode", "p99_us");
         let [rate, rate_alone] = pair("prefill", "tokens_per_second");
         let [slowdown, kept] = ["p99_ratio", "prefill_ratio"].map(|key| fixed(&run[key], 2));
         lines.push(row(
@@ -118,8 +129,11 @@ fn mixed(runs: &[Value], lines: &mut Vec<String>) {
     }
 }
 
+/// The workloads that take one line each.
 fn singles(family: &Value, lines: &mut Vec<String>) {
-    let (limit, cached, start) = (&family["limit"], &family["cached"], lines.len());
+    let limit = &family["limit"];
+    let cached = &family["cached"];
+    let start = lines.len();
     if limit.is_object() {
         let [rows, reads, raw, fio] = ["rows", "reads", "loop_reads", "fio_reads"]
             .map(|key| fixed(&limit[format!("{key}_per_second")], 0));
@@ -138,11 +152,11 @@ fn singles(family: &Value, lines: &mut Vec<String>) {
     }
     for grown in ["tokens", "table"].into_iter().filter(|grown| family["scale"][grown].is_object()) {
         let [from, to] = ["from", "to"].map(|end| &family["scale"][grown][end]);
-        let ([before, after], [held, holds]) = (
-            [from, to].map(|run| fixed(&run["us_per_read"], 2)),
-            [from, to].map(|run| size(&run["rss_bytes"])),
-        );
-        lines.push(format!("ten times the {grown}: {before} to {after} us a read, RSS {held} to {holds}"));
+        let [before, after] = [from, to].map(|run| fixed(&run["us_per_read"], 2));
+        let [rss_before, rss_after] = [from, to].map(|run| size(&run["rss_bytes"]));
+        lines.push(format!(
+            "ten times the {grown}: {before} to {after} us a read, RSS {rss_before} to {rss_after}"
+        ));
     }
     if lines.len() > start {
         lines.insert(start, String::new());

@@ -9,24 +9,28 @@ use super::figures::{medians, number, proc_field};
 use super::subject::{Caller, Subject};
 use super::texts::{PREFILL_TOKENS, Requests};
 
-const MOST_TOKENS: usize = 4096;
+const MAX_TOKENS: usize = 4096;
 
 pub fn run(subject: &Subject, tenth: Option<&Subject>, asked: Option<usize>) -> Result<Value> {
     let tokens =
-        asked.map_or(subject.tokens_for(1 << 14), |asked| (asked / 10).next_power_of_two().min(MOST_TOKENS));
-    // A cache that the shortest run fills leaves only real growth to see.
+        asked.map_or(subject.tokens_for(1 << 14), |asked| (asked / 10).next_power_of_two().min(MAX_TOKENS));
+    // Even the shortest run fills a cache this small, so that its filling cannot look like growth.
     let cache_mib = (tokens * subject.token_bytes(Dtype::Raw)) as u64 >> 20;
     let cache_mib = cache_mib.min(subject.config.rows.cache_mib.unwrap_or(u64::MAX));
     let prefill = |subject, times| prefill(subject, tokens * times, tokens.min(PREFILL_TOKENS), cache_mib);
 
-    // The short runs stand on both sides of the long one, against drift.
-    let (mut base, mut small, mut long) = (Vec::new(), Vec::new(), Value::Null);
+    // The short runs come both before and after the long one, so that drift in the drive's speed cancels out.
+    let mut base = Vec::new();
+    let mut small = Vec::new();
+    let mut long = Value::Null;
     for turn in 0..4 {
         if turn == 2 {
             long = prefill(subject, 10)?;
         }
         base.push(prefill(subject, 1)?);
-        small.extend(tenth.map(|tenth| prefill(tenth, 1)).transpose()?);
+        if let Some(tenth) = tenth {
+            small.push(prefill(tenth, 1)?);
+        }
     }
     let median = |runs: &[Value]| medians(&runs.iter().collect::<Vec<_>>());
     let growth = |from: Value, to: Value| {
@@ -41,7 +45,8 @@ pub fn run(subject: &Subject, tenth: Option<&Subject>, asked: Option<usize>) -> 
 }
 
 fn prefill(subject: &Subject, count: usize, chunk: usize, cache_mib: u64) -> Result<Value> {
-    let (tokens, mut config) = (subject.tokens(Text::Unique, count)?, subject.config.clone());
+    let tokens = subject.tokens(Text::Unique, count)?;
+    let mut config = subject.config.clone();
     config.rows.cache_mib = Some(cache_mib);
     // What earlier runs have freed must not count as this one's.
     #[cfg(target_env = "gnu")]
@@ -49,8 +54,11 @@ fn prefill(subject: &Subject, count: usize, chunk: usize, cache_mib: u64) -> Res
     unsafe {
         libc::malloc_trim(0)
     };
-    let (engine, requests) = (subject.cold_engine(&config)?, Requests::chunks(&tokens, chunk));
-    let (mut caller, mut seconds, mut rss_bytes) = (Caller::new(&engine, subject, chunk)?, 0.0, 0);
+    let engine = subject.cold_engine(&config)?;
+    let requests = Requests::chunks(&tokens, chunk);
+    let mut caller = Caller::new(&engine, subject, chunk)?;
+    let mut seconds = 0.0;
+    let mut rss_bytes = 0;
     for index in 0..requests.count() {
         seconds += caller.gather(&engine, &requests.get(index))?.as_secs_f64();
         rss_bytes = rss_bytes.max(resident_bytes().context("/proc/self/status has no VmRSS")?);

@@ -12,19 +12,19 @@ use understage::unstable::synth::{DeepSeek, Qwen};
 use understage::{Backend, Buffer, Checkpoint, Config, Device, DirectIo, Dtype, Engine, Gather, Sequence};
 
 use super::texts::{self, TEXT_VOCABULARY};
-use super::{Arguments, Family, Rival, Text, Workload, figures, name};
+use super::{Arguments, BaselineKind, Family, Text, Workload, figures, name};
 use crate::{serving, synth, terminal};
 
-/// An Engram token has five times the stored bytes of a Qwen token.
+/// Engram's default cache. An Engram token has five times the stored bytes of a Qwen token.
 const ENGRAM_CACHE_MIB: u64 = 1024;
 
-/// The folder of written tables.
-pub struct Shelf {
+/// The folder that the synthetic tables are written to.
+pub struct TableFolder {
     folder: PathBuf,
     _removed_on_drop: Option<TempDir>,
 }
 
-impl Shelf {
+impl TableFolder {
     pub fn new(arguments: &Arguments) -> Result<Self> {
         let parent = arguments.dir.clone().unwrap_or_else(std::env::temp_dir);
         let context = || format!("cannot write in {}; choose a folder with --dir", parent.display());
@@ -43,9 +43,11 @@ impl Shelf {
         Ok(Self { folder: folder.path().to_owned(), _removed_on_drop: Some(folder) })
     }
 
-    /// Writes it in full, unless it is there. A table appears only once it is whole.
+    /// The path of a checkpoint of this family and size. It is written, without holes, unless it exists. One
+    /// that exists is whole, because it gets its name only once it is written.
     pub fn table(&self, family: Family, bytes: u64) -> Result<PathBuf> {
-        let (stem, table_bytes) = (format!("{}-{bytes}", name(family)), Some(bytes));
+        let stem = format!("{}-{bytes}", name(family));
+        let table_bytes = Some(bytes);
         let (file, blueprint) = match family {
             Family::Qwen => (stem, Qwen { table_bytes, bf16: false, seed: 0 }.blueprint()?),
             Family::Engram => {
@@ -65,12 +67,13 @@ fn is_in_memory(path: &Path) -> bool {
     statfs(path).is_ok_and(|status| status.filesystem_type() == TMPFS_MAGIC)
 }
 
+/// A checkpoint to measure, and the configuration to serve it with.
 pub struct Subject {
     pub family: Family,
     pub checkpoint: Checkpoint,
     pub drive: Drive,
     pub config: Config,
-    /// The engine's whole plan of host memory.
+    /// All the host memory that the engine plans, in bytes.
     pub budget: u64,
 }
 
@@ -82,22 +85,28 @@ impl Subject {
             anyhow::bail!("{} has no n-gram table to measure{}", path.display(), serving::notes(&checkpoint));
         };
         let family = if checkpoint.family().contains("deepseek") { Family::Engram } else { Family::Qwen };
-        let (drive, mut config) = (Drive::under(&checkpoint)?, config.clone());
-        let mut note =
-            |applies: bool, text: &str| notes.extend(applies.then(|| format!("{}: {text}", name(family))));
+        let drive = Drive::under(&checkpoint)?;
+        let mut config = config.clone();
+        let mut note = |applies: bool, text: &str| {
+            if applies {
+                notes.push(format!("{}: {text}", name(family)));
+            }
+        };
         config.experts = None;
         if drive.alignment().is_err() && config.io.direct == DirectIo::Auto {
             config.io.direct = DirectIo::Off;
         }
-        let is_free = config.backend == Backend::Disk && config.memory.host_budget.is_none();
-        if family == Family::Engram && is_free && config.rows.cache_mib.is_none() {
+        let is_unbudgeted = config.backend == Backend::Disk && config.memory.host_budget.is_none();
+        if family == Family::Engram && is_unbudgeted && config.rows.cache_mib.is_none() {
             config.rows.cache_mib = Some(ENGRAM_CACHE_MIB);
             let fits = Engine::plan(&checkpoint, &config)?.refusal.is_none();
             note(
                 !fits,
                 "a 1 GiB cache does not fit in this machine's memory, so the cache is the default one",
             );
-            config.rows.cache_mib = config.rows.cache_mib.filter(|_| fits);
+            if !fits {
+                config.rows.cache_mib = None;
+            }
         }
         note(
             config.io.direct == DirectIo::Off,
@@ -134,7 +143,8 @@ impl Subject {
         self.checkpoint.tables().iter().map(|table| table.heads() * table.row_bytes(dtype)).sum()
     }
 
-    /// About as many tokens as have `rows` rows, so that a family with more of them takes no longer.
+    /// About the number of tokens that need `rows` rows in all. A family with more rows for each token thus
+    /// gets fewer tokens, and takes no longer.
     pub fn tokens_for(&self, rows: usize) -> usize {
         (rows / self.rows_per_token()).next_power_of_two().clamp(32, texts::TEXT_TOKENS)
     }
@@ -158,6 +168,7 @@ impl Subject {
         self.lacks_direct_io().or_else(refusal)
     }
 
+    /// Why the workload cannot run here, if it cannot.
     pub fn obstacle_to(&self, workload: Workload) -> Option<String> {
         let pinned = (self.config.backend != Backend::Disk).then(|| "pinned tables need no reads".to_owned());
         let uncached = (self.config.rows.cache_mib == Some(0)).then(|| "rows.cache_mib is 0".to_owned());
@@ -169,11 +180,12 @@ impl Subject {
         }
     }
 
-    pub fn obstacle_to_rival(&self, rival: Rival) -> Option<String> {
-        match rival {
-            Rival::Freetoken => self.lacks_direct_ring(),
-            Rival::Pread => self.lacks_direct_io(),
-            Rival::Mmap | Rival::None => None,
+    /// Why the baseline cannot run here, if it cannot.
+    pub fn obstacle_to_baseline(&self, baseline: BaselineKind) -> Option<String> {
+        match baseline {
+            BaselineKind::Freetoken => self.lacks_direct_ring(),
+            BaselineKind::Pread => self.lacks_direct_io(),
+            BaselineKind::Mmap | BaselineKind::None => None,
         }
     }
 }
@@ -191,15 +203,16 @@ impl Caller {
         Ok(Self { buffer: Some(buffer) })
     }
 
-    /// How long it took, from the tokens to the last byte.
+    /// Gathers, and returns the time from the call until the last byte is in place.
     pub fn gather(&mut self, engine: &Engine, sequences: &[Sequence<'_>]) -> Result<Duration> {
         terminal::check_interrupt()?;
-        let (buffer, started) = (self.buffer.take().context("the engine lost a buffer")?, Instant::now());
+        let buffer = self.buffer.take().context("the engine lost a buffer")?;
+        let started = Instant::now();
         self.buffer = Some(engine.gather_into(&Gather::new(sequences, Dtype::Bf16), buffer)?);
         Ok(started.elapsed())
     }
 
-    /// Of the last request's rows.
+    /// The checksum of the last request's rows.
     pub fn checksum(&self) -> Result<u64> {
         let buffer = self.buffer.as_ref().context("the engine lost a buffer")?;
         if let Some(bytes) = buffer.as_slice() {

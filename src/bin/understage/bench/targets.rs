@@ -9,16 +9,18 @@ const UNLIMITED: f64 = f64::INFINITY;
 
 pub fn judge(result: &Value) -> Vec<Value> {
     let mut targets = Vec::new();
-    let mut add = |name: String, value: &Value, least: f64, most: f64| {
+    let mut add = |name: String, value: &Value, min: f64, max: f64| {
         let Some(value) = value.as_f64() else { return };
-        let (at_least, at_most) = ((least > 0.0).then_some(least), most.is_finite().then_some(most));
-        let met = (least..=most).contains(&value);
+        let at_least = (min > 0.0).then_some(min);
+        let at_most = max.is_finite().then_some(max);
+        let met = (min..=max).contains(&value);
         targets.push(
             json!({ "name": name, "value": value, "at_least": at_least, "at_most": at_most, "met": met }),
         );
     };
     for family in items(&result["families"]) {
-        let (is_qwen, means) = (family["family"] == "qwen", &family["means"]);
+        let is_qwen = family["family"] == "qwen";
+        let means = &family["means"];
         let named = |what: &str| format!("{} {what}", family["family"].as_str().unwrap_or(""));
         add(named("unique prefill: rows / the disk's reads"), &family["limit"]["ratio"], 0.9, UNLIMITED);
         for run in
@@ -32,7 +34,7 @@ pub fn judge(result: &Value) -> Vec<Value> {
             );
         }
         for (workload, qwen, engram) in [("prefill", 1.7, 1.5), ("decode", 2.0, 1.7)] {
-            let against = |rival| named(&format!("prose and code, {workload}: ours / {rival}"));
+            let against = |baseline| named(&format!("prose and code, {workload}: ours / {baseline}"));
             add(
                 against("best baseline"),
                 &means[workload]["best"],

@@ -12,15 +12,15 @@ use crate::input;
 const PROSE: &[u8] = include_bytes!("../../../../assets/prose.txt.gz");
 const CODE: &[u8] = include_bytes!("../../../../assets/code.txt.gz");
 
-/// In each text.
+/// The length of each text.
 pub const TEXT_TOKENS: usize = 131_072;
 /// The bundled texts' ids are below this.
 pub const TEXT_VOCABULARY: u32 = 50_257;
 pub const PREFILL_TOKENS: usize = 2048;
 const BATCH_SEQUENCES: usize = 32;
 
-/// The first `count` tokens. Those that never repeat are new each time, so that no cache below the kernel
-/// has seen their rows either.
+/// The first `count` tokens of a text. The unique text is drawn anew each time, so that no cache below the
+/// kernel has seen its rows either.
 pub fn tokens(text: Text, count: usize, vocab_size: u32) -> Result<Vec<u32>> {
     let packed = match text {
         Text::Prose => PROSE,
@@ -31,9 +31,12 @@ pub fn tokens(text: Text, count: usize, vocab_size: u32) -> Result<Vec<u32>> {
     Ok(tokens.iter().take(count).map(|token| token % vocab_size).collect())
 }
 
-/// No pair of neighbours comes twice, so no longer n-gram does, unless the vocabulary is too small for that.
+/// Random tokens in which no pair of neighbours comes twice, so no longer n-gram does either. Pairs do repeat
+/// if the vocabulary is too small to avoid that.
 fn unique(count: usize, vocab_size: u32) -> Vec<u32> {
-    let (random, mut pairs, mut last) = (RandomState::new(), HashSet::new(), 0);
+    let random = RandomState::new();
+    let mut pairs = HashSet::new();
+    let mut last = 0;
     let next = |position| {
         let mut draws =
             (0..16).map(|attempt| (random.hash_one((position, attempt)) % u64::from(vocab_size)) as u32);
@@ -65,7 +68,7 @@ impl<'a> Requests<'a> {
         Self { tokens, sequences: 1, step: step.min(tokens.len()) }
     }
 
-    /// Tokens that do not fill a last request are left over.
+    /// The number of requests. Tokens that do not fill a last request are left over.
     pub fn count(self) -> usize {
         self.tokens.len() / self.tokens_each()
     }

@@ -1,7 +1,7 @@
 //! `understage doctor`: what this machine gives, how to fix what is slow, and a configuration to fit.
 
-mod host;
 mod storage;
+mod system;
 
 use std::path::PathBuf;
 
@@ -85,14 +85,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let output = arguments.out.as_deref().map(|out| Output::create(out, &[&arguments.path])).transpose()?;
     let storage = Storage::open(&arguments.path)?;
     let gpu = understage::unstable::lab::machine::first_gpu();
-    let mut checks = vec![host::io_uring()];
+    let mut checks = vec![system::io_uring()];
     checks.extend(storage.checks()?);
     checks.extend([
-        host::locked_memory(),
-        host::huge_pages(),
-        host::cgroup(),
-        host::numa(storage.drive_folder().as_deref(), gpu.as_ref().ok())?,
-        host::cuda(&gpu),
+        system::locked_memory(),
+        system::huge_pages(),
+        system::cgroup(),
+        system::numa(storage.drive_folder().as_deref(), gpu.as_ref().ok())?,
+        system::cuda(&gpu),
     ]);
 
     let config = configuration(&checks);

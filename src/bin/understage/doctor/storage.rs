@@ -17,8 +17,8 @@ use crate::{synth, terminal};
 
 const SCRATCH_BYTES: u64 = 128 << 20;
 /// Room for a few of the largest reads.
-const LEAST_BYTES: u64 = 4 << 20;
-/// The second is a pipeline's default `queues.reads`.
+const MIN_BYTES: u64 = 4 << 20;
+/// The queue depths to try. The second is a pipeline's default `queues.reads`.
 const DEPTHS: [usize; 3] = [32, 128, 512];
 const EXPERT_LOAD: Load = Load { depth: 8, bytes: 1 << 20 };
 const PAGE_LOAD: Load = Load { depth: DEPTHS[1], bytes: 4096 };
@@ -26,9 +26,9 @@ const PAGE_LOAD: Load = Load { depth: DEPTHS[1], bytes: 4096 };
 const IDLE: Duration = Duration::from_millis(250);
 
 pub struct Storage {
-    /// Of a file that is read, or of the folder if there is none, with links resolved.
+    /// The path of a file that is read, or of the folder if there is none, with links resolved.
     place: PathBuf,
-    /// Or why there is nothing to read.
+    /// The files to read, or why there are none.
     drive: Result<Drive, String>,
     _removed_on_drop: Option<TempDir>,
 }
@@ -38,9 +38,9 @@ impl Storage {
         let status = path.metadata().with_context(|| format!("cannot open {}", path.display()))?;
         ensure!(status.is_dir() || status.is_file(), "{} is neither a file nor a folder", path.display());
         let checkpoint = Checkpoint::open(path);
-        let looks_like_one =
+        let looks_like_checkpoint =
             path.join("config.json").exists() || path.extension().is_some_and(|end| end == "gguf");
-        if let (Err(cause), true) = (&checkpoint, looks_like_one) {
+        if looks_like_checkpoint && let Err(cause) = &checkpoint {
             terminal::complain("warning", format_args!("{cause}; only its drive is checked"));
         }
         let (drive, scratch) = match checkpoint {
@@ -73,11 +73,11 @@ impl Storage {
         Ok([direct_io, file_system, limits, wake_up])
     }
 
-    /// With its alignment.
+    /// The drive and its alignment, or why its speed cannot be measured.
     fn measurable(&self) -> Result<(&Drive, usize), &'static str> {
         let drive = self.drive.as_ref().map_err(|_| "there is no file to read")?;
         match drive.alignment() {
-            _ if drive.bytes() < LEAST_BYTES => {
+            _ if drive.bytes() < MIN_BYTES => {
                 Err("there is less than 4 MiB to read; name a larger file or a folder")
             }
             _ if drive.is_sparse() => {
@@ -107,10 +107,12 @@ impl Storage {
             .chain([EXPERT_LOAD, Load { bytes: PAGE_LOAD.bytes.max(sector), ..PAGE_LOAD }])
             .collect();
         let rates = drive.survey(&loads, Duration::from_millis(120))?;
-        let (at_default, bandwidth) = (rates[1], rates[DEPTHS.len()] * EXPERT_LOAD.bytes as f64);
+        let at_default = rates[1];
+        let bandwidth = rates[DEPTHS.len()] * EXPERT_LOAD.bytes as f64;
         let (&best, depth) =
             rates.iter().zip(DEPTHS).max_by(|a, b| a.0.total_cmp(b.0)).expect("there are depths");
-        (facts["reads_per_second"], facts["depth"]) = (best.into(), depth.into());
+        facts["reads_per_second"] = best.into();
+        facts["depth"] = depth.into();
         facts["bytes_per_second"] = bandwidth.into();
         let summary = format!(
             "{single}; {best:.0} reads/s at depth {depth}; {}/s in 1 MiB reads",
@@ -144,8 +146,8 @@ impl Storage {
 fn write_scratch(parent: &Path) -> Result<(Drive, TempDir)> {
     let folder = tempfile::Builder::new().prefix(".understage-doctor-").tempdir_in(parent);
     let folder = folder.with_context(|| format!("cannot write in {}", parent.display()))?;
-    let (path, model) =
-        (folder.path().join("probe"), DeepSeek { table_bytes: Some(SCRATCH_BYTES), ..DeepSeek::small() });
+    let path = folder.path().join("probe");
+    let model = DeepSeek { table_bytes: Some(SCRATCH_BYTES), ..DeepSeek::small() };
     synth::write(&model.blueprint(), &path, false)?;
     Ok((Drive::of_file(&path)?, folder))
 }
@@ -211,7 +213,7 @@ fn judge_wake_up(busy_us: f64, idle_us: f64) -> Check {
         format!("a read takes {idle_us:.0} us after {IDLE:?} idle, and {busy_us:.0} us without a pause");
     let check =
         Check::new("wake_up", summary, json!({ "idle_read_p50_us": idle_us, "busy_read_p50_us": busy_us }));
-    // A core that wakes up explains a few hundred microseconds.
+    // Waking an idle core costs a few hundred microseconds too, so only a longer delay is the drive's.
     if idle_us < 2.0 * busy_us + 1000.0 {
         return check;
     }

@@ -10,18 +10,18 @@ use understage::{
 use super::plan::total;
 use super::row;
 
-/// What the disk backend does without when the budget is tight.
+/// The items of a plan that the disk backend does without when the budget is tight.
 const OPTIONAL: [&str; 3] = ["row cache", "resident scales", "fill buffers"];
 const SLOT_ARRAY_ALIGNMENT: u64 = 256;
-/// The most that `experts.cache_mib` may be.
-const NO_CEILING: u64 = 1 << 40;
+/// The largest value of `experts.cache_mib`.
+const MAX_CACHE_MIB: u64 = 1 << 40;
 
 #[derive(Default, Serialize)]
 pub struct Budgets {
     rows: Vec<RowBudget>,
     least_slots: Option<usize>,
     experts: Vec<ExpertBudget>,
-    /// Why some are missing.
+    /// Why some budgets are missing.
     notes: Vec<String>,
 }
 
@@ -41,16 +41,20 @@ struct ExpertBudget {
     cache_mib: u64,
     /// A `memory.host_budget` for the experts alone. With the tables, add theirs.
     host_mib: u64,
-    /// Beside the least that the tables need. A GPU's memory is not looked at.
+    /// Whether this machine has room for it, on top of the tables' smallest budget. A GPU's memory is not
+    /// looked at.
     fits: bool,
 }
 
 impl Budgets {
     /// Keeps the device, the pipeline and whatever else in `config` is not a budget.
     pub fn new(checkpoint: &Checkpoint, config: &Config) -> Self {
-        let (mut budgets, mut config) = (Self::default(), config.clone());
-        (config.memory.host_budget, config.memory.device_budget) = (Some(u64::MAX), None);
-        (config.backend, config.rows.cache_mib) = (Backend::Disk, None);
+        let mut budgets = Self::default();
+        let mut config = config.clone();
+        config.memory.host_budget = Some(u64::MAX);
+        config.memory.device_budget = None;
+        config.backend = Backend::Disk;
+        config.rows.cache_mib = None;
         if !checkpoint.tables().is_empty() {
             budgets.add_rows(checkpoint, config.clone());
         }
@@ -61,19 +65,28 @@ impl Budgets {
     }
 
     fn plan(&mut self, checkpoint: &Checkpoint, config: &Config) -> Option<MemoryPlan> {
-        Engine::plan(checkpoint, config).map_err(|refusal| self.notes.push(refusal.to_string())).ok()
+        match Engine::plan(checkpoint, config) {
+            Ok(plan) => Some(plan),
+            Err(refusal) => {
+                self.notes.push(refusal.to_string());
+                None
+            }
+        }
     }
 
     fn add_rows(&mut self, checkpoint: &Checkpoint, mut config: Config) {
-        (config.rows.enabled, config.experts) = (true, None);
+        config.rows.enabled = true;
+        config.experts = None;
         for backend in [Backend::Disk, Backend::Pinned] {
             config.backend = backend;
             let Some(plan) = self.plan(checkpoint, &config) else { continue };
             let mut add = |remark, bytes: u64| {
-                let (backend, host_mib) = (backend.to_string(), bytes.div_ceil(MIB));
+                let backend = backend.to_string();
+                let host_mib = bytes.div_ceil(MIB);
                 self.rows.push(RowBudget { backend, remark, host_mib, fits: fits(&plan, bytes) });
             };
-            let (all, optional) = (total(&plan.host), bytes_for(&plan, &OPTIONAL));
+            let all = total(&plan.host);
+            let optional = bytes_for(&plan, &OPTIONAL);
             if backend == Backend::Pinned {
                 add("no reads", all);
                 continue;
@@ -90,25 +103,28 @@ impl Budgets {
     /// Plans once and scales the slots, because a plan opens every file.
     fn add_experts(&mut self, checkpoint: &Checkpoint, mut config: Config) {
         let banks = || checkpoint.expert_banks().iter().chain(checkpoint.chunk_banks());
-        let least = banks().filter_map(ExpertBank::top_k).max().unwrap_or(1) as usize;
+        let min_slots = banks().filter_map(ExpertBank::top_k).max().unwrap_or(1) as usize;
         let all = banks().map(ExpertBank::experts).max().unwrap_or(1) as usize;
-        let experts = config.experts.get_or_insert(ExpertConfig::new(least, NO_CEILING));
-        (experts.slots, experts.cache_mib, config.rows.enabled) = (least, NO_CEILING, false);
+        let experts = config.experts.get_or_insert(ExpertConfig::new(min_slots, MAX_CACHE_MIB));
+        experts.slots = min_slots;
+        experts.cache_mib = MAX_CACHE_MIB;
+        config.rows.enabled = false;
         let Some(plan) = self.plan(checkpoint, &config) else { return };
         if banks().all(|bank| bank.top_k().is_none()) {
             self.notes.push("the checkpoint states no top-k; a layer needs at least that many slots".into());
         }
 
         let staging = bytes_for(&plan, &["expert staging"]);
-        let besides = total(&plan.host) - bytes_for(&plan, &["expert slots"]);
-        let for_rows = self.rows.first().map_or(0, |least| least.host_mib.saturating_mul(MIB));
-        let mut sizes =
-            [least, 2 * least, all / 8, all / 4, all / 2, all].map(|slots| slots.clamp(least, all));
+        let without_slots = total(&plan.host) - bytes_for(&plan, &["expert slots"]);
+        let for_rows = self.rows.first().map_or(0, |smallest| smallest.host_mib.saturating_mul(MIB));
+        let mut sizes = [min_slots, 2 * min_slots, all / 8, all / 4, all / 2, all]
+            .map(|slots| slots.clamp(min_slots, all));
         sizes.sort_unstable();
         for slots in sizes.chunk_by(usize::eq).map(|same| same[0]) {
-            let arrays = plan.slot_arrays.iter().map(|array| grown(checkpoint, array, least, slots));
+            let arrays = plan.slot_arrays.iter().map(|array| grown(checkpoint, array, min_slots, slots));
             let slot_bytes = arrays.fold(0, u64::saturating_add);
-            let host = besides.saturating_add(if config.device == Device::Host { slot_bytes } else { 0 });
+            let host =
+                without_slots.saturating_add(if config.device == Device::Host { slot_bytes } else { 0 });
             self.experts.push(ExpertBudget {
                 slots,
                 cache_mib: slot_bytes.saturating_add(staging).div_ceil(MIB),
@@ -116,7 +132,7 @@ impl Budgets {
                 fits: fits(&plan, host.saturating_add(for_rows)),
             });
         }
-        self.least_slots = Some(least);
+        self.least_slots = Some(min_slots);
     }
 
     pub fn print(&self) -> Result<()> {

@@ -11,8 +11,12 @@ pub fn print(checkpoint: &Checkpoint) -> Result<()> {
     let direct = if checkpoint.requires_direct_io() { " (requires direct I/O)" } else { "" };
     row("family", format_args!("{}{direct}", checkpoint.family()))?;
     for table in checkpoint.tables() {
-        let (layer, rows, width, heads) = (table.layer(), table.rows(), table.width(), table.heads());
-        let (encoding, size) = (table.encoding(), ByteSize(table_bytes(table)));
+        let layer = table.layer();
+        let rows = table.rows();
+        let width = table.width();
+        let heads = table.heads();
+        let encoding = table.encoding();
+        let size = ByteSize(table_bytes(table));
         row(
             "table",
             format_args!(

@@ -1,4 +1,4 @@
-//! The tensors that an engine's own loader must skip.
+//! The tensors that the application's own loader must skip.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -58,27 +58,43 @@ pub fn print(checkpoint: &Checkpoint) -> Result<()> {
     }
 }
 
+/// The text around the last number of a name, and the index of that name's group.
+struct Latest<'a> {
+    before: &'a str,
+    after: &'a str,
+    place: usize,
+}
+
+impl Latest<'_> {
+    /// Whether `name` is the same but for that number.
+    fn matches(&self, name: &str) -> bool {
+        name.strip_prefix(self.before).and_then(|rest| rest.strip_suffix(self.after)).is_some_and(is_number)
+    }
+}
+
 fn group<'a>(tensors: impl Iterator<Item = ExternalTensor<'a>>) -> Vec<Group<'a>> {
-    let (mut groups, mut places) = (Vec::<Group<'_>>::new(), HashMap::new());
-    // The text round the last number of the latest name, and its group. A plane's tensors come
-    // together and differ only there, so most names need no pattern of their own.
-    let mut latest: Option<(&str, &str, usize)> = None;
+    let mut groups: Vec<Group<'_>> = Vec::new();
+    let mut places = HashMap::new();
+    // A plane's tensors come together and differ only in their last number, so most names match the one
+    // before them, and need no pattern of their own.
+    let mut latest: Option<Latest<'_>> = None;
     for tensor in tensors {
         let name = tensor.name();
-        let alike = latest.filter(|(before, after, _)| {
-            name.strip_prefix(before).and_then(|rest| rest.strip_suffix(after)).is_some_and(is_number)
-        });
-        let place = alike.map_or_else(
-            || {
+        let place = match &latest {
+            Some(latest) if latest.matches(name) => latest.place,
+            _ => {
                 let place = *places.entry(pattern(name)).or_insert_with(|| {
                     groups.push(Group { first: name, count: 0, bytes: 0 });
                     groups.len() - 1
                 });
-                latest = numbers(name).last().map(|(start, end)| (&name[..start], &name[end..], place));
+                latest = numbers(name).last().map(|(start, end)| Latest {
+                    before: &name[..start],
+                    after: &name[end..],
+                    place,
+                });
                 place
-            },
-            |(_, _, place)| place,
-        );
+            }
+        };
         groups[place].count += 1;
         groups[place].bytes += tensor.range().end - tensor.range().start;
     }
@@ -89,19 +105,21 @@ fn is_number(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// Where a name has the number of a layer, an expert or a shard. The digits of `w1` and `scale_2`
-/// say what a tensor is, and are left alone.
+/// The start and end of each number of a layer, an expert or a shard in a name. The digits of `w1` and
+/// `scale_2` say what a tensor is, and are left alone.
 fn numbers(name: &str) -> impl Iterator<Item = (usize, usize)> {
     let mut next = 0;
     name.split('.').filter_map(move |part| {
-        let (end, digits) = (next + part.len(), part.strip_prefix("shard_").unwrap_or(part));
+        let end = next + part.len();
+        let digits = part.strip_prefix("shard_").unwrap_or(part);
         next = end + 1;
         is_number(digits).then_some((end - digits.len(), end))
     })
 }
 
 fn pattern(name: &str) -> String {
-    let (mut pattern, mut copied) = (String::new(), 0);
+    let mut pattern = String::new();
+    let mut copied = 0;
     for (start, end) in numbers(name) {
         pattern.extend([&name[copied..start], "*"]);
         copied = end;

@@ -49,7 +49,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let mut config = arguments.config.as_ref().map(Config::load).transpose()?.unwrap_or_default();
     config.device = arguments.device.unwrap_or(config.device);
     let checkpoint = Checkpoint::open(&arguments.checkpoint)?;
-    let (plan, budgets) = (Plan::new(&checkpoint, &config), Budgets::new(&checkpoint, &config));
+    let plan = Plan::new(&checkpoint, &config);
+    let budgets = Budgets::new(&checkpoint, &config);
     if arguments.json {
         return terminal::print(serde_json::to_string(&Report {
             family: checkpoint.family(),
@@ -69,7 +70,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     budgets.print()
 }
 
-/// One line, even if a name in it has a line end.
+/// Prints one line, even if a name in it holds a line break.
 fn row(label: &str, text: impl Display) -> Result<()> {
     terminal::print(format_args!("{label:9}{}", text.to_string().replace('\n', "\\u000a")))
 }

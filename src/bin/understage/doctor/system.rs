@@ -11,7 +11,7 @@ use understage::unstable::lab::machine::{self, GpuFacts};
 use super::{Check, read_line, selected};
 
 const DEFAULT_CACHE_MIB: u64 = 256;
-const LARGEST_CACHE_MIB: u64 = 1024;
+const MAX_CACHE_MIB: u64 = 1024;
 
 pub fn io_uring() -> Check {
     let Some(cause) = io_uring_refusal() else {
@@ -64,14 +64,12 @@ pub fn cgroup() -> Check {
     let summary =
         format!("{} of memory available ({source}); time for {cores} of {permitted} cores", ByteSize(bytes));
     let facts = json!({ "available_bytes": bytes, "limited_by": source, "cores": cores, "permitted_cores": permitted });
-    let check = Check::new("cgroup", summary, facts);
-    let cache_mib = ((bytes / 16) >> 20).min(LARGEST_CACHE_MIB);
-    let check = match cache_mib > DEFAULT_CACHE_MIB {
-        true => {
-            check.set(format!("rows.cache_mib = {cache_mib}"), "a sixteenth of the free memory, up to 1 GiB")
-        }
-        false => check,
-    };
+    let mut check = Check::new("cgroup", summary, facts);
+    let cache_mib = ((bytes / 16) >> 20).min(MAX_CACHE_MIB);
+    if cache_mib > DEFAULT_CACHE_MIB {
+        check =
+            check.set(format!("rows.cache_mib = {cache_mib}"), "a sixteenth of the free memory, up to 1 GiB");
+    }
     if bytes >> 20 < 2 * DEFAULT_CACHE_MIB {
         check.warn("The row cache shrinks to fit, so more rows are read again. Raise the memory limit.")
     } else if cores < permitted {
