@@ -60,8 +60,11 @@ def measure(way: str, slots: int, tokens: int) -> dict[str, Any]:
         while file.read(1 << 20):
             pass
     with tempfile.TemporaryDirectory() as scratch:
-        model, tokenizer = load(way, slots, scratch), AutoTokenizer.from_pretrained(MODEL)
-        generated, read_before, start = [], proc_value("io", "read_bytes"), time.perf_counter()
+        model = load(way, slots, scratch)
+        tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        generated = []
+        read_before = proc_value("io", "read_bytes")
+        start = time.perf_counter()
         for prompt in PROMPTS:
             inputs = tokenizer(prompt, return_tensors="pt")
             lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
@@ -91,7 +94,8 @@ def main() -> None:
     for way in arguments.ways:
         command = [sys.executable, __file__, *sys.argv[1:], "--child", way]
         quiet = {**os.environ, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        result = results[way] = json.loads(subprocess.check_output(command, env=quiet))
+        result = json.loads(subprocess.check_output(command, env=quiet))
+        results[way] = result
         first = arguments.ways[0]
         agreement = "the same as" if result["tokens"] == results[first]["tokens"] else "NOT"
         if not arguments.json:

@@ -22,7 +22,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-FILES, LAYERS, EXPERTS, SHARDS, SHARD_ROWS = 131, 48, 512, 128, 2_500_012
+FILES = 131
+LAYERS = 48
+EXPERTS = 512
+SHARDS = 128
+SHARD_ROWS = 2_500_012
 PROJECTIONS = {"gate": (640, 2560), "up": (640, 2560), "down": (2560, 640)}
 DTYPE_BYTES = {"F8_E4M3": 1, "BF16": 2}
 TABLE = "model.language_model.layers.1.ple.ple_embedding.ngram_embedding"
@@ -80,8 +84,9 @@ def tensors(layers: int) -> Iterator[Tensor]:
 
 def write_file(path: Path, held: list[Tensor]) -> int:
     """Returns the size of its header."""
-    header, end = {}, 0
-    # The order of the safetensors package, which puts the table's scale first in its file.
+    header = {}
+    end = 0
+    # Sorted as the safetensors package does, which puts the table's scale first in its file.
     for name, dtype, shape in sorted(held, key=lambda t: (t.dtype, TABLE not in t.name, t.name)):
         size = math.prod(shape) * DTYPE_BYTES[dtype]
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
@@ -94,7 +99,9 @@ def write_file(path: Path, held: list[Tensor]) -> int:
 
 def write_checkpoint(folder: Path, layers: int, files: int) -> tuple[int, int]:
     """Returns the number of tensors, and the bytes in all headers."""
-    listed, weight_map, header_bytes = list(tensors(layers)), {}, 0
+    listed = list(tensors(layers))
+    weight_map = {}
+    header_bytes = 0
     for number in range(files):
         name = f"model-{number + 1:05}-of-{files:05}.safetensors"
         held = listed[number * len(listed) // files : (number + 1) * len(listed) // files]
@@ -113,7 +120,8 @@ def processor_seconds() -> float:
 
 def time_open(binary: Path, folder: Path) -> tuple[float, float]:
     """Seconds on the clock, and on all processors together."""
-    clock, processor = time.perf_counter(), processor_seconds()
+    clock = time.perf_counter()
+    processor = processor_seconds()
     if subprocess.run([binary, "inspect", folder], stdout=subprocess.DEVNULL).returncode != 0:
         sys.exit(f"{binary} could not open {folder}")
     return time.perf_counter() - clock, processor_seconds() - processor
@@ -125,7 +133,8 @@ def main() -> None:
     print("files  tensors  headers MB  median ms  processor ms  ms for each MB")
     for share in (0.25, 0.5, 1, 2):
         with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
-            folder, files = Path(name), round(FILES * share)
+            folder = Path(name)
+            files = round(FILES * share)
             count, header_bytes = write_checkpoint(folder, round(LAYERS * share), files)
             rounds = [time_open(arguments.binary, folder) for _ in range(arguments.rounds + 1)][1:]
         clock, processor = (1000 * statistics.median(each) for each in zip(*rounds))

@@ -38,7 +38,8 @@ def main() -> None:
     for case in parser.parse_args().cases:
         name, slots = case.rsplit(":", 1)
         with gzip.open(name, "rt") as lines, tempfile.TemporaryDirectory() as folder:
-            header, model = json.loads(lines.readline()), Path(folder) / "model.gguf"
+            header = json.loads(lines.readline())
+            model = Path(folder) / "model.gguf"
             shape = ["--expert-layers", header["layers"], "--experts", header["experts"]]
             # A batched trace lists several sequences' ids on a line.
             top_k = header["top_k"] // header.get("sequences", 1)

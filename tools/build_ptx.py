@@ -17,7 +17,8 @@ ROOT = Path(__file__).resolve().parent.parent
 SOURCES = [ROOT / "src/device/cuda/expand_rows.cu", ROOT / "src/tooling/selftest/read_slots.cu"]
 
 # A driver refuses PTX from a newer compiler than itself, so this is the oldest of CUDA 12.
-PACKAGE, VERSION = "nvidia-cuda-nvrtc-cu12", "12.0.140"
+PACKAGE = "nvidia-cuda-nvrtc-cu12"
+VERSION = "12.0.140"
 
 # Values must have the host's bits, so each operation is rounded by itself and keeps subnormals.
 EXACT_ARITHMETIC = ["--fmad=false", "--ftz=false"]
@@ -54,7 +55,8 @@ def fetch(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, product: str) -> bytes:
 
 def compile_kernel(nvrtc: ctypes.CDLL, path: Path, architecture: str, product: str) -> bytes:
     program = ctypes.c_void_p()
-    source, name = path.read_bytes(), path.name.encode()
+    source = path.read_bytes()
+    name = path.name.encode()
     check(nvrtc, nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, name, 0, None, None))
     try:
         flags = [f"--gpu-architecture={architecture}", *EXACT_ARITHMETIC]

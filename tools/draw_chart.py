@@ -23,8 +23,14 @@ WORKLOADS = ("prefill", "decode")
 TEXTS = ("prose", "code")
 
 # An image cannot see its page's theme, so each colour has enough contrast on white and on black.
-INK, OURS, THEIRS = "#737c87", "#2f81f7", "#8c959f"
-MARGIN, PANEL_WIDTH, LABEL_WIDTH, BAR_WIDTH, LINE = 12, 420, 140, 150, 24
+INK = "#737c87"
+OURS = "#2f81f7"
+THEIRS = "#8c959f"
+MARGIN = 12
+PANEL_WIDTH = 420
+LABEL_WIDTH = 140
+BAR_WIDTH = 150
+LINE = 24
 
 
 @dataclass
@@ -67,7 +73,8 @@ def draw_panel(panel: Panel, left: int, top: int) -> list[str]:
     shapes = [text(left, top + 16, panel.title, ' font-size="15" font-weight="600"')]
     bars = left + LABEL_WIDTH
     for line, (side, rate) in enumerate(panel.rates.items(), 1):
-        y, width = top + line * LINE + 4, BAR_WIDTH * rate / max(panel.rates.values())
+        y = top + line * LINE + 4
+        width = BAR_WIDTH * rate / max(panel.rates.values())
         is_ours = side == "understage"
         emphasis = f' fill="{OURS}" font-weight="600"' if is_ours else ""
         figure = f"{rate:,.0f}" + (f" ({panel.speedup:.1f}x)" if is_ours and panel.speedup else "")
@@ -84,7 +91,8 @@ def draw(result: dict[str, Any]) -> str:
     rows = [panels for panels in map(panels_of, result["families"]) if panels]
     if not rows:
         raise ValueError("it has no prefill or decode run on prose or code")
-    shapes, top = [], MARGIN
+    shapes = []
+    top = MARGIN
     for panels in rows:
         for column, panel in enumerate(panels):
             shapes += draw_panel(panel, MARGIN + column * PANEL_WIDTH, top)
@@ -98,7 +106,8 @@ def draw(result: dict[str, Any]) -> str:
         f"{machine['processor'] or 'Linux'}, {machine['cores']} cores.",
     ]
     shapes += [text(MARGIN, top + 18 * line, caption) for line, caption in enumerate(captions)]
-    width, height = 2 * MARGIN + len(WORKLOADS) * PANEL_WIDTH, top + 18 + MARGIN
+    width = 2 * MARGIN + len(WORKLOADS) * PANEL_WIDTH
+    height = top + 18 + MARGIN
     start = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         f'viewBox="0 0 {width} {height}" role="img" fill="{INK}" font-size="13" '

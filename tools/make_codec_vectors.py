@@ -45,7 +45,8 @@ NVFP4_SECOND_SCALES = [1.0, 3.7e-5, 1.3e-38, 7e-43, 2.9e36]
 
 def scaled_blocks(rng: random.Random, name: str) -> bytes:
     """A random block, then one for each extreme scale, then extreme pairs if there are two."""
-    size, offsets = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][1], SCALE_OFFSETS[name]
+    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][1]
+    offsets = SCALE_OFFSETS[name]
     scales = [[0x2E66, 0x3A9D], *([scale, rng.getrandbits(14)] for scale in EXTREME_F16)]
     if len(offsets) == 2:
         scales += [[0x8000, 0x0000], [0x8000, 0x8000], [0x0001, 0x7BFF], [0x7C00, 0x7C00]]
@@ -60,7 +61,8 @@ def scaled_blocks(rng: random.Random, name: str) -> bytes:
 
 def vector(name: str, row: bytes, values: Any, *, computed: bool) -> dict[str, object]:
     """Fixes the bits of NaNs, on which processors disagree, to the ones that `Dtype` documents."""
-    nan, bits = np.isnan(values), values.view("<u4")
+    nan = np.isnan(values)
+    bits = values.view("<u4")
     if computed:
         bits = np.where(nan, np.uint32(0x7FC00000), bits)
     rounded = values.astype(ml_dtypes.bfloat16).view("<u2")
@@ -83,8 +85,8 @@ def nvfp4_vector(rng: random.Random, scale_2: float) -> dict[str, object]:
     scales = bytes(EXTREME_E4M3) + rng.randbytes(5)
     codes = b""
     for _ in scales:
-        order = rng.sample(range(16), 16)
-        codes += bytes(order[at] | order[at + 1] << 4 for at in range(0, 16, 2))
+        shuffled = rng.sample(range(16), 16)
+        codes += bytes(shuffled[at] | shuffled[at + 1] << 4 for at in range(0, 16, 2))
     packed = np.frombuffer(codes, np.uint8)
     unpacked = np.stack([packed & 15, packed >> 4], axis=1).view(ml_dtypes.float4_e2m1fn)
     both = np.frombuffer(scales, ml_dtypes.float8_e4m3fn).astype(np.float32) * np.float32(scale_2)

@@ -1,11 +1,12 @@
-// The calls that a llama.cpp-style engine makes for DeepSeek V4.1: at load, for a prompt, and for each new token.
+// The calls that an application like llama.cpp makes for DeepSeek V4.1: at load, for a prompt, and for each new
+// token.
 //
 //     understage synth deepseek model.gguf --expert-layers 16 --top-k 6
 //     ./deepseek model.gguf 'experts = { slots = 12, cache_mib = 64 }'
 //
-// There are no dense weights here. The `model_` functions stand where the engine's router, kernels and sampler
-// would, and fold every byte that they are served into a state that picks the next routes and tokens. So the
-// tokens that it prints are the same under any configuration.
+// There are no dense weights here. The `model_` functions stand where the application's router, kernels and
+// sampler would, and fold every byte that they are served into a state that picks the next routes and tokens.
+// So the tokens that it prints are the same under any configuration.
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -91,7 +92,7 @@ static void load(Model *model, const char *path, const char *configuration) {
     check(understage_checkpoint_describe(checkpoint, &contents));
     require(contents.table_count == TABLES && contents.bank_count > 0, "expected two Engram tables, and experts");
 
-    // The engine's own loader must not allocate, map or prefetch these.
+    // The application's own loader must not allocate, map or prefetch these.
     uint64_t skipped = 0;
     for (size_t index = 0; index < contents.external_tensor_count; index++) {
         understage_tensor_info tensor = {.struct_size = sizeof tensor};

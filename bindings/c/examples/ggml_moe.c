@@ -98,7 +98,7 @@ static Layer build_layer(ggml_backend_t backend, const Weights *weights, const u
     return layer;
 }
 
-// The order matters: wait for the kernels, then release the lease. The store's status says if the output counts.
+// Waits for the kernels, and only then releases the lease. The store's status says whether the output is valid.
 static void run_layer(ggml_backend_t backend, Layer *layer, Store *store, unsigned seed) {
     Tensor *inputs[] = {layer->input, layer->logits};
     for (int index = 0; index < 2; index++)
@@ -111,7 +111,7 @@ static void run_layer(ggml_backend_t backend, Layer *layer, Store *store, unsign
     store->lease = NULL;
 }
 
-// Asks about the very operation, on a weight of this type in a buffer of this type.
+// Asks the backend about the exact operation that will run, on a weight of this type in a buffer of this type.
 static bool runs_experts(ggml_backend_dev_t device, ggml_backend_buffer_type_t type, const Weights *weights,
                          int top_k) {
     bool supported = true;
@@ -129,8 +129,8 @@ static bool runs_experts(ggml_backend_dev_t device, ggml_backend_buffer_type_t t
     return supported;
 }
 
-// The engine writes stored bytes straight into host memory. That rules out a buffer type that is not the host's,
-// as the CPU's repacking ones are not, whatever it supports.
+// The engine writes stored bytes straight into host memory. That rules out any buffer type that is not plain
+// host memory, such as the CPU's repacking ones, whatever operations it supports.
 static ggml_backend_dev_t choose_device(const Weights *slots, int top_k) {
     for (size_t index = 0; index < ggml_backend_dev_count(); index++) {
         ggml_backend_dev_t device = ggml_backend_dev_get(index);
@@ -175,7 +175,7 @@ static void allocate(Weights *weights, ggml_backend_dev_t device) {
     ggml_backend_buffer_clear(weights->buffer, 0);
 }
 
-// The reference, which ggml's own parser finds.
+// The whole tensors, for reference. ggml's own parser finds them in the file.
 static Weights load_whole(const char *path, const Weights *slots, ggml_backend_dev_t device) {
     struct ggml_context *listed;
     struct gguf_context *gguf = gguf_init_from_file(path, (struct gguf_init_params){.no_alloc = true, .ctx = &listed});
@@ -268,7 +268,7 @@ int main(int argc, char **argv) {
     compare_through_evictions(backend, &served, &reference, &store, slots.planes[GATE]->ne[2]);
     survive_a_failed_read(backend, &served, &store, argv[2]);
 
-    // The engine goes before the memory that it writes to.
+    // Free the engine before the memory that it writes to.
     check(understage_engine_free(store.engine));
     ggml_backend_buffer_t buffers[] = {served.buffer, reference.buffer, slots.buffer, whole.buffer};
     struct ggml_context *contexts[] = {served.context, reference.context, slots.context, whole.context};

@@ -45,22 +45,25 @@
 // A flag for rows: `out` is a `CUdeviceptr` on the engine's GPU.
 #define UNDERSTAGE_OUT_ON_GPU 1
 
-// A flag for rows on the GPU: write them in the order of `stream`, where NULL is the default stream. That
-// is after what it holds at the submit, and before what is enqueued once the completion has been taken. The
-// CPU then never waits for the GPU. Neither call may fall inside a capture.
+// A flag for rows on the GPU: order their write on `stream`, where NULL is the default stream. They are
+// written after the work that the stream holds at the submit, and before any that is enqueued once the
+// completion has been taken. The CPU then never waits for the GPU. Neither the submit nor the wait may fall
+// inside a capture.
 #define UNDERSTAGE_ON_STREAM 2
 
 // A flag for an acquire: use the layer's chunk bank. The ids are then that bank's own.
 #define UNDERSTAGE_CHUNK_EXPERTS 4
 
-// A flag for a gate: never make the stream wait. Each submit waits for the stream and the rows instead.
+// A flag for a gate: the stream never waits for rows. Instead each submit blocks until the stream is idle
+// and the rows have arrived.
 #define UNDERSTAGE_FILL_BEFORE_LAUNCH 8
 
-// A flag for a gate's step: the new tokens are still on the GPU, and those of the sequences only keep their
-// places. Before the submit, enqueue on the same stream a copy of the real ones to the gate's `late_tokens`.
+// A flag for a gate's step: the new tokens are still on the GPU, and those in the sequences are only
+// placeholders. Before the submit, enqueue on the same stream a copy of the real ones to the gate's
+// `late_tokens`.
 #define UNDERSTAGE_LATE_TOKENS 16
 
-// As a timeout, which is otherwise in microseconds.
+// A timeout that never ends. Other timeouts are in microseconds.
 #define UNDERSTAGE_FOREVER -1
 
 // How a call ended. A number keeps its meaning for good, and later releases may add more.
@@ -107,7 +110,7 @@ typedef uint32_t understage_status;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
-// Withdraws interest in every request that names it. It may be freed while they run.
+// Cancels every request that names it. It may be freed while they run.
 typedef struct understage_cancel_token understage_cancel_token;
 
 // The tables and routed experts of a model's files.
@@ -179,7 +182,7 @@ typedef struct understage_bank_info {
     uint32_t top_k;
     // 1 for Grovemoe's second bank of a layer. See UNDERSTAGE_CHUNK_EXPERTS.
     uint32_t chunk_experts;
-    // The planes come in the order gate, up, down, each followed by its scales.
+    // The planes are gate, up and down, in that order, each followed by its scales.
     size_t plane_count;
     // Bytes in all planes of one expert.
     size_t expert_bytes;
@@ -282,9 +285,9 @@ typedef struct understage_options {
     // A `CUcontext` to use instead of the device's primary one. It must outlive the engine, its waves, its
     // leases and its gates.
     void *cuda_context;
-    // Gives up reading tables into memory.
+    // Cancelling it stops the reading of tables into memory, and the open fails.
     const struct understage_cancel_token *cancel;
-    // Is told, on the opening thread, how many bytes of tables are in memory so far. It must not throw.
+    // Is called on the opening thread with the bytes of tables that are in memory so far. It must not throw.
     void (*progress)(void *data, uint64_t done, uint64_t total);
     void *progress_data;
 } understage_options;
@@ -443,7 +446,7 @@ typedef struct understage_gate_options {
 // What a gate settled on.
 typedef struct understage_gate_info {
     size_t struct_size;
-    // Pinned host memory for `max_tokens` tokens. See UNDERSTAGE_LATE_TOKENS.
+    // Page-locked host memory for `max_tokens` tokens. See UNDERSTAGE_LATE_TOKENS.
     uint32_t *late_tokens;
     // 1 if the stream waits for the rows, and 0 if each submit does.
     uint64_t waits_on_gpu;
@@ -511,14 +514,14 @@ const char *understage_last_error(void);
 // The library's version, such as "0.1.0".
 const char *understage_version(void);
 
-// A token that is not cancelled.
+// Makes a token that is not cancelled.
 understage_status understage_cancel_token_new(struct understage_cancel_token **token);
 
 // Cancels for good. Work that has not started is dropped, and work that has is awaited. Each request still
 // gets its one completion, which is a success if it had already finished.
 understage_status understage_cancel(const struct understage_cancel_token *token);
 
-// This cancels nothing.
+// Frees the token. This cancels nothing.
 void understage_cancel_token_free(struct understage_cancel_token *token);
 
 // Reads and checks the headers of a Hugging Face folder, a GGUF file, or the first file of a split GGUF.
@@ -531,12 +534,12 @@ understage_status understage_checkpoint_verify(const struct understage_checkpoin
 understage_status understage_checkpoint_describe(const struct understage_checkpoint *checkpoint,
                                                  struct understage_checkpoint_info *info);
 
-// Tables are numbered in the order in which a gather writes them.
+// Describes a table. Tables are numbered in the order in which a gather writes them.
 understage_status understage_checkpoint_table(const struct understage_checkpoint *checkpoint,
                                               size_t table,
                                               struct understage_table_info *info);
 
-// `bank` is an index, not a layer.
+// Describes a bank. `bank` is an index, not a layer.
 understage_status understage_checkpoint_bank(const struct understage_checkpoint *checkpoint,
                                              size_t bank,
                                              struct understage_bank_info *info);
@@ -547,12 +550,13 @@ understage_status understage_checkpoint_plane(const struct understage_checkpoint
                                               size_t plane,
                                               struct understage_plane_info *info);
 
-// The tables' tensors come first, and then the experts'.
+// Describes a tensor that your loader must skip. The tables' tensors come first, and then the experts'.
 understage_status understage_checkpoint_external_tensor(const struct understage_checkpoint *checkpoint,
                                                         size_t tensor,
                                                         struct understage_tensor_info *info);
 
-// The id in a bank that serves a routed id: its group's in a chunk bank, and in any other the same id.
+// Maps an id from the router to the id that serves it in a bank. In a chunk bank that is the id of its
+// group. In any other bank it is the same id.
 understage_status understage_checkpoint_lookup_id(const struct understage_checkpoint *checkpoint,
                                                   size_t bank,
                                                   uint32_t routed_id,
@@ -618,11 +622,11 @@ understage_status understage_engine_verify(const struct understage_engine *engin
 understage_status understage_engine_shutdown(const struct understage_engine *engine);
 
 // Shuts it down, waits for the work that has started, and drops the completions that nobody took. The engine
-// is freed after a failure too, which means that the kernel or the GPU never answered: their memory is then
-// leaked, and you should leak your destinations and slot memory likewise.
+// is freed even if this fails. A failure means that the kernel or the GPU never answered. The memory that
+// they may still write to is then leaked, and you should leak your destinations and slot memory likewise.
 understage_status understage_engine_free(struct understage_engine *engine);
 
-// The least `out_bytes` that a gather needs. Its `out` may be NULL.
+// The smallest `out_bytes` that a gather needs. Its `out` may be NULL.
 understage_status understage_gather_bytes(const struct understage_engine *engine,
                                           const struct understage_gather_request *request,
                                           size_t *bytes);
@@ -658,16 +662,16 @@ understage_status understage_hint_rows(const struct understage_engine *engine,
 // `id_count`.
 //
 // After any failure the slots are all 0, so that kernels which are already queued stay in bounds. `slots`
-// may be the very array of the ids, which a failure then loses too.
+// may be the same array as the ids. A failure then overwrites the ids too.
 understage_status understage_acquire(const struct understage_engine *engine,
                                      const struct understage_acquire_request *request,
                                      int32_t *slots,
                                      size_t slot_count,
                                      struct understage_lease **lease);
 
-// The same for kernels on `stream`. `slots` is a `CUdeviceptr`, to which the slot ids or the zeros go in the
-// stream's order; after UNDERSTAGE_ERROR_ARGUMENT nothing is written. Freeing the lease releases it on that
-// stream, which must outlive it.
+// Like understage_acquire, for kernels on `stream`. `slots` is a `CUdeviceptr`. The slot ids, or the zeros,
+// are written to it by a copy on that stream; after UNDERSTAGE_ERROR_ARGUMENT nothing is written. Freeing
+// the lease releases it on the stream, which must outlive it.
 understage_status understage_acquire_on(const struct understage_engine *engine,
                                         const struct understage_acquire_request *request,
                                         int32_t *slots,
@@ -730,8 +734,8 @@ understage_status understage_wait(const struct understage_engine *engine,
                                   uint64_t *ticket,
                                   struct understage_lease **lease);
 
-// The same for one ticket. If its completion has been taken already, the status is at once
-// UNDERSTAGE_ERROR_NOT_READY.
+// Like understage_wait, for one ticket. If its completion has been taken already, this returns
+// UNDERSTAGE_ERROR_NOT_READY at once.
 understage_status understage_wait_for(const struct understage_engine *engine,
                                       uint64_t ticket,
                                       int64_t timeout_us,
@@ -741,20 +745,22 @@ understage_status understage_wait_for(const struct understage_engine *engine,
 // nor close it. It lasts until the engine is freed. The inline pipeline has none.
 understage_status understage_completion_fd(const struct understage_engine *engine, int *fd);
 
-// A gate on the engine's GPU. It pins about the stored rows of `max_tokens`, outside the budget.
+// Makes a gate on the engine's GPU. It takes page-locked host memory outside the budget: about the size of
+// the stored rows of `max_tokens` tokens.
 understage_status understage_gate_new(const struct understage_engine *engine,
                                       const struct understage_gate_options *options,
                                       struct understage_gate **gate);
 
-// Where late tokens go, and who waits.
+// Where late tokens go, and whether the stream or each submit waits for the rows.
 understage_status understage_gate_describe(const struct understage_gate *gate,
                                            struct understage_gate_info *info);
 
-// Puts "wait for the rows, then decode them" into a stream that is being captured, or into one that is not,
-// to run at once in place of a launch.
+// Enqueues "wait for the rows, then decode them" on `stream`. If the stream is being captured, that becomes
+// part of the graph. If it is not, that runs at once, in place of a launch.
 //
-// It writes [token][head][value] for `tokens` tokens to the `CUdeviceptr` `out`, `stride` bytes apart or
-// with 0 packed. Lanes beyond a step's tokens get zeros. The gate and `out` must outlive every launch.
+// It writes [token][head][value] for `tokens` tokens to the `CUdeviceptr` `out`, `stride` bytes apart, or
+// packed if that is 0. Tokens beyond those of a step get zeros. The gate and `out` must outlive every
+// launch.
 understage_status understage_gate_record(const struct understage_gate *gate,
                                          void *stream,
                                          void *out,
@@ -774,7 +780,7 @@ understage_status understage_gate_check(const struct understage_gate *gate);
 // Waits for the work in its CUDA context. No graph that it was recorded into may be launched afterwards.
 void understage_gate_free(struct understage_gate *gate);
 
-// Reading them costs a few loads, and stops nothing.
+// Reads the engine's counters. This costs a few atomic loads, and holds up no request.
 understage_status understage_engine_stats(const struct understage_engine *engine,
                                           struct understage_stats *stats);
 

@@ -5,7 +5,7 @@ use understage::CancelToken;
 use crate::pointer::{Out, borrow, free, optional};
 use crate::status::{Result, guard, understage_status};
 
-/// Withdraws interest in every request that names it. It may be freed while they run.
+/// Cancels every request that names it. It may be freed while they run.
 pub struct understage_cancel_token(CancelToken);
 
 /// The token that a request names, if any. The pointer must be null or a live handle.
@@ -14,14 +14,16 @@ pub(crate) unsafe fn token<'a>(handle: *const understage_cancel_token) -> Result
     optional(handle, || Ok(&unsafe { borrow(handle, "cancel") }?.0))
 }
 
-/// A token that is not cancelled.
+/// Makes a token that is not cancelled.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_cancel_token_new(
     token: *mut *mut understage_cancel_token,
 ) -> understage_status {
     guard(|| {
         // SAFETY: the header's rules for pointers.
-        unsafe { Out::new(token, "token") }.map(|out| out.give(understage_cancel_token(CancelToken::new())))
+        let out = unsafe { Out::new(token, "token") }?;
+        out.give(understage_cancel_token(CancelToken::new()));
+        Ok(())
     })
 }
 
@@ -29,11 +31,14 @@ pub unsafe extern "C" fn understage_cancel_token_new(
 /// gets its one completion, which is a success if it had already finished.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_cancel(token: *const understage_cancel_token) -> understage_status {
-    // SAFETY: the header's rules for pointers.
-    guard(|| unsafe { borrow(token, "token") }.map(|token| token.0.cancel()))
+    guard(|| {
+        // SAFETY: the header's rules for pointers.
+        unsafe { borrow(token, "token") }?.0.cancel();
+        Ok(())
+    })
 }
 
-/// This cancels nothing.
+/// Frees the token. This cancels nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_cancel_token_free(token: *mut understage_cancel_token) {
     // SAFETY: the header's rules for handles.

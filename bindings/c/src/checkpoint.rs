@@ -71,7 +71,7 @@ pub struct understage_bank_info {
     pub top_k: u32,
     /// 1 for Grovemoe's second bank of a layer. See UNDERSTAGE_CHUNK_EXPERTS.
     pub chunk_experts: u32,
-    /// The planes come in the order gate, up, down, each followed by its scales.
+    /// The planes are gate, up and down, in that order, each followed by its scales.
     pub plane_count: usize,
     /// Bytes in all planes of one expert.
     pub expert_bytes: usize,
@@ -127,7 +127,8 @@ impl understage_checkpoint {
     }
 
     fn bank(&self, index: usize) -> Result<&ExpertBank> {
-        let (routed, count) = (self.checkpoint.expert_banks(), self.bank_count());
+        let routed = self.checkpoint.expert_banks();
+        let count = self.bank_count();
         require!(index < count, "there is no bank {index}, expected an index below {count}");
         Ok(routed.get(index).unwrap_or_else(|| &self.checkpoint.chunk_banks()[index - routed.len()]))
     }
@@ -154,7 +155,9 @@ pub unsafe extern "C" fn understage_checkpoint_open(
 ) -> understage_status {
     guard(|| {
         // SAFETY: the header's rules for pointers.
-        let (out, path) = unsafe { (Out::new(checkpoint, "checkpoint")?, pointer::path(path, "path")?) };
+        let out = unsafe { Out::new(checkpoint, "checkpoint") }?;
+        // SAFETY: the same.
+        let path = unsafe { pointer::path(path, "path") }?;
         out.give(understage_checkpoint::new(Checkpoint::open(path)?));
         Ok(())
     })
@@ -177,7 +180,7 @@ pub unsafe extern "C" fn understage_checkpoint_describe(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers.
     unsafe {
-        report((checkpoint, "checkpoint"), (info, "info"), |handle| {
+        report(checkpoint, "checkpoint", info, "info", |handle| {
             Ok(understage_checkpoint_info {
                 struct_size: 0,
                 family: handle.strings.keep(handle.checkpoint.family()),
@@ -192,7 +195,7 @@ pub unsafe extern "C" fn understage_checkpoint_describe(
     }
 }
 
-/// Tables are numbered in the order in which a gather writes them.
+/// Describes a table. Tables are numbered in the order in which a gather writes them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_checkpoint_table(
     checkpoint: *const understage_checkpoint,
@@ -201,7 +204,7 @@ pub unsafe extern "C" fn understage_checkpoint_table(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers.
     unsafe {
-        report((checkpoint, "checkpoint"), (info, "info"), |handle| {
+        report(checkpoint, "checkpoint", info, "info", |handle| {
             let table = handle.table(table)?;
             Ok(understage_table_info {
                 struct_size: 0,
@@ -218,7 +221,7 @@ pub unsafe extern "C" fn understage_checkpoint_table(
     }
 }
 
-/// `bank` is an index, not a layer.
+/// Describes a bank. `bank` is an index, not a layer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_checkpoint_bank(
     checkpoint: *const understage_checkpoint,
@@ -227,8 +230,9 @@ pub unsafe extern "C" fn understage_checkpoint_bank(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers.
     unsafe {
-        report((checkpoint, "checkpoint"), (info, "info"), |handle| {
-            let (is_chunk, bank) = (bank >= handle.checkpoint.expert_banks().len(), handle.bank(bank)?);
+        report(checkpoint, "checkpoint", info, "info", |handle| {
+            let is_chunk = bank >= handle.checkpoint.expert_banks().len();
+            let bank = handle.bank(bank)?;
             Ok(understage_bank_info {
                 struct_size: 0,
                 layer: bank.layer(),
@@ -252,7 +256,7 @@ pub unsafe extern "C" fn understage_checkpoint_plane(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers.
     unsafe {
-        report((checkpoint, "checkpoint"), (info, "info"), |handle| {
+        report(checkpoint, "checkpoint", info, "info", |handle| {
             let plane = item(handle.bank(bank)?.planes(), plane, "plane")?;
             Ok(understage_plane_info {
                 struct_size: 0,
@@ -267,7 +271,7 @@ pub unsafe extern "C" fn understage_checkpoint_plane(
     }
 }
 
-/// The tables' tensors come first, and then the experts'.
+/// Describes a tensor that your loader must skip. The tables' tensors come first, and then the experts'.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_checkpoint_external_tensor(
     checkpoint: *const understage_checkpoint,
@@ -276,13 +280,14 @@ pub unsafe extern "C" fn understage_checkpoint_external_tensor(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers.
     unsafe {
-        report((checkpoint, "checkpoint"), (info, "info"), |handle| {
+        report(checkpoint, "checkpoint", info, "info", |handle| {
             item(handle.tensors(), tensor, "external tensor").copied()
         })
     }
 }
 
-/// The id in a bank that serves a routed id: its group's in a chunk bank, and in any other the same id.
+/// Maps an id from the router to the id that serves it in a bank. In a chunk bank that is the id of its
+/// group. In any other bank it is the same id.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_checkpoint_lookup_id(
     checkpoint: *const understage_checkpoint,
@@ -292,7 +297,9 @@ pub unsafe extern "C" fn understage_checkpoint_lookup_id(
 ) -> understage_status {
     guard(|| {
         // SAFETY: the header's rules for pointers.
-        let (out, handle) = unsafe { (Out::new(id, "id")?, borrow(checkpoint, "checkpoint")?) };
+        let out = unsafe { Out::new(id, "id") }?;
+        // SAFETY: the same.
+        let handle = unsafe { borrow(checkpoint, "checkpoint") }?;
         out.set(handle.bank(bank)?.lookup_id(routed_id));
         Ok(())
     })
@@ -310,8 +317,9 @@ pub unsafe extern "C" fn understage_checkpoint_row_ids(
 ) -> understage_status {
     guard(|| {
         // SAFETY: the header's rules for pointers.
-        let (handle, sequence) =
-            unsafe { (borrow(checkpoint, "checkpoint")?, Sequences::new(sequence, 1, "sequence")?) };
+        let handle = unsafe { borrow(checkpoint, "checkpoint") }?;
+        // SAFETY: the same.
+        let sequence = unsafe { Sequences::new(sequence, 1, "sequence") }?;
         let hashed = handle.table(table)?.row_ids(&sequence.list()[0])?;
         require!(id_count >= hashed.len(), "id_count is {id_count}, expected at least {}", hashed.len());
         // SAFETY: the same.

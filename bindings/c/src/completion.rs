@@ -12,7 +12,7 @@ use crate::pointer::{Out, optional};
 use crate::status::understage_status::{UNDERSTAGE_ERROR_NOT_READY, UNDERSTAGE_ERROR_STOPPED};
 use crate::status::{Failure, Result, guard, understage_status};
 
-/// As a timeout, which is otherwise in microseconds.
+/// A timeout that never ends. Other timeouts are in microseconds.
 pub const UNDERSTAGE_FOREVER: i64 = -1;
 
 fn timeout(microseconds: i64) -> Result<Duration> {
@@ -47,11 +47,15 @@ pub unsafe extern "C" fn understage_wait(
 ) -> understage_status {
     guard(|| {
         // SAFETY: the header's rules for pointers.
-        let (ticket, lease, engine) = unsafe {
-            (Out::new(ticket, "ticket"), optional(lease, || Out::new(lease, "lease")), engine_of(engine))
-        };
-        let (ticket, lease) = (ticket?, lease?);
-        let completion = engine?.wait(timeout(timeout_us)?).ok_or_else(|| match timeout_us {
+        let ticket = unsafe { Out::new(ticket, "ticket") };
+        // SAFETY: the same.
+        let lease = optional(lease, || unsafe { Out::new(lease, "lease") });
+        // Errors are returned only now, so that a bad pointer for one output still leaves the other cleared.
+        let ticket = ticket?;
+        let lease = lease?;
+        // SAFETY: the same.
+        let engine = unsafe { engine_of(engine) }?;
+        let completion = engine.wait(timeout(timeout_us)?).ok_or_else(|| match timeout_us {
             UNDERSTAGE_FOREVER => {
                 Failure::new(UNDERSTAGE_ERROR_STOPPED, "the engine has stopped, and has no completion left")
             }
@@ -62,8 +66,8 @@ pub unsafe extern "C" fn understage_wait(
     })
 }
 
-/// The same for one ticket. If its completion has been taken already, the status is at once
-/// UNDERSTAGE_ERROR_NOT_READY.
+/// Like understage_wait, for one ticket. If its completion has been taken already, this returns
+/// UNDERSTAGE_ERROR_NOT_READY at once.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_wait_for(
     engine: *const understage_engine,
@@ -73,7 +77,9 @@ pub unsafe extern "C" fn understage_wait_for(
 ) -> understage_status {
     guard(|| {
         // SAFETY: the header's rules for pointers.
-        let (lease, engine) = unsafe { (optional(lease, || Out::new(lease, "lease"))?, engine_of(engine)?) };
+        let lease = unsafe { optional(lease, || Out::new(lease, "lease")) }?;
+        // SAFETY: the same.
+        let engine = unsafe { engine_of(engine) }?;
         let completion = engine.wait_for(ticket.into(), timeout(timeout_us)?).ok_or_else(|| {
             let message = format_args!("ticket {ticket} has not completed, or its completion was taken");
             Failure::new(UNDERSTAGE_ERROR_NOT_READY, message)

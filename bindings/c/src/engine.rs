@@ -1,4 +1,4 @@
-//! An engine's life.
+//! Opening, describing and closing an engine.
 
 use std::ffi::c_char;
 use std::sync::Arc;
@@ -67,7 +67,8 @@ pub unsafe extern "C" fn understage_engine_open(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers.
     guard(|| unsafe {
-        let (out, handle) = (Out::new(engine, "engine")?, borrow(checkpoint, "checkpoint")?);
+        let out = Out::new(engine, "engine")?;
+        let handle = borrow(checkpoint, "checkpoint")?;
         let engine = Arc::new(understage_options::read(options)?.open(&handle.checkpoint)?);
         let strings = Strings::default();
         out.give(understage_engine { warnings: strings.keep_all(&engine.info().warnings), engine, strings });
@@ -103,7 +104,7 @@ pub unsafe extern "C" fn understage_engine_describe(
         })
     };
     // SAFETY: the header's rules for pointers.
-    unsafe { report((engine, "engine"), (info, "info"), describe) }
+    unsafe { report(engine, "engine", info, "info", describe) }
 }
 
 /// Where the expert slots are.
@@ -115,7 +116,7 @@ pub unsafe extern "C" fn understage_engine_slot_array(
 ) -> understage_status {
     let describe = |handle: &understage_engine| slot_array(&handle.engine.info().slot_arrays, index);
     // SAFETY: the header's rules for pointers.
-    unsafe { report((engine, "engine"), (array, "array"), describe) }
+    unsafe { report(engine, "engine", array, "array", describe) }
 }
 
 /// Fails if the files that it reads have changed since the checkpoint was opened.
@@ -129,24 +130,26 @@ pub unsafe extern "C" fn understage_engine_verify(engine: *const understage_engi
 /// and calls that block on other threads return.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_engine_shutdown(engine: *const understage_engine) -> understage_status {
-    // SAFETY: the header's rules for pointers.
-    guard(|| unsafe { engine_of(engine) }.map(|engine| engine.shutdown()))
+    guard(|| {
+        // SAFETY: the header's rules for pointers.
+        unsafe { engine_of(engine) }?.shutdown();
+        Ok(())
+    })
 }
 
 /// Shuts it down, waits for the work that has started, and drops the completions that nobody took. The engine
-/// is freed after a failure too, which means that the kernel or the GPU never answered: their memory is then
-/// leaked, and you should leak your destinations and slot memory likewise.
+/// is freed even if this fails. A failure means that the kernel or the GPU never answered. The memory that
+/// they may still write to is then leaked, and you should leak your destinations and slot memory likewise.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_engine_free(engine: *mut understage_engine) -> understage_status {
     guard(|| {
         // SAFETY: the header's rules for handles.
-        match optional(engine, || unsafe { take(engine, "engine") })?
-            .map(|handle| Arc::try_unwrap(handle.engine))
-        {
-            None => {}
-            Some(Ok(engine)) => engine.close()?,
-            // Waves keep it for now, but the destinations must be the caller's again.
-            Some(Err(engine)) => {
+        let Some(handle) = optional(engine, || unsafe { take(engine, "engine") })? else { return Ok(()) };
+        match Arc::try_unwrap(handle.engine) {
+            Ok(engine) => engine.close()?,
+            // Waves still hold the engine, so it cannot be closed. Take every completion all the same, so
+            // that the caller has its destinations back when this returns.
+            Err(engine) => {
                 engine.shutdown();
                 while engine.wait(Duration::MAX).is_some() {}
             }

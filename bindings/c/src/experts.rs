@@ -56,11 +56,13 @@ tagged!(understage_acquire_request, cancel);
 tagged!(understage_lease_info, count);
 
 impl understage_acquire_request {
-    /// It needs the header's rules for pointers, for as long as the result is used.
+    /// The pointers must follow the header's rules for as long as the result is used.
     unsafe fn acquire<'a>(&self) -> Result<Acquire<'a>> {
         let [is_chunk] = flags(self.flags, [UNDERSTAGE_CHUNK_EXPERTS])?;
         // SAFETY: see above.
-        let (ids, cancel) = unsafe { (array(self.ids, self.id_count, "ids")?, token(self.cancel)?) };
+        let ids = unsafe { array(self.ids, self.id_count, "ids") }?;
+        // SAFETY: the same.
+        let cancel = unsafe { token(self.cancel) }?;
         let acquire = Acquire::new(self.layer, ids)
             .with(priority(self.priority)?, Acquire::priority)
             .with(cancel, Acquire::cancel_on);
@@ -68,7 +70,7 @@ impl understage_acquire_request {
     }
 }
 
-/// It needs the header's rules for pointers, for as long as the result is used.
+/// The pointers must follow the header's rules for as long as the result is used.
 unsafe fn translate<'a>(
     engine: *const understage_engine,
     request: *const understage_acquire_request,
@@ -81,7 +83,7 @@ unsafe fn translate<'a>(
 /// `id_count`.
 ///
 /// After any failure the slots are all 0, so that kernels which are already queued stay in bounds. `slots`
-/// may be the very array of the ids, which a failure then loses too.
+/// may be the same array as the ids. A failure then overwrites the ids too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_acquire(
     engine: *const understage_engine,
@@ -109,9 +111,9 @@ pub unsafe extern "C" fn understage_acquire(
     }
 }
 
-/// The same for kernels on `stream`. `slots` is a `CUdeviceptr`, to which the slot ids or the zeros go in the
-/// stream's order; after UNDERSTAGE_ERROR_ARGUMENT nothing is written. Freeing the lease releases it on that
-/// stream, which must outlive it.
+/// Like understage_acquire, for kernels on `stream`. `slots` is a `CUdeviceptr`. The slot ids, or the zeros,
+/// are written to it by a copy on that stream; after UNDERSTAGE_ERROR_ARGUMENT nothing is written. Freeing
+/// the lease releases it on the stream, which must outlive it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_acquire_on(
     engine: *const understage_engine,
@@ -123,7 +125,8 @@ pub unsafe extern "C" fn understage_acquire_on(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers and streams. An engine on the host refuses before it writes.
     guard(|| unsafe {
-        let (out, (engine, acquire)) = (Out::new(lease, "lease")?, translate(engine, request)?);
+        let out = Out::new(lease, "lease")?;
+        let (engine, acquire) = translate(engine, request)?;
         check_array(slots, slot_count, "slots")?;
         let memory = understage_memory { address: slots.cast(), bytes: slot_count * size_of::<i32>() };
         let mut slots = memory.buffer(engine.info().device, "slots")?;
@@ -141,7 +144,9 @@ pub unsafe extern "C" fn understage_submit_acquire(
 ) -> understage_status {
     guard(|| {
         // SAFETY: the header's rules for pointers.
-        let (out, (engine, acquire)) = unsafe { (Out::new(ticket, "ticket")?, translate(engine, request)?) };
+        let out = unsafe { Out::new(ticket, "ticket") }?;
+        // SAFETY: the same.
+        let (engine, acquire) = unsafe { translate(engine, request) }?;
         out.set(engine.submit_acquire(&acquire)?.into());
         Ok(())
     })
@@ -168,7 +173,8 @@ pub unsafe extern "C" fn understage_lease_describe(
     info: *mut understage_lease_info,
 ) -> understage_status {
     let describe = |understage_lease(lease): &understage_lease| {
-        let (ids, slots) = (lease.ids(), lease.slots());
+        let ids = lease.ids();
+        let slots = lease.slots();
         Ok(understage_lease_info {
             struct_size: 0,
             ids: ids.as_ptr(),
@@ -177,7 +183,7 @@ pub unsafe extern "C" fn understage_lease_describe(
         })
     };
     // SAFETY: the header's rules for pointers.
-    unsafe { report((lease, "lease"), (info, "info"), describe) }
+    unsafe { report(lease, "lease", info, "info", describe) }
 }
 
 /// Where the stored bytes of one plane of a leased slot are, on the engine's device. Only read them.
@@ -190,7 +196,9 @@ pub unsafe extern "C" fn understage_lease_plane(
 ) -> understage_status {
     guard(|| {
         // SAFETY: the header's rules for pointers.
-        let (out, lease) = unsafe { (Out::new(memory, "memory")?, &borrow(lease, "lease")?.0) };
+        let out = unsafe { Out::new(memory, "memory") }?;
+        // SAFETY: the same.
+        let lease = unsafe { &borrow(lease, "lease")?.0 };
         let planes = lease.planes(slot);
         let planes =
             planes.ok_or_else(|| Failure::argument(format_args!("the lease does not hold slot {slot}")))?;
@@ -231,7 +239,8 @@ pub unsafe extern "C" fn understage_waves_start(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers. The handle keeps the engine that the waves borrow.
     guard(|| unsafe {
-        let (out, (engine, acquire)) = (Out::new(waves, "waves")?, translate(engine, request)?);
+        let out = Out::new(waves, "waves")?;
+        let (engine, acquire) = translate(engine, request)?;
         let kept: &'static Engine = &*Arc::as_ptr(engine);
         out.give(understage_waves { waves: kept.waves(&acquire)?, _engine: engine.clone() });
         Ok(())
@@ -247,7 +256,8 @@ pub unsafe extern "C" fn understage_waves_resident(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers.
     guard(|| unsafe {
-        let (ids, count) = (Out::new(ids, "ids")?, Out::new(id_count, "id_count")?);
+        let ids = Out::new(ids, "ids")?;
+        let count = Out::new(id_count, "id_count")?;
         let resident = borrow(waves, "waves")?.waves.resident();
         ids.set(resident.as_ptr());
         count.set(resident.len());

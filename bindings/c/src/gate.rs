@@ -9,7 +9,7 @@ use understage::{CudaStream, Device, Gate, GateOptions, GateStep};
 use crate::cancel::{token, understage_cancel_token};
 use crate::engine::{engine_of, understage_engine};
 use crate::opening::understage_memory;
-use crate::pointer::{Out, borrow, choice, free};
+use crate::pointer::{Out, borrow, free, selection};
 use crate::request::{
     self, Sequences, UNDERSTAGE_FILL_BEFORE_LAUNCH, UNDERSTAGE_LATE_TOKENS, With, dtype, flags,
     understage_sequence,
@@ -60,7 +60,7 @@ pub struct understage_gate_step {
 #[repr(C)]
 pub struct understage_gate_info {
     pub struct_size: usize,
-    /// Pinned host memory for `max_tokens` tokens. See UNDERSTAGE_LATE_TOKENS.
+    /// Page-locked host memory for `max_tokens` tokens. See UNDERSTAGE_LATE_TOKENS.
     pub late_tokens: *mut u32,
     /// 1 if the stream waits for the rows, and 0 if each submit does.
     pub waits_on_gpu: u64,
@@ -70,7 +70,8 @@ tagged!(understage_gate_options, flags);
 tagged!(understage_gate_step, cancel);
 tagged!(understage_gate_info, waits_on_gpu);
 
-/// A gate on the engine's GPU. It pins about the stored rows of `max_tokens`, outside the budget.
+/// Makes a gate on the engine's GPU. It takes page-locked host memory outside the budget: about the size of
+/// the stored rows of `max_tokens` tokens.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_gate_new(
     engine: *const understage_engine,
@@ -79,10 +80,12 @@ pub unsafe extern "C" fn understage_gate_new(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers.
     guard(|| unsafe {
-        let (out, engine, from) = (Out::new(gate, "gate")?, engine_of(engine)?, read(options, "options")?);
+        let out = Out::new(gate, "gate")?;
+        let engine = engine_of(engine)?;
+        let from = read(options, "options")?;
         let [fills_first] = flags(from.flags, [UNDERSTAGE_FILL_BEFORE_LAUNCH])?;
         let options = GateOptions::new(from.table, from.max_tokens as usize, dtype(from.dtype)?)
-            .with(choice(from.heads, from.head_count, "heads")?, GateOptions::heads)
+            .with(selection(from.heads, from.head_count, "heads")?, GateOptions::heads)
             .with(
                 (from.timeout_us > 0).then(|| Duration::from_micros(from.timeout_us)),
                 GateOptions::timeout,
@@ -93,7 +96,7 @@ pub unsafe extern "C" fn understage_gate_new(
     })
 }
 
-/// Where late tokens go, and who waits.
+/// Where late tokens go, and whether the stream or each submit waits for the rows.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_gate_describe(
     gate: *const understage_gate,
@@ -104,14 +107,15 @@ pub unsafe extern "C" fn understage_gate_describe(
         Ok(understage_gate_info { struct_size: 0, late_tokens, waits_on_gpu: gate.waits_on_gpu().into() })
     };
     // SAFETY: the header's rules for pointers.
-    unsafe { report((gate, "gate"), (info, "info"), describe) }
+    unsafe { report(gate, "gate", info, "info", describe) }
 }
 
-/// Puts "wait for the rows, then decode them" into a stream that is being captured, or into one that is not,
-/// to run at once in place of a launch.
+/// Enqueues "wait for the rows, then decode them" on `stream`. If the stream is being captured, that becomes
+/// part of the graph. If it is not, that runs at once, in place of a launch.
 ///
-/// It writes [token][head][value] for `tokens` tokens to the `CUdeviceptr` `out`, `stride` bytes apart or
-/// with 0 packed. Lanes beyond a step's tokens get zeros. The gate and `out` must outlive every launch.
+/// It writes [token][head][value] for `tokens` tokens to the `CUdeviceptr` `out`, `stride` bytes apart, or
+/// packed if that is 0. Tokens beyond those of a step get zeros. The gate and `out` must outlive every
+/// launch.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_gate_record(
     gate: *const understage_gate,
@@ -139,12 +143,14 @@ pub unsafe extern "C" fn understage_gate_submit(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers and streams.
     guard(|| unsafe {
-        let (gate, from) = (&borrow(gate, "gate")?.gate, read(step, "step")?);
+        let gate = &borrow(gate, "gate")?.gate;
+        let from = read(step, "step")?;
         let [is_late] = flags(from.flags, [UNDERSTAGE_LATE_TOKENS])?;
         let sequences = Sequences::new(from.sequences, from.sequence_count, "sequences")?;
         let sequences = sequences.list();
         let step = GateStep::new(&sequences).with(token(from.cancel)?, GateStep::cancel_on);
-        Ok(gate.submit(CudaStream::from_raw(stream), &if is_late { step.late_tokens() } else { step })?)
+        let step = if is_late { step.late_tokens() } else { step };
+        Ok(gate.submit(CudaStream::from_raw(stream), &step)?)
     })
 }
 

@@ -32,9 +32,9 @@ pub struct understage_options {
     /// A `CUcontext` to use instead of the device's primary one. It must outlive the engine, its waves, its
     /// leases and its gates.
     pub cuda_context: *mut c_void,
-    /// Gives up reading tables into memory.
+    /// Cancelling it stops the reading of tables into memory, and the open fails.
     pub cancel: *const understage_cancel_token,
-    /// Is told, on the opening thread, how many bytes of tables are in memory so far. It must not throw.
+    /// Is called on the opening thread with the bytes of tables that are in memory so far. It must not throw.
     pub progress: Option<unsafe extern "C" fn(data: *mut c_void, done: u64, total: u64)>,
     pub progress_data: *mut c_void,
 }
@@ -53,7 +53,7 @@ impl understage_memory {
     }
 }
 
-/// Each of these needs the header's rules for pointers, for the fields too.
+/// For each of these, the struct and its fields must follow the header's rules for pointers.
 impl understage_options {
     pub(crate) unsafe fn read(options: *const Self) -> Result<Self> {
         // SAFETY: see above.

@@ -102,7 +102,8 @@ pub unsafe extern "C" fn understage_plan_new(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers.
     guard(|| unsafe {
-        let (out, handle) = (Out::new(plan, "plan")?, borrow(checkpoint, "checkpoint")?);
+        let out = Out::new(plan, "plan")?;
+        let handle = borrow(checkpoint, "checkpoint")?;
         let config = understage_options::read(options)?.config()?;
         out.give(understage_plan::new(Engine::plan(&handle.checkpoint, &config)?));
         Ok(())
@@ -115,7 +116,7 @@ pub unsafe extern "C" fn understage_plan_describe(
     plan: *const understage_plan,
     info: *mut understage_plan_info,
 ) -> understage_status {
-    let total = |items: &[(&str, u64)]| items.iter().map(|item| item.1).fold(0, u64::saturating_add);
+    let total = |items: &[(&str, u64)]| items.iter().map(|&(_, bytes)| bytes).fold(0, u64::saturating_add);
     let describe = |understage_plan { plan, strings, items }: &understage_plan| {
         Ok(understage_plan_info {
             struct_size: 0,
@@ -129,7 +130,7 @@ pub unsafe extern "C" fn understage_plan_describe(
         })
     };
     // SAFETY: the header's rules for pointers.
-    unsafe { report((plan, "plan"), (info, "info"), describe) }
+    unsafe { report(plan, "plan", info, "info", describe) }
 }
 
 /// What to allocate for entry `index` of `slot_memory`.
@@ -140,7 +141,7 @@ pub unsafe extern "C" fn understage_plan_slot_array(
     array: *mut understage_slot_array,
 ) -> understage_status {
     // SAFETY: the header's rules for pointers.
-    unsafe { report((plan, "plan"), (array, "array"), |handle| slot_array(&handle.plan.slot_arrays, index)) }
+    unsafe { report(plan, "plan", array, "array", |handle| slot_array(&handle.plan.slot_arrays, index)) }
 }
 
 /// An engine does not need its plan.

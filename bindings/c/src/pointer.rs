@@ -15,10 +15,10 @@ pub(crate) fn check<T>(pointer: *const T, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// An empty array may be anywhere.
+/// The pointer of an empty array is not checked.
 pub(crate) fn check_array<T>(start: *const T, count: usize, name: &str) -> Result<()> {
-    let most = isize::MAX as usize / size_of::<T>();
-    require!(count <= most, "{name} has a count of {count}, expected at most {most}");
+    let max = isize::MAX as usize / size_of::<T>();
+    require!(count <= max, "{name} has a count of {count}, expected at most {max}");
     if count == 0 { Ok(()) } else { check(start, name) }
 }
 
@@ -34,7 +34,7 @@ pub(crate) unsafe fn borrow<'a, T>(pointer: *const T, name: &str) -> Result<&'a 
     Ok(unsafe { &*pointer })
 }
 
-/// `None` for null.
+/// `None` if the pointer is null, and otherwise the result of `convert`.
 pub(crate) fn optional<P, T>(pointer: *const P, convert: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
     (!pointer.is_null()).then(convert).transpose()
 }
@@ -51,8 +51,8 @@ pub(crate) unsafe fn array_mut<'a, T>(start: *mut T, count: usize, name: &str) -
     Ok(if count == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(start, count) } })
 }
 
-/// A selection, in which null with a count of 0 means "all".
-pub(crate) unsafe fn choice<'a>(
+/// A selection of tables or heads. Null with a count of 0 gives `None`, which means "all".
+pub(crate) unsafe fn selection<'a>(
     start: *const usize,
     count: usize,
     name: &str,

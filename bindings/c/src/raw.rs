@@ -119,7 +119,8 @@ pub unsafe extern "C" fn understage_checkpoint_open_raw(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers.
     guard(|| unsafe {
-        let (out, mut raw) = (Out::new(checkpoint, "checkpoint")?, RawCheckpoint::new());
+        let out = Out::new(checkpoint, "checkpoint")?;
+        let mut raw = RawCheckpoint::new();
         for described in read_all(tables, table_count, "tables")? {
             raw = raw.table(table(&described)?);
         }

@@ -19,16 +19,19 @@ pub const UNDERSTAGE_PREFILL: u32 = 2;
 
 /// A flag for rows: `out` is a `CUdeviceptr` on the engine's GPU.
 pub const UNDERSTAGE_OUT_ON_GPU: u64 = 1;
-/// A flag for rows on the GPU: write them in the order of `stream`, where NULL is the default stream. That
-/// is after what it holds at the submit, and before what is enqueued once the completion has been taken. The
-/// CPU then never waits for the GPU. Neither call may fall inside a capture.
+/// A flag for rows on the GPU: order their write on `stream`, where NULL is the default stream. They are
+/// written after the work that the stream holds at the submit, and before any that is enqueued once the
+/// completion has been taken. The CPU then never waits for the GPU. Neither the submit nor the wait may fall
+/// inside a capture.
 pub const UNDERSTAGE_ON_STREAM: u64 = 2;
 /// A flag for an acquire: use the layer's chunk bank. The ids are then that bank's own.
 pub const UNDERSTAGE_CHUNK_EXPERTS: u64 = 4;
-/// A flag for a gate: never make the stream wait. Each submit waits for the stream and the rows instead.
+/// A flag for a gate: the stream never waits for rows. Instead each submit blocks until the stream is idle
+/// and the rows have arrived.
 pub const UNDERSTAGE_FILL_BEFORE_LAUNCH: u64 = 8;
-/// A flag for a gate's step: the new tokens are still on the GPU, and those of the sequences only keep their
-/// places. Before the submit, enqueue on the same stream a copy of the real ones to the gate's `late_tokens`.
+/// A flag for a gate's step: the new tokens are still on the GPU, and those in the sequences are only
+/// placeholders. Before the submit, enqueue on the same stream a copy of the real ones to the gate's
+/// `late_tokens`.
 pub const UNDERSTAGE_LATE_TOKENS: u64 = 16;
 
 /// New tokens of one sequence. The engine keeps no sequence state, so a rollback or a fork needs no call.
@@ -47,7 +50,7 @@ pub struct understage_sequence {
 pub(crate) struct Sequences<'a>(Vec<(Sequence<'a>, Option<Vec<bool>>)>);
 
 impl Sequences<'_> {
-    /// Needs the header's rules for pointers, for the fields too.
+    /// The array and its elements' fields must follow the header's rules for pointers.
     pub unsafe fn new(start: *const understage_sequence, count: usize, name: &str) -> Result<Self> {
         // SAFETY: see above.
         unsafe {

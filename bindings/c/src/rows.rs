@@ -7,7 +7,7 @@ use understage::{Buffer, CudaStream, Device, Engine, Gather, Rows};
 use crate::cancel::{token, understage_cancel_token};
 use crate::engine::{engine_of, understage_engine};
 use crate::opening::understage_memory;
-use crate::pointer::{Out, array, choice};
+use crate::pointer::{Out, array, selection};
 use crate::request::{
     Sequences, UNDERSTAGE_ON_STREAM, UNDERSTAGE_OUT_ON_GPU, With, dtype, flags, priority, stride,
     understage_sequence,
@@ -95,7 +95,7 @@ impl Destination {
     }
 }
 
-/// Translates a request for `action`. It needs the header's rules for pointers, for the fields too.
+/// Translates a request for `action`. The request and its fields must follow the header's rules for pointers.
 unsafe fn with_gather<T>(
     engine: *const understage_engine,
     request: *const understage_gather_request,
@@ -103,13 +103,14 @@ unsafe fn with_gather<T>(
 ) -> Result<T> {
     // SAFETY: see above.
     unsafe {
-        let (engine, from) = (engine_of(engine)?, read(request, "request")?);
+        let engine = engine_of(engine)?;
+        let from = read(request, "request")?;
         let destination = Destination::new(from.out, from.out_bytes, from.flags, from.stream)?;
         let sequences = Sequences::new(from.sequences, from.sequence_count, "sequences")?;
         let sequences = sequences.list();
         let gather = Gather::new(&sequences, dtype(from.dtype)?)
-            .with(choice(from.tables, from.table_count, "tables")?, Gather::tables)
-            .with(choice(from.heads, from.head_count, "heads")?, Gather::heads)
+            .with(selection(from.tables, from.table_count, "tables")?, Gather::tables)
+            .with(selection(from.heads, from.head_count, "heads")?, Gather::heads)
             .with(stride(from.stride), Gather::stride)
             .with(priority(from.priority)?, Gather::priority)
             .with(token(from.cancel)?, Gather::cancel_on)
@@ -126,7 +127,8 @@ unsafe fn with_rows<T>(
 ) -> Result<T> {
     // SAFETY: see above.
     unsafe {
-        let (engine, from) = (engine_of(engine)?, read(request, "request")?);
+        let engine = engine_of(engine)?;
+        let from = read(request, "request")?;
         let destination = Destination::new(from.out, from.out_bytes, from.flags, from.stream)?;
         let rows = Rows::new(from.table, array(from.ids, from.id_count, "ids")?, dtype(from.dtype)?)
             .with(stride(from.stride), Rows::stride)
@@ -137,7 +139,7 @@ unsafe fn with_rows<T>(
     }
 }
 
-/// The least `out_bytes` that a gather needs. Its `out` may be NULL.
+/// The smallest `out_bytes` that a gather needs. Its `out` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_gather_bytes(
     engine: *const understage_engine,
@@ -146,9 +148,10 @@ pub unsafe extern "C" fn understage_gather_bytes(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers.
     guard(|| unsafe {
-        // It may point into the request, so it is not cleared before that has been read.
+        // `bytes` may point into the request, so it is not cleared until the request has been read.
         let len = with_gather(engine, request, |engine, gather, _| Ok(engine.gather_len(gather)?))?;
-        Out::new(bytes, "bytes").map(|out| out.set(len))
+        Out::new(bytes, "bytes")?.set(len);
+        Ok(())
     })
 }
 

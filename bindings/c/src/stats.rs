@@ -68,7 +68,7 @@ fn summary(samples: &Histogram) -> understage_durations {
     }
 }
 
-/// Reading them costs a few loads, and stops nothing.
+/// Reads the engine's counters. This costs a few atomic loads, and holds up no request.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_engine_stats(
     engine: *const understage_engine,
@@ -89,7 +89,7 @@ pub unsafe extern "C" fn understage_engine_stats(
         })
     };
     // SAFETY: the header's rules for pointers.
-    unsafe { report((engine, "engine"), (stats, "stats"), describe) }
+    unsafe { report(engine, "engine", stats, "stats", describe) }
 }
 
 /// `stage` is below the engine's `stage_count`. This copies histograms, so keep it out of a decode step.
@@ -108,5 +108,5 @@ pub unsafe extern "C" fn understage_engine_profile(
         })
     };
     // SAFETY: the header's rules for pointers.
-    unsafe { report((engine, "engine"), (profile, "profile"), describe) }
+    unsafe { report(engine, "engine", profile, "profile", describe) }
 }

@@ -1,6 +1,6 @@
 //! Structs that start with their size, so that callers and libraries of different ages agree.
 //!
-//! The unsafe functions here need what those of `pointer` do.
+//! The unsafe functions here have the same safety contract as those of `pointer`.
 
 use std::mem::MaybeUninit;
 
@@ -8,14 +8,14 @@ use crate::pointer::{array, borrow, check_array};
 use crate::status::{Result, guard, require, understage_status};
 
 /// More than any struct will need. A larger size was probably never set.
-const MOST_BYTES: usize = 4096;
+const MAX_BYTES: usize = 4096;
 
 /// # Safety
-/// The type is `repr(C)`, starts with a `usize`, and is valid whatever its bits are. It has no padding,
-/// where a later field would find rubbish.
+/// The type is `repr(C)`, starts with a `usize`, and is valid whatever its bits are. It has no padding:
+/// a field that a later version put there would hold whatever an older caller left in those bytes.
 pub(crate) unsafe trait Tagged: Sized {
     /// Its size when it was first released.
-    const LEAST_BYTES: usize;
+    const MIN_BYTES: usize;
 }
 
 /// `tagged!(type, field)` names the field that was last when the type was first released.
@@ -23,7 +23,7 @@ macro_rules! tagged {
     ($type:ty, $last:ident) => {
         // SAFETY: its fields are integers, floats and pointers, and the C tests compile it with -Wpadded.
         unsafe impl $crate::tagged::Tagged for $type {
-            const LEAST_BYTES: usize = (std::mem::offset_of!($type, $last) + 1).next_multiple_of(8);
+            const MIN_BYTES: usize = (std::mem::offset_of!($type, $last) + 1).next_multiple_of(8);
         }
     };
 }
@@ -34,7 +34,7 @@ unsafe fn stated_size<T: Tagged>(pointer: *const T, name: &str) -> Result<usize>
     // SAFETY: the struct starts with its size.
     let size = *unsafe { borrow(pointer.cast::<usize>(), name) }?;
     require!(
-        (T::LEAST_BYTES..=MOST_BYTES).contains(&size) && size.is_multiple_of(align_of::<T>()),
+        (T::MIN_BYTES..=MAX_BYTES).contains(&size) && size.is_multiple_of(align_of::<T>()),
         "{name} has a struct_size of {size}, expected its sizeof, which is {} in this version",
         size_of::<T>()
     );
@@ -47,7 +47,7 @@ pub(crate) fn zeroed<T: Tagged>() -> T {
     unsafe { MaybeUninit::zeroed().assume_init() }
 }
 
-/// A copy, with zeros in the fields that the caller does not know.
+/// Copies the caller's struct, with zeros in the fields that the caller does not know.
 pub(crate) unsafe fn read<T: Tagged>(pointer: *const T, name: &str) -> Result<T> {
     // SAFETY: the struct is as long as it says.
     let bytes = unsafe { array(pointer.cast::<u8>(), stated_size(pointer, name)?, name) }?;
@@ -64,13 +64,14 @@ pub(crate) unsafe fn read<T: Tagged>(pointer: *const T, name: &str) -> Result<T>
     Ok(value)
 }
 
-/// The elements are as far apart as the first one is long.
+/// Copies an array of the caller's structs. Its stride is the first element's `struct_size`.
 pub(crate) unsafe fn read_all<T: Tagged>(start: *const T, count: usize, name: &str) -> Result<Vec<T>> {
     check_array(start, count, name)?;
     let element = |index: usize| {
         // SAFETY: the array has `count` elements of one type.
         unsafe {
-            let (stride, name) = (stated_size(start, name)?, format!("{name}[{index}]"));
+            let stride = stated_size(start, name)?;
+            let name = format!("{name}[{index}]");
             let element = start.byte_add(index * stride);
             let size = stated_size(element, &name)?;
             require!(size == stride, "{name} has a struct_size of {size}, expected {stride} like the first");
@@ -84,7 +85,8 @@ pub(crate) unsafe fn read_all<T: Tagged>(start: *const T, count: usize, name: &s
 unsafe fn write<T: Tagged>(pointer: *mut T, name: &str, value: T) -> Result<()> {
     // SAFETY: the struct is as long as it says, and no more of either side is touched than it has.
     unsafe {
-        let (size, bytes) = (stated_size(pointer, name)?, pointer.cast::<u8>());
+        let size = stated_size(pointer, name)?;
+        let bytes = pointer.cast::<u8>();
         bytes.write_bytes(0, size);
         bytes.copy_from_nonoverlapping((&raw const value).cast(), size.min(size_of::<T>()));
         pointer.cast::<usize>().write(size);
@@ -92,10 +94,12 @@ unsafe fn write<T: Tagged>(pointer: *mut T, name: &str, value: T) -> Result<()> 
     Ok(())
 }
 
-/// The whole of an entry point that fills a struct from a handle.
+/// The body of an entry point that fills the struct `out` from a handle. The names are for error messages.
 pub(crate) unsafe fn report<H, T: Tagged>(
-    (handle, handle_name): (*const H, &str),
-    (out, out_name): (*mut T, &str),
+    handle: *const H,
+    handle_name: &str,
+    out: *mut T,
+    out_name: &str,
     describe: impl FnOnce(&H) -> Result<T>,
 ) -> understage_status {
     // SAFETY: the caller vouches for both pointers.

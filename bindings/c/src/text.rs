@@ -10,14 +10,14 @@ pub(crate) fn c_string(bytes: &[u8]) -> CString {
     CString::new(bytes).unwrap_or_default()
 }
 
-/// Each distinct string once, so that asking again costs no memory.
+/// Holds each distinct string once, so that asking again costs no memory.
 #[derive(Default)]
 pub(crate) struct Strings(Mutex<HashSet<CString>>);
 
 impl Strings {
     pub fn keep(&self, text: impl AsRef<[u8]>) -> *const c_char {
-        let (mut kept, text) =
-            (self.0.lock().unwrap_or_else(PoisonError::into_inner), c_string(text.as_ref()));
+        let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let text = c_string(text.as_ref());
         if !kept.contains(&text) {
             kept.insert(text.clone());
         }

@@ -17,7 +17,9 @@ import understage.transformers
 
 class Progress(BaseStreamer):
     def __init__(self, bar: tqdm, engine: understage.Engine) -> None:
-        self.bar, self.engine, self.has_seen_prompt = bar, engine, False
+        self.bar = bar
+        self.engine = engine
+        self.has_seen_prompt = False
 
     def put(self, _tokens: torch.Tensor) -> None:
         self.bar.set_postfix_str(f"{self.engine.stats().bytes_read / 1e9:.1f} GB read", False)

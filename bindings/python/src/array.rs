@@ -29,7 +29,7 @@ impl Element {
     const FLOAT32: Self = Self::new("float32", 2, 4);
     const BFLOAT16: Self = Self::new("bfloat16", 4, 2);
 
-    /// `code` is DLPack's.
+    /// `code` is DLPack's type code.
     const fn new(name: &'static str, code: u8, bytes: usize) -> Self {
         Self { name, code, bytes }
     }
@@ -57,7 +57,8 @@ impl Element {
         DLDataType::scalar(DLDataTypeCode(self.code), 8 * self.bytes as u8)
     }
 
-    /// One expert's plane as values or, where a type has no DLPack form, as rows of bytes.
+    /// The type and shape in which one expert's plane is shown: as values or, if its type has no DLPack form,
+    /// as rows of bytes.
     pub fn with_shape_of(plane: &Plane) -> (Self, Vec<usize>) {
         let mut shape: Vec<usize> = plane.shape().iter().map(|&len| len as usize).collect();
         let fits = |element: &Self| shape.iter().product::<usize>() * element.bytes == plane.bytes();
@@ -169,7 +170,8 @@ impl Array {
         (device.device_type.0, device.device_id)
     }
 
-    /// NumPy's own `from_dlpack` refuses the types that only `ml_dtypes` gives it.
+    /// NumPy's `from_dlpack` refuses the types of `ml_dtypes`, such as bfloat16. So this exports bytes, and
+    /// views them as the right type.
     #[pyo3(signature = (dtype=None, copy=None))]
     fn __array__<'py>(
         &self,
@@ -180,7 +182,8 @@ impl Array {
         if self.device != Device::Host {
             return Err(PyBufferError::new_err(format!("this array is on {}, not on the host", self.device)));
         }
-        let (numpy, name) = (py.import("numpy")?, self.element.name);
+        let numpy = py.import("numpy")?;
+        let name = self.element.name;
         let element = numpy.getattr(name).or_else(|_| py.import("ml_dtypes")?.getattr(name))?;
         let view = numpy.call_method1("from_dlpack", (self.as_bytes(),))?.call_method1("view", (element,))?;
         let view = view.call_method1("reshape", (self.shape(py)?,))?;

@@ -17,7 +17,7 @@ use crate::{Object, records};
 pub struct Checkpoint(pub understage::Checkpoint);
 
 impl Checkpoint {
-    /// From a path, or one that is open already.
+    /// Takes a path, which it opens, or a `Checkpoint`.
     pub fn of(object: &Object<'_>) -> PyResult<understage::Checkpoint> {
         match object.cast::<Self>() {
             Ok(open) => Ok(open.get().0.clone()),
@@ -58,7 +58,7 @@ impl Checkpoint {
         PyTuple::new(py, self.0.notes())
     }
 
-    /// Every tensor that is served, which the host's own loader must skip.
+    /// Every tensor that is served, which the application's own loader must skip.
     fn external_tensors<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         records::tuple(py, self.0.external_tensors(), records::external_tensor)
     }
@@ -72,7 +72,8 @@ impl Checkpoint {
         mask: Option<&Object<'_>>,
         table: usize,
     ) -> PyResult<Array> {
-        let (batch, table) = (Batch::read(tokens, history, mask)?, table_of(&self.0, table)?);
+        let batch = Batch::read(tokens, history, mask)?;
+        let table = table_of(&self.0, table)?;
         let hash = || batch.sequences().iter().map(|each| table.row_ids(each)).collect::<Result<Vec<_>, _>>();
         let mut ids = tokens.py().detach(hash).or_raise()?.concat();
         Ok(Array {
@@ -91,13 +92,16 @@ impl Checkpoint {
     }
 
     fn __repr__(&self) -> String {
-        let (family, tables, banks) = (self.0.family(), self.0.tables().len(), self.0.expert_banks().len());
+        let family = self.0.family();
+        let tables = self.0.tables().len();
+        let banks = self.0.expert_banks().len();
         format!("<understage.Checkpoint of {family}: {tables} tables, {banks} layers of experts>")
     }
 }
 
 pub fn table_of(checkpoint: &understage::Checkpoint, index: usize) -> PyResult<&understage::Table> {
-    let (tables, family) = (checkpoint.tables(), checkpoint.family());
+    let tables = checkpoint.tables();
+    let family = checkpoint.family();
     let count = tables.len();
     tables
         .get(index)

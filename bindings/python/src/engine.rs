@@ -8,7 +8,7 @@ use pyo3::types::{PyDict, PyTuple};
 use crate::checkpoint::Checkpoint;
 use crate::error::{OrRaise, StoppedError};
 use crate::gate::Gate;
-use crate::lease::{ExpertRequest, Terms, Waves};
+use crate::lease::{ExpertRequest, LeaseContext, Waves};
 use crate::rows::{RowRequest, Source};
 use crate::ticket::Ticket;
 use crate::{Object, input, lock, records};
@@ -19,6 +19,7 @@ type Optional<'a, 'py> = Option<&'a Object<'py>>;
 #[pyclass(frozen, module = "understage")]
 pub struct Engine {
     core: Mutex<Option<Arc<understage::Engine>>>,
+    /// The id of the process that opened it.
     process: u32,
 }
 
@@ -31,8 +32,8 @@ impl Engine {
         lock(&self.core).clone().ok_or_else(|| StoppedError::new_err("the engine was closed"))
     }
 
-    fn terms(&self, layer: u32, chunk_experts: bool) -> PyResult<Terms> {
-        Ok(Terms::new(self.core()?, self.process, layer, chunk_experts))
+    fn context(&self, layer: u32, chunk_experts: bool) -> PyResult<LeaseContext> {
+        Ok(LeaseContext::new(self.core()?, self.process, layer, chunk_experts))
     }
 
     fn hint(&self, py: Python<'_>, source: &Source) -> PyResult<()> {
@@ -79,7 +80,8 @@ impl Engine {
         stream: Optional<'_, 'py>,
         priority: Option<&str>,
     ) -> PyResult<Py<PyAny>> {
-        let (py, source) = (tokens.py(), Source::tokens(tokens, history, mask, tables, heads)?);
+        let py = tokens.py();
+        let source = Source::tokens(tokens, history, mask, tables, heads)?;
         RowRequest::new(py, self.core()?, source, dtype, out, stream, priority)?.run(py)
     }
 
@@ -99,7 +101,8 @@ impl Engine {
         stream: Optional<'_, 'py>,
         priority: Option<&str>,
     ) -> PyResult<Ticket> {
-        let (py, source) = (tokens.py(), Source::tokens(tokens, history, mask, tables, heads)?);
+        let py = tokens.py();
+        let source = Source::tokens(tokens, history, mask, tables, heads)?;
         RowRequest::new(py, self.core()?, source, dtype, out, stream, priority)?.submit(py)
     }
 
@@ -163,7 +166,7 @@ impl Engine {
         priority: Option<&str>,
         chunk_experts: bool,
     ) -> PyResult<Py<PyAny>> {
-        let request = ExpertRequest::new(self.terms(layer, chunk_experts)?, ids, stream, priority)?;
+        let request = ExpertRequest::new(self.context(layer, chunk_experts)?, ids, stream, priority)?;
         match slots_out {
             Some(out) => request.run_into(out, stream),
             None => request.run(ids.py()),
@@ -180,7 +183,7 @@ impl Engine {
         priority: Option<&str>,
         chunk_experts: bool,
     ) -> PyResult<Ticket> {
-        ExpertRequest::new(self.terms(layer, chunk_experts)?, ids, stream, priority)?.submit(ids.py())
+        ExpertRequest::new(self.context(layer, chunk_experts)?, ids, stream, priority)?.submit(ids.py())
     }
 
     /// Serves any number of experts as a series of leases, the resident ones first.
@@ -193,13 +196,13 @@ impl Engine {
         priority: Option<&str>,
         chunk_experts: bool,
     ) -> PyResult<Waves> {
-        ExpertRequest::new(self.terms(layer, chunk_experts)?, ids, stream, priority)?.waves(ids.py())
+        ExpertRequest::new(self.context(layer, chunk_experts)?, ids, stream, priority)?.waves(ids.py())
     }
 
     /// Reads these experts, the likeliest first, into staging while the disk is idle.
     #[pyo3(signature = (layer, ids, *, chunk_experts=false))]
     fn hint_experts(&self, layer: u32, ids: &Object<'_>, chunk_experts: bool) -> PyResult<()> {
-        ExpertRequest::new(self.terms(layer, chunk_experts)?, ids, None, None)?.hint(ids.py())
+        ExpertRequest::new(self.context(layer, chunk_experts)?, ids, None, None)?.hint(ids.py())
     }
 
     /// Each plane of a layer's slots by name, as [slot, ...]. Read only the slots that are leased.
@@ -210,7 +213,7 @@ impl Engine {
         layer: u32,
         chunk_experts: bool,
     ) -> PyResult<Bound<'py, PyDict>> {
-        self.terms(layer, chunk_experts)?.slot_arrays(py)
+        self.context(layer, chunk_experts)?.slot_arrays(py)
     }
 
     /// A gate for CUDA graphs, for steps of up to `max_tokens` tokens.
@@ -225,7 +228,8 @@ impl Engine {
         timeout: Option<f64>,
         fill_before_launch: bool,
     ) -> PyResult<Gate> {
-        let (dtype, heads) = (input::dtype(dtype)?, input::indices(heads, "heads")?);
+        let dtype = input::dtype(dtype)?;
+        let heads = input::indices(heads, "heads")?;
         Gate::new(py, self.core()?, max_tokens, table, dtype, heads, timeout, fill_before_launch)
     }
 

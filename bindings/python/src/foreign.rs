@@ -1,4 +1,4 @@
-//! Others' memory, borrowed through DLPack.
+//! The caller's arrays and tensors, borrowed through DLPack.
 
 use dlpark::ffi::{DLDataType, DLDataTypeCode};
 use dlpark::{AllocationDeleter, DlpackFlags};
@@ -12,13 +12,13 @@ use crate::array::Element;
 use crate::error::{refusal, require};
 use crate::stream::Stream;
 
-/// The memory stays allocated for as long as this lives.
+/// A borrowed array or tensor. Its memory stays allocated for as long as this lives.
 pub struct Foreign {
     pub address: usize,
     pub device: Device,
     pub dtype: DLDataType,
     pub shape: Vec<usize>,
-    /// In values.
+    /// Counted in values, not in bytes.
     strides: Vec<i64>,
     is_read_only: bool,
     /// On a GPU, the stream in which the memory is ready.
@@ -30,9 +30,9 @@ pub struct Foreign {
 pub fn device_of(object: &Object<'_>) -> PyResult<Option<Device>> {
     const CPU: u32 = 1;
     const CUDA: u32 = 2;
-    const PINNED: u32 = 3;
+    const CUDA_HOST: u32 = 3;
     Ok(match object.call_method0("__dlpack_device__")?.extract()? {
-        (CPU | PINNED, _) => Some(Device::Host),
+        (CPU | CUDA_HOST, _) => Some(Device::Host),
         (CUDA, ordinal) => Some(Device::Cuda(ordinal)),
         _ => None,
     })
@@ -101,7 +101,7 @@ impl Foreign {
             })
     }
 
-    /// The type of rows that it takes, which must be `wanted` if that is given.
+    /// The type of rows that this array can hold. If `wanted` is given, it must be that type.
     pub fn row_dtype(&self, wanted: Option<Dtype>) -> PyResult<Dtype> {
         const BF16_BITS: DLDataType = DLDataType::scalar(DLDataTypeCode(1), 16);
         let holds = |dtype: &Dtype| {
@@ -111,14 +111,17 @@ impl Foreign {
         let found = [Dtype::F32, Dtype::Bf16, Dtype::Raw].into_iter().find(holds).ok_or_else(|| {
             refusal!("out has another type than float32, bfloat16 (or uint16 for its bits) and uint8")
         })?;
-        let (name, expected) = (Element::of(found).name, Element::of(wanted.unwrap_or(found)).name);
+        let name = Element::of(found).name;
+        let expected = Element::of(wanted.unwrap_or(found)).name;
         require!(name == expected, "out holds {name}, expected {expected}");
         Ok(found)
     }
 
-    /// The bytes from the start of one line to the next, if it is `lines` lines of `line_values` each.
+    /// Checks that it holds `lines` lines of `line_values` each, with gaps only between the lines. Returns
+    /// the bytes from the start of one line to the next.
     pub fn line_stride(&self, lines: usize, line_values: usize, name: &str) -> PyResult<usize> {
-        let (shape, strides) = (&self.shape, &self.strides);
+        let shape = &self.shape;
+        let strides = &self.strides;
         require!(
             self.values() == lines * line_values,
             "{name} has shape {shape:?}, expected {lines} x {line_values} values"
@@ -131,22 +134,17 @@ impl Foreign {
         Ok(if is_packed { line_values } else { strides[0] as usize } * self.dtype.element_size())
     }
 
-    /// From its first value to its last. It has passed [`Self::line_stride`].
+    /// A buffer from its first value to its last. [`Self::line_stride`] must have accepted its layout.
     ///
     /// # Safety
     /// This must live for as long as the engine has the buffer.
     pub unsafe fn buffer(&self) -> Buffer {
-        let len = match self.values() {
-            0 => return Vec::new().into(),
-            _ => {
-                1 + self
-                    .shape
-                    .iter()
-                    .zip(&self.strides)
-                    .map(|(&len, &stride)| (len - 1) * stride as usize)
-                    .sum::<usize>()
-            }
-        };
+        if self.values() == 0 {
+            return Vec::new().into();
+        }
+        let dimensions = self.shape.iter().zip(&self.strides);
+        let last: usize = dimensions.map(|(&len, &stride)| (len - 1) * stride as usize).sum();
+        let len = last + 1;
         // SAFETY: the exporter vouches for the memory, and the caller keeps the export.
         unsafe { Buffer::from_raw_parts(self.address, len * self.dtype.element_size(), self.device) }
     }

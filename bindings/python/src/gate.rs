@@ -25,7 +25,8 @@ pub struct Gate {
 }
 
 struct Open {
-    /// Dropping it waits for the GPU, and so comes before the destinations go.
+    /// Listed first, so that it is dropped first. That waits for the GPU, which may still be writing to the
+    /// destinations.
     gate: understage::Gate,
     _engine: Arc<Engine>,
     destinations: Mutex<Vec<Foreign>>,
@@ -48,7 +49,8 @@ impl Gate {
         let gate = py.detach(|| engine.gate(&options)).or_raise()?;
         let table = table_of(engine.checkpoint(), table)?;
         let line_bytes = heads.map_or(table.heads(), |heads| heads.len()) * table.row_bytes(dtype);
-        let (device, line_values) = (engine.info().device, line_bytes / Element::of(dtype).bytes);
+        let device = engine.info().device;
+        let line_values = line_bytes / Element::of(dtype).bytes;
         let open = Some(Arc::new(Open { gate, _engine: engine, destinations: Mutex::default() })).into();
         Ok(Self { open, device, dtype, max_tokens, line_values })
     }
@@ -64,7 +66,8 @@ impl Gate {
     /// The gate keeps `out`, and must itself be kept for as long as the graph is replayed.
     #[pyo3(signature = (out, *, stream=None))]
     fn record(&self, out: &Object<'_>, stream: Option<&Object<'_>>) -> PyResult<()> {
-        let (open, out) = (self.open()?, Foreign::destination(out, stream, "out")?);
+        let open = self.open()?;
+        let out = Foreign::destination(out, stream, "out")?;
         let expected = self.device;
         let stream =
             out.stream.as_ref().ok_or_else(|| refusal!("out is on the host, expected {expected}"))?.raw();
@@ -74,7 +77,7 @@ impl Gate {
         let stride = out.line_stride(tokens, self.line_values, "out")?;
         // SAFETY: the destination is kept with the gate, which the caller keeps.
         unsafe { open.gate.record(stream, &out.buffer(), tokens, Some(stride)) }.or_raise()?;
-        let is_known = |kept: &Foreign| (kept.address, &kept.shape) == (out.address, &out.shape);
+        let is_known = |kept: &Foreign| kept.address == out.address && kept.shape == out.shape;
         let mut kept = lock(&open.destinations);
         if !kept.iter().any(is_known) {
             kept.push(out);
@@ -92,11 +95,14 @@ impl Gate {
         late: bool,
         stream: Option<&Object<'_>>,
     ) -> PyResult<()> {
-        let (py, open, batch) = (tokens.py(), self.open()?, Batch::read(tokens, history, mask)?);
+        let py = tokens.py();
+        let open = self.open()?;
+        let batch = Batch::read(tokens, history, mask)?;
         let stream = Stream::choose(py, stream, self.device, "a gate")?.expect("a gate is on a GPU");
         let sequences = batch.sequences();
         let step = GateStep::new(&sequences);
-        py.detach(|| open.gate.submit(stream.raw(), &if late { step.late_tokens() } else { step })).or_raise()
+        let step = if late { step.late_tokens() } else { step };
+        py.detach(|| open.gate.submit(stream.raw(), &step)).or_raise()
     }
 
     /// Raises the first reason, since the last check, why a replay got zeros.

@@ -12,7 +12,7 @@ use crate::Object;
 use crate::error::{refusal, require};
 use crate::foreign::{Foreign, device_of};
 
-const MOST_DIMENSIONS: usize = 8;
+const MAX_DIMENSIONS: usize = 8;
 
 /// A rectangular array of integers.
 pub struct Integers<T> {
@@ -21,7 +21,7 @@ pub struct Integers<T> {
 }
 
 impl<T: TryFrom<i128>> Integers<T> {
-    /// `name` is the argument's.
+    /// `name` is the argument's name, for error messages.
     pub fn read(object: &Object<'_>, name: &str) -> PyResult<Self> {
         let mut values = Vec::new();
         let shape = append(object, name, &mut values, 0)?;
@@ -36,28 +36,30 @@ impl<T: TryFrom<i128>> Integers<T> {
     }
 }
 
-/// Returns the shape of what it appended.
+/// Appends the integers of `object`, which may be nested, to `values`. Returns their shape.
 fn append<T: TryFrom<i128>>(
     object: &Object<'_>,
     name: &str,
     values: &mut Vec<T>,
     depth: usize,
 ) -> PyResult<Vec<usize>> {
-    let mut push = |value: i128| {
+    let mut push = |value: i128| -> PyResult<()> {
         let position = values.len();
         let value = T::try_from(value)
             .map_err(|_| refusal!("{name} has {value} at position {position}, which is out of range"))?;
         values.push(value);
         Ok(())
     };
-    require!(depth <= MOST_DIMENSIONS, "{name} has more than {MOST_DIMENSIONS} dimensions");
+    require!(depth <= MAX_DIMENSIONS, "{name} has more than {MAX_DIMENSIONS} dimensions");
     if object.is_instance_of::<PyInt>() {
         let value =
             object.extract::<i64>().map_err(|_| refusal!("{name} has {object}, which is out of range"));
-        return push(value?.into()).map(|()| Vec::new());
+        push(value?.into())?;
+        return Ok(Vec::new());
     }
     if let Some(array) = packed_on_host(object)? {
-        let (size, is_signed) = (array.dtype.element_size(), array.dtype.code.0 == 0);
+        let size = array.dtype.element_size();
+        let is_signed = array.dtype.code.0 == 0;
         // SAFETY: the array is packed host memory, which its export keeps, and it is not empty.
         let bytes = unsafe {
             std::slice::from_raw_parts(with_exposed_provenance::<u8>(array.address), array.values() * size)
@@ -72,12 +74,16 @@ fn append<T: TryFrom<i128>>(
     if let Some(to_list) = object.getattr_opt("tolist")? {
         return append(&to_list.call0()?, name, values, depth + 1);
     }
-    let items = object.cast::<PySequence>().ok().filter(|_| !object.is_instance_of::<PyString>());
-    let Some(items) = items else {
-        let kind = object.get_type().name()?;
-        return Err(PyTypeError::new_err(format!("{name} holds a {kind}, expected integers")));
+    // A string is a sequence too, but not one of integers.
+    let items = match object.cast::<PySequence>() {
+        Ok(items) if !object.is_instance_of::<PyString>() => items,
+        _ => {
+            let kind = object.get_type().name()?;
+            return Err(PyTypeError::new_err(format!("{name} holds a {kind}, expected integers")));
+        }
     };
-    let (mut count, mut inner) = (0, None);
+    let mut count = 0;
+    let mut inner = None;
     for item in items.try_iter()? {
         let shape = append(&item?, name, values, depth + 1)?;
         let first = inner.get_or_insert_with(|| shape.clone());
@@ -87,8 +93,10 @@ fn append<T: TryFrom<i128>>(
     Ok(std::iter::once(count).chain(inner.unwrap_or_default()).collect())
 }
 
-/// Integers or booleans that can be read in place. Any other array goes through `tolist`.
+/// Borrows `object` if it is a packed array of integers or booleans in host memory, which can be read in
+/// place. Any other array goes through `tolist`.
 fn packed_on_host(object: &Object<'_>) -> PyResult<Option<Foreign>> {
+    // DLPack's codes for signed, unsigned and boolean.
     const INTEGER_CODES: [u8; 3] = [0, 1, 6];
     if !object.hasattr("__dlpack__")? || !matches!(device_of(object), Ok(Some(Device::Host))) {
         return Ok(None);
@@ -116,7 +124,7 @@ fn ragged<T: TryFrom<i128> + Clone>(object: &Object<'_>, name: &str) -> PyResult
     }
 }
 
-/// What some [`Sequence`]s borrow.
+/// The tokens, histories and masks of a request, which its [`Sequence`]s borrow.
 pub struct Batch {
     tokens: Vec<Vec<u32>>,
     histories: Option<Vec<Vec<u32>>>,
@@ -132,7 +140,8 @@ impl Batch {
         let tokens = ragged(tokens, "tokens")?;
         let alongside = |object: &Object<'_>, name: &str| {
             let lists = ragged::<u32>(object, name)?;
-            let (found, expected) = (lists.len(), tokens.len());
+            let found = lists.len();
+            let expected = tokens.len();
             require!(found == expected, "{name} has {found} sequences, expected {expected} as in tokens");
             Ok(lists)
         };

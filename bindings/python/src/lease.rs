@@ -16,22 +16,22 @@ use crate::{Object, lock};
 
 /// What leases on one layer have in common.
 #[derive(Clone)]
-pub struct Terms {
+pub struct LeaseContext {
     engine: Arc<Engine>,
-    /// The one that opened the engine. A forked child has no slot memory.
+    /// The id of the process that opened the engine. A forked child has no slot memory.
     process: u32,
     layer: u32,
     chunk_experts: bool,
-    /// On a GPU, where the slots are read.
+    /// On a GPU, the stream that reads the slots.
     stream: Option<Arc<Stream>>,
 }
 
-impl Terms {
+impl LeaseContext {
     pub fn new(engine: Arc<Engine>, process: u32, layer: u32, chunk_experts: bool) -> Self {
         Self { engine, process, layer, chunk_experts, stream: None }
     }
 
-    pub fn hold(self, lease: understage::Lease) -> Lease {
+    pub fn wrap(self, lease: understage::Lease) -> Lease {
         Lease { ids: lease.ids().to_vec(), slots: lease.slots().to_vec(), held: Some((lease, self)).into() }
     }
 
@@ -39,7 +39,8 @@ impl Terms {
         if self.process != std::process::id() {
             return Err(StoppedError::new_err("the engine was opened before this process forked"));
         }
-        let (checkpoint, layer) = (self.engine.checkpoint(), self.layer);
+        let checkpoint = self.engine.checkpoint();
+        let layer = self.layer;
         let banks = if self.chunk_experts { checkpoint.chunk_banks() } else { checkpoint.expert_banks() };
         banks
             .iter()
@@ -61,7 +62,8 @@ impl Terms {
     }
 
     pub fn slot_arrays<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let (planes, arrays) = (self.bank_to_view()?.planes(), PyDict::new(py));
+        let planes = self.bank_to_view()?.planes();
+        let arrays = PyDict::new(py);
         for array in &self.engine.info().slot_arrays {
             if array.chunk_experts == self.chunk_experts && array.layers.contains(&self.layer) {
                 let plane = &planes[array.plane];
@@ -74,7 +76,7 @@ impl Terms {
 }
 
 pub struct ExpertRequest {
-    terms: Terms,
+    context: LeaseContext,
     ids: Vec<u32>,
     priority: Option<Priority>,
     cancel: CancelToken,
@@ -82,42 +84,43 @@ pub struct ExpertRequest {
 
 impl ExpertRequest {
     pub fn new(
-        mut terms: Terms,
+        mut context: LeaseContext,
         ids: &Object<'_>,
         stream: Option<&Object<'_>>,
         priority: Option<&str>,
     ) -> PyResult<Self> {
-        terms.stream =
-            Stream::choose(ids.py(), stream, terms.engine.info().device, "an engine")?.map(Arc::new);
-        let (ids, priority) = (Integers::read(ids, "ids")?.values, input::priority(priority)?);
-        Ok(Self { terms, ids, priority, cancel: CancelToken::new() })
+        context.stream =
+            Stream::choose(ids.py(), stream, context.engine.info().device, "an engine")?.map(Arc::new);
+        let ids = Integers::read(ids, "ids")?.values;
+        let priority = input::priority(priority)?;
+        Ok(Self { context, ids, priority, cancel: CancelToken::new() })
     }
 
     fn acquire(&self) -> Acquire<'_> {
-        let acquire = Acquire::new(self.terms.layer, &self.ids).cancel_on(&self.cancel);
+        let acquire = Acquire::new(self.context.layer, &self.ids).cancel_on(&self.cancel);
         let acquire = with(acquire, self.priority, Acquire::priority);
-        if self.terms.chunk_experts { acquire.chunk_experts() } else { acquire }
+        if self.context.chunk_experts { acquire.chunk_experts() } else { acquire }
     }
 
     fn ticket(self, ticket: understage::Ticket) -> Ticket {
-        Ticket::new(self.terms.engine.clone(), ticket, self.cancel, Promise::Lease(self.terms))
+        Ticket::new(self.context.engine.clone(), ticket, self.cancel, Promise::Lease(self.context))
     }
 
     pub fn hint(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.terms.engine.hint_experts(&self.acquire())).or_raise()
+        py.detach(|| self.context.engine.hint_experts(&self.acquire())).or_raise()
     }
 
     pub fn submit(self, py: Python<'_>) -> PyResult<Ticket> {
-        let ticket = py.detach(|| self.terms.engine.submit_acquire(&self.acquire())).or_raise()?;
+        let ticket = py.detach(|| self.context.engine.submit_acquire(&self.acquire())).or_raise()?;
         Ok(self.ticket(ticket))
     }
 
     pub fn run(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        match py.detach(|| self.terms.engine.submit_acquire(&self.acquire())) {
-            // Unlike a submit, a blocking call gets through while others hold every ticket.
+        match py.detach(|| self.context.engine.submit_acquire(&self.acquire())) {
+            // Every ticket is taken. The core's blocking call still gets through, unlike a submit.
             Err(error) if error.kind() == ErrorKind::Busy => {
-                let lease = py.detach(|| self.terms.engine.acquire(&self.acquire())).or_raise()?;
-                Ok(Py::new(py, self.terms.hold(lease))?.into_any())
+                let lease = py.detach(|| self.context.engine.acquire(&self.acquire())).or_raise()?;
+                Ok(Py::new(py, self.context.wrap(lease))?.into_any())
             }
             submitted => self.ticket(submitted.or_raise()?).result(py, None),
         }
@@ -125,38 +128,40 @@ impl ExpertRequest {
 
     /// Also writes the slot ids to `out`, or zeros after an error.
     pub fn run_into(self, out: &Object<'_>, stream: Option<&Object<'_>>) -> PyResult<Py<PyAny>> {
-        let (py, count) = (out.py(), self.ids.len());
+        let py = out.py();
+        let count = self.ids.len();
         let is_on_host = crate::foreign::device_of(out).ok().flatten() == Some(understage::Device::Host);
-        let out = Foreign::destination(out, stream.filter(|_| !is_on_host), "slots_out")?;
+        // The stream still orders the lease's release, but a write to host memory does not use it.
+        let stream = if is_on_host { None } else { stream };
+        let out = Foreign::destination(out, stream, "slots_out")?;
         require!(
             out.dtype.matches(Element::INT32.dlpack()) && out.address.is_multiple_of(align_of::<i32>()),
             "slots_out has another type than aligned int32"
         );
         out.line_stride(1, count, "slots_out")?;
         let lease = py.detach(|| match &out.stream {
-            _ if count == 0 => self.terms.engine.acquire(&self.acquire()),
+            _ if count == 0 => self.context.engine.acquire(&self.acquire()),
             Some(stream) => {
-                // SAFETY: `out` outlives the call, and the write is in the order of the stream that uses it.
+                // SAFETY: `out` outlives the call, and the write is enqueued on the stream that uses it.
                 let mut slots = unsafe { out.buffer() };
-                self.terms.engine.acquire_on(&self.acquire(), &mut slots, stream.raw())
+                self.context.engine.acquire_on(&self.acquire(), &mut slots, stream.raw())
             }
             None => {
                 let first = std::ptr::with_exposed_provenance_mut(out.address);
                 // SAFETY: `out` is this many packed, aligned and writable i32s on the host.
-                self.terms
-                    .engine
-                    .acquire_into(&self.acquire(), unsafe { std::slice::from_raw_parts_mut(first, count) })
+                let slots = unsafe { std::slice::from_raw_parts_mut(first, count) };
+                self.context.engine.acquire_into(&self.acquire(), slots)
             }
         });
-        Ok(Py::new(py, self.terms.hold(lease.or_raise()?))?.into_any())
+        Ok(Py::new(py, self.context.wrap(lease.or_raise()?))?.into_any())
     }
 
     pub fn waves(self, py: Python<'_>) -> PyResult<Waves> {
         // SAFETY: `Series` keeps the engine, and drops the borrow first.
-        let engine: &'static Engine = unsafe { &*Arc::as_ptr(&self.terms.engine) };
+        let engine: &'static Engine = unsafe { &*Arc::as_ptr(&self.context.engine) };
         let waves = py.detach(|| engine.waves(&self.acquire())).or_raise()?;
         let resident = waves.resident().to_vec();
-        let series = Series { waves, terms: self.terms, cancel: self.cancel };
+        let series = Series { waves, context: self.context, cancel: self.cancel };
         Ok(Waves { resident, current: None, series: Some(series) })
     }
 }
@@ -166,7 +171,7 @@ impl ExpertRequest {
 pub struct Lease {
     ids: Vec<u32>,
     slots: Vec<u32>,
-    held: Mutex<Option<(understage::Lease, Terms)>>,
+    held: Mutex<Option<(understage::Lease, LeaseContext)>>,
 }
 
 #[pymethods]
@@ -183,16 +188,16 @@ impl Lease {
 
     /// An expert's planes by name. After the release they may hold another expert.
     fn planes<'py>(&self, py: Python<'py>, expert: u32) -> PyResult<Bound<'py, PyDict>> {
-        let (addresses, terms): (Vec<usize>, Terms) = {
+        let (addresses, context): (Vec<usize>, LeaseContext) = {
             let held = lock(&self.held);
-            let (lease, terms) = held.as_ref().ok_or_else(|| refusal!("the lease has been released"))?;
+            let (lease, context) = held.as_ref().ok_or_else(|| refusal!("the lease has been released"))?;
             let buffers = lease.slot_of(expert).and_then(|slot| lease.planes(slot));
             let buffers = buffers.ok_or_else(|| refusal!("the lease does not hold expert {expert}"))?;
-            (buffers.iter().map(|buffer| buffer.address()).collect(), terms.clone())
+            (buffers.iter().map(|buffer| buffer.address()).collect(), context.clone())
         };
         let planes = PyDict::new(py);
-        for (plane, address) in terms.bank_to_view()?.planes().iter().zip(addresses) {
-            planes.set_item(plane.name(), terms.view(plane, address, None))?;
+        for (plane, address) in context.bank_to_view()?.planes().iter().zip(addresses) {
+            planes.set_item(plane.name(), context.view(plane, address, None))?;
         }
         Ok(planes)
     }
@@ -201,7 +206,9 @@ impl Lease {
     fn release(&self) -> PyResult<()> {
         let held = lock(&self.held).take();
         match held {
-            Some((lease, Terms { stream: Some(stream), .. })) => lease.release_on(stream.raw()).or_raise(),
+            Some((lease, LeaseContext { stream: Some(stream), .. })) => {
+                lease.release_on(stream.raw()).or_raise()
+            }
             _ => Ok(()),
         }
     }
@@ -222,15 +229,15 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        // It is released also after an error, which has nowhere to go.
+        // The lease is released even if this fails, and a drop cannot raise the error.
         let _ = self.release();
     }
 }
 
 struct Series {
-    /// Borrows the engine of `terms`, and so comes first.
+    /// Borrows the engine of `context`, so it is listed, and dropped, first.
     waves: understage::Waves<'static>,
-    terms: Terms,
+    context: LeaseContext,
     cancel: CancelToken,
 }
 
@@ -240,7 +247,7 @@ impl Drop for Series {
     }
 }
 
-/// Leases that together hold each expert once. Asking for the next releases the last.
+/// Leases that together hold each expert once. Asking for the next releases the one before.
 #[pyclass(module = "understage")]
 pub struct Waves {
     resident: Vec<u32>,
@@ -267,17 +274,24 @@ impl Waves {
 
     fn __next__(&mut self, py: Python<'_>) -> PyResult<Option<Py<Lease>>> {
         self.release_current()?;
-        let Some(Series { waves, terms, .. }) = &mut self.series else { return Ok(None) };
-        let Some(lease) = py.detach(|| waves.next()) else { return self.close(py).map(|()| None) };
-        let lease = Py::new(py, terms.clone().hold(lease.or_raise()?))?;
+        let Some(Series { waves, context, .. }) = &mut self.series else { return Ok(None) };
+        let Some(lease) = py.detach(|| waves.next()) else {
+            self.close(py)?;
+            return Ok(None);
+        };
+        let lease = Py::new(py, context.clone().wrap(lease.or_raise()?))?;
         self.current = Some(lease.clone_ref(py));
-        py.check_signals().or_else(|interruption| self.close(py).and(Err(interruption)))?;
+        if let Err(interruption) = py.check_signals() {
+            self.close(py)?;
+            return Err(interruption);
+        }
         Ok(Some(lease))
     }
 
     /// Releases the current lease, and cancels the waves to come.
     fn close(&mut self, py: Python<'_>) -> PyResult<()> {
-        let (released, series) = (self.release_current(), self.series.take());
+        let released = self.release_current();
+        let series = self.series.take();
         py.detach(|| drop(series));
         released
     }

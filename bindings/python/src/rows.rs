@@ -13,7 +13,8 @@ use crate::foreign::Foreign;
 use crate::input::{self, Batch, Integers, with};
 use crate::ticket::{Promise, Ticket};
 
-/// Up to this many rows take milliseconds, so the core's blocking call serves them, and Ctrl-C waits.
+/// A request of up to this many rows uses the core's blocking call. Ctrl-C cannot interrupt that, but it
+/// takes only milliseconds.
 const FEW_ROWS: usize = 4096;
 
 pub enum Source {
@@ -56,7 +57,7 @@ impl Source {
         Ok(Self::Ids { table, ids: Integers::read(ids, "ids")? })
     }
 
-    /// Runs one of two calls on the core's request.
+    /// Builds the core's request, and passes it to the call for its kind.
     fn visit<T>(
         &self,
         dtype: Dtype,
@@ -77,7 +78,8 @@ impl Source {
         self.visit(Dtype::Raw, |gather| engine.hint_gather(&gather), |rows| engine.hint_rows(&rows))
     }
 
-    /// The result's shape, and how many of its dimensions count lines.
+    /// The result's shape, and how many of its leading dimensions index lines. A line holds the values of one
+    /// token or of one id.
     fn shape(&self, engine: &Engine, dtype: Dtype) -> PyResult<(Vec<usize>, usize)> {
         let width = |index: usize| {
             PyResult::Ok(table_of(engine.checkpoint(), index)?.row_bytes(dtype) / Element::of(dtype).bytes)
@@ -88,7 +90,7 @@ impl Source {
             }
             Self::Tokens { batch, tables, heads } => (batch, tables.as_deref(), heads.as_deref()),
         };
-        // The core words what is wrong with the selection.
+        // Let the core check the selection, so that its messages are used.
         let selection = with(with(Gather::new(&[], dtype), tables, Gather::tables), heads, Gather::heads);
         engine.gather_len(&selection).or_raise()?;
         let all = engine.checkpoint().tables();
@@ -115,12 +117,14 @@ impl RowRequest {
         priority: Option<&str>,
     ) -> PyResult<Self> {
         require!(out.is_some() || stream.is_none(), "a stream is given, which needs out on a GPU");
-        let (wanted, priority) = (dtype.map(input::dtype).transpose()?, input::priority(priority)?);
+        let wanted = dtype.map(input::dtype).transpose()?;
+        let priority = input::priority(priority)?;
         let given = out.map(|out| Foreign::destination(out, stream, "out")).transpose()?;
         let dtype = given.as_ref().map_or(Ok(wanted.unwrap_or(Dtype::F32)), |out| out.row_dtype(wanted))?;
         let (shape, line_dimensions) = source.shape(&engine, dtype)?;
         let count = |dimensions: &[usize]| dimensions.iter().product::<usize>();
-        let (lines, line_values) = (count(&shape[..line_dimensions]), count(&shape[line_dimensions..]));
+        let lines = count(&shape[..line_dimensions]);
+        let line_values = count(&shape[line_dimensions..]);
         let rows = count(&shape[..shape.len() - 1]);
         let destination = match out.zip(given) {
             Some((out, memory)) => Destination { result: out.clone().unbind(), memory },
@@ -139,7 +143,8 @@ impl RowRequest {
         on_rows: impl FnOnce(&Engine, &Rows<'_>, Buffer) -> Result<T, Rejected>,
     ) -> understage::Result<T> {
         let Self { engine, priority, stride, destination: Destination { memory, .. }, .. } = self;
-        let stream = memory.stream.as_ref().filter(|_| self.rows > 0).map(|stream| stream.raw());
+        // An empty destination becomes a host buffer, which cannot be written on a stream.
+        let stream = if self.rows > 0 { memory.stream.as_ref().map(|stream| stream.raw()) } else { None };
         // SAFETY: the caller keeps the destination, and only one of the two calls makes a buffer.
         let buffer = || unsafe { memory.buffer() };
         let outcome = self.source.visit(
@@ -157,7 +162,7 @@ impl RowRequest {
     }
 
     fn try_submit(&self, py: Python<'_>, cancel: &CancelToken) -> understage::Result<understage::Ticket> {
-        // SAFETY: both callers move the destination into a `Ticket`, which waits before it lets go.
+        // SAFETY: both callers move the destination into a `Ticket`, which keeps it until the request ends.
         py.detach(|| unsafe { self.start(cancel, Engine::submit_gather, Engine::submit_rows) })
     }
 
@@ -169,18 +174,21 @@ impl RowRequest {
 
     pub fn run(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         let cancel = CancelToken::new();
-        match (self.rows > FEW_ROWS).then(|| self.try_submit(py, &cancel)) {
-            Some(Ok(ticket)) => {
-                Ticket::new(self.engine, ticket, cancel, Promise::Rows(self.destination)).result(py, None)
-            }
-            Some(Err(error)) if error.kind() != ErrorKind::Busy => Err(error).or_raise(),
-            // Unlike a submit, a blocking call gets through while others hold every ticket.
-            _ => {
-                // SAFETY: these calls return after the completion.
-                let fill = || unsafe { self.start(&cancel, Engine::gather_into, Engine::rows_into) };
-                py.detach(fill).or_raise().map(|_| self.destination.result)
+        if self.rows > FEW_ROWS {
+            match self.try_submit(py, &cancel) {
+                Ok(ticket) => {
+                    return Ticket::new(self.engine, ticket, cancel, Promise::Rows(self.destination))
+                        .result(py, None);
+                }
+                // Every ticket is taken. The core's blocking call still gets through, unlike a submit.
+                Err(error) if error.kind() == ErrorKind::Busy => {}
+                Err(error) => return Err(error).or_raise(),
             }
         }
+        // SAFETY: these calls return after the completion.
+        let fill = || unsafe { self.start(&cancel, Engine::gather_into, Engine::rows_into) };
+        py.detach(fill).or_raise()?;
+        Ok(self.destination.result)
     }
 }
 
@@ -188,7 +196,8 @@ impl Destination {
     fn allocate(py: Python<'_>, engine: &Engine, shape: Vec<usize>, element: Element) -> PyResult<Self> {
         let len = shape.iter().product::<usize>() * element.bytes;
         let buffer = py.detach(|| engine.buffer(len.max(1))).or_raise()?;
-        let (address, device) = (buffer.address(), buffer.cuda_device().map_or(Device::Host, Device::Cuda));
+        let address = buffer.address();
+        let device = buffer.cuda_device().map_or(Device::Host, Device::Cuda);
         let array = Array { owner: Arc::new(buffer), address, device, element, shape, is_read_only: false };
         let result = Bound::new(py, array)?.into_any();
         // Without a stream, the completion comes after the last write has finished.

@@ -15,7 +15,7 @@ use crate::{Object, records};
 
 const KEYWORDS: [&str; 7] = ["config", "device", "backend", "pipeline", "slots", "cache_mib", "policy"];
 /// The largest `experts.cache_mib`. The plan must still fit the machine.
-const NO_CEILING_MIB: u64 = 1 << 40;
+const MAX_CACHE_MIB: u64 = 1 << 40;
 
 /// Opens an engine on a checkpoint or its path. The settings are `config` (a TOML file, or a mapping
 /// with its keys) and, overriding that, `device`, `backend`, `pipeline`, `slots`, `cache_mib` and `policy`.
@@ -27,8 +27,10 @@ pub fn open(
     settings: Option<&Bound<'_, PyDict>>,
 ) -> PyResult<Engine> {
     let py = checkpoint.py();
-    let (config, checkpoint) = (config(settings)?, Checkpoint::of(checkpoint)?);
-    let (cancel, mut interruption) = (CancelToken::new(), None);
+    let config = config(settings)?;
+    let checkpoint = Checkpoint::of(checkpoint)?;
+    let cancel = CancelToken::new();
+    let mut interruption = None;
     let mut report = |done: u64, total: u64| {
         let outcome = Python::attach(|py| {
             py.check_signals()?;
@@ -43,7 +45,10 @@ pub fn open(
         let options = OpenOptions::new().cancel_on(&cancel).progress(&mut report);
         understage::Engine::open_with(&checkpoint, &config, options)
     });
-    interruption.map_or_else(|| opened.or_raise().map(Engine::new), Err)
+    match interruption {
+        Some(cause) => Err(cause),
+        None => opened.or_raise().map(Engine::new),
+    }
 }
 
 /// What `open` would allocate with these settings. This opens no device.
@@ -51,7 +56,8 @@ pub fn open(
 #[pyo3(signature = (checkpoint, **settings))]
 pub fn plan<'py>(checkpoint: &Object<'py>, settings: Option<&Bound<'py, PyDict>>) -> PyResult<Object<'py>> {
     let py = checkpoint.py();
-    let (config, checkpoint) = (config(settings)?, Checkpoint::of(checkpoint)?);
+    let config = config(settings)?;
+    let checkpoint = Checkpoint::of(checkpoint)?;
     records::plan(
         py,
         &py.detach(|| understage::Engine::plan(&checkpoint, &config)).or_raise()?,
@@ -75,7 +81,9 @@ fn config(settings: Option<&Bound<'_, PyDict>>) -> PyResult<Config> {
         let wrong = |value| ConfigError::new_err(format!("{key} is {value:?}, expected a positive integer"));
         given(key)?.map(|value| value.extract::<u64>().map_err(|_| wrong(value))).transpose()
     };
-    let (slots, cache_mib, policy) = (count("slots")?, count("cache_mib")?, text("policy")?);
+    let slots = count("slots")?;
+    let cache_mib = count("cache_mib")?;
+    let policy = text("policy")?;
 
     let mut config = match given("config")? {
         None => Config::default(),
@@ -85,7 +93,8 @@ fn config(settings: Option<&Bound<'_, PyDict>>) -> PyResult<Config> {
         },
     };
     if let Some(device) = text("device")? {
-        config.device = if device == "cpu" { "host" } else { &device }.parse().or_raise()?;
+        let name = if device == "cpu" { "host" } else { &device };
+        config.device = name.parse().or_raise()?;
     }
     if let Some(backend) = text("backend")? {
         config.backend = backend.parse().or_raise()?;
@@ -94,7 +103,7 @@ fn config(settings: Option<&Bound<'_, PyDict>>) -> PyResult<Config> {
         config.pipeline = Pipeline::load(pipeline).or_raise()?;
     }
     if let Some(slots) = slots {
-        config.experts.get_or_insert(ExpertConfig::new(0, NO_CEILING_MIB)).slots = slots as usize;
+        config.experts.get_or_insert(ExpertConfig::new(0, MAX_CACHE_MIB)).slots = slots as usize;
     }
     match &mut config.experts {
         Some(experts) => {
@@ -112,19 +121,21 @@ fn config(settings: Option<&Bound<'_, PyDict>>) -> PyResult<Config> {
 fn from_mapping(mapping: &Bound<'_, PyMapping>, slots: Option<u64>) -> PyResult<Config> {
     let mut table = table(mapping, 0)?;
     if let Some(Value::Table(experts)) = table.get_mut("experts") {
-        experts.entry("cache_mib").or_insert((NO_CEILING_MIB as i64).into());
-        experts.extend(slots.map(|slots| ("slots".to_owned(), (slots as i64).into())));
+        experts.entry("cache_mib").or_insert((MAX_CACHE_MIB as i64).into());
+        if let Some(slots) = slots {
+            experts.insert("slots".to_owned(), (slots as i64).into());
+        }
     }
     Config::from_toml(&table.to_string()).or_raise()
 }
 
 fn table(mapping: &Bound<'_, PyMapping>, depth: usize) -> PyResult<Table> {
-    const DEEPEST: usize = 4;
+    const MAX_DEPTH: usize = 4;
     let mut table = Table::new();
     for item in mapping.items()? {
         let (key, value): (String, Object<'_>) = item.extract()?;
         let value = match value.cast::<PyMapping>() {
-            Ok(inner) if depth < DEEPEST => self::table(inner, depth + 1)?.into(),
+            Ok(inner) if depth < MAX_DEPTH => self::table(inner, depth + 1)?.into(),
             _ if value.is_none() => continue,
             _ if value.is_instance_of::<PyBool>() => value.is_truthy()?.into(),
             _ if value.is_instance_of::<PyFloat>() => value.extract::<f64>()?.into(),

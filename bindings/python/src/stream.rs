@@ -11,7 +11,7 @@ use crate::error::require;
 
 pub struct Stream {
     handle: usize,
-    /// Destroys the stream when it goes.
+    /// Keeps the Python object alive, because freeing it may destroy the stream.
     _owner: Option<Py<PyAny>>,
 }
 
@@ -47,7 +47,7 @@ impl Stream {
     }
 }
 
-/// This never imports torch, nor starts its CUDA.
+/// torch's current stream, if torch is using CUDA. This never imports torch, nor starts its CUDA.
 fn current_in_torch(py: Python<'_>, ordinal: usize) -> PyResult<Option<Py<PyAny>>> {
     let cuda = py.import("sys")?.getattr("modules")?.call_method1("get", ("torch.cuda",))?;
     if cuda.is_none() || !cuda.call_method0("is_initialized")?.is_truthy()? {

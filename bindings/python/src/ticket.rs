@@ -10,18 +10,19 @@ use pyo3::sync::MutexExt;
 use understage::{CancelToken, Completion, Engine};
 
 use crate::error::{OrRaise, StoppedError};
-use crate::lease::Terms;
+use crate::lease::LeaseContext;
 use crate::rows::Destination;
 use crate::{input, lock};
 
 /// How long Ctrl-C may go unnoticed.
-const SLICE: Duration = Duration::from_millis(20);
+const SIGNAL_POLL: Duration = Duration::from_millis(20);
 
 /// What the request's result is made from.
 pub enum Promise {
     Rows(Destination),
-    Lease(Terms),
-    Kept(Py<PyAny>),
+    Lease(LeaseContext),
+    /// The result has been made, and every later call returns the same object.
+    Ready(Py<PyAny>),
 }
 
 enum Progress {
@@ -49,14 +50,15 @@ impl Ticket {
         Self { cancel, progress: Progress::Running(engine, ticket).into(), promise: Some(promise).into() }
     }
 
-    /// Says whether the request has ended. It is called without the GIL.
-    fn advance(&self, patience: Duration) -> bool {
+    /// Waits for up to `timeout`, and returns whether the request has ended. It is called without the GIL.
+    fn advance(&self, timeout: Duration) -> bool {
         let progress = &mut *lock(&self.progress);
         if let Progress::Running(engine, ticket) = progress {
             let start = Instant::now();
-            match engine.wait_for(*ticket, patience) {
+            match engine.wait_for(*ticket, timeout) {
                 Some(completion) => *progress = Progress::Complete(completion),
-                None if start.elapsed() < patience => *progress = Progress::Lost,
+                // `wait_for` gives up early only if no completion will ever come.
+                None if start.elapsed() < timeout => *progress = Progress::Lost,
                 None => return false,
             }
         }
@@ -72,11 +74,14 @@ impl Ticket {
         let start = Instant::now();
         loop {
             let left = timeout.saturating_sub(start.elapsed());
-            if py.detach(|| self.advance(left.min(SLICE))) {
+            if py.detach(|| self.advance(left.min(SIGNAL_POLL))) {
                 return Ok(true);
             }
-            py.check_signals().inspect_err(|_| py.detach(|| self.abandon()))?;
-            if left <= SLICE {
+            if let Err(interruption) = py.check_signals() {
+                py.detach(|| self.abandon());
+                return Err(interruption);
+            }
+            if left <= SIGNAL_POLL {
                 return Ok(false);
             }
         }
@@ -99,12 +104,12 @@ impl Ticket {
         };
         outcome.or_raise()?;
         let value = match (promise.take(), lease) {
-            (Some(Promise::Kept(value)), _) => value,
+            (Some(Promise::Ready(value)), _) => value,
             (Some(Promise::Rows(destination)), _) => destination.result,
-            (Some(Promise::Lease(terms)), Some(lease)) => Py::new(py, terms.hold(lease))?.into_any(),
+            (Some(Promise::Lease(context)), Some(lease)) => Py::new(py, context.wrap(lease))?.into_any(),
             _ => return Err(StoppedError::new_err("the request's result was lost")),
         };
-        *promise = Some(Promise::Kept(value.clone_ref(py)));
+        *promise = Some(Promise::Ready(value.clone_ref(py)));
         Ok(value)
     }
 
@@ -122,11 +127,15 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         let is_running = matches!(*lock(&self.progress), Progress::Running(..));
-        if is_running && Python::try_attach(|py| py.detach(|| self.abandon())).is_none() {
-            self.abandon();
+        if is_running {
+            // Wait without the GIL. If there is no interpreter to attach to, there is no GIL to release.
+            let waited = Python::try_attach(|py| py.detach(|| self.abandon()));
+            if waited.is_none() {
+                self.abandon();
+            }
         }
         if matches!(*lock(&self.progress), Progress::Lost) {
-            // Nothing says that the writes have ended.
+            // With no completion, the engine may still write to the destination, so leak it.
             std::mem::forget(lock(&self.promise).take());
         }
     }

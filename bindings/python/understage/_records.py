@@ -47,7 +47,7 @@ class ExpertBank:
 
 @dataclass(frozen=True)
 class ExternalTensor:
-    """A tensor that is served from its file, and that the host must not load."""
+    """A tensor that is served from its file, and that the application must not load."""
 
     name: str
     path: Path

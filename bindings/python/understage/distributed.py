@@ -17,7 +17,8 @@ __all__ = ["gather", "share"]
 def share(count: int, group: dist.ProcessGroup | None = None) -> range:
     """This rank's heads or experts out of `count`.
 
-    They are strided, because neighbouring heads are of one order, and orders differ in cache hits.
+    The share is strided to balance the reads. Neighbouring heads hash n-grams of the same order,
+    and the cache hits more often for some orders than for others.
     """
     rank = dist.get_rank(group)
     if rank < 0:

@@ -33,7 +33,7 @@ def with_slots(
         half = (free - _dense_bytes(checkpoint, folder)) // 2
         settings = {**settings, "cache_mib": max(1, half // _MIB)}
     experts = max(bank.experts for bank in checkpoint.expert_banks)
-    return {**settings, "slots": _most_slots(checkpoint, -(-experts // ranks), settings)}
+    return {**settings, "slots": _max_slots(checkpoint, -(-experts // ranks), settings)}
 
 
 def _dense_bytes(checkpoint: Checkpoint, folder: Path) -> int:
@@ -41,8 +41,8 @@ def _dense_bytes(checkpoint: Checkpoint, folder: Path) -> int:
     return stored - sum(tensor.nbytes for tensor in checkpoint.external_tensors())
 
 
-def _most_slots(checkpoint: Checkpoint, limit: int, settings: dict[str, Any]) -> int:
-    """If none fit it is 1, and opening says why."""
+def _max_slots(checkpoint: Checkpoint, limit: int, settings: dict[str, Any]) -> int:
+    """The most slots that fit, up to `limit`. If none fit it is 1, and opening then says why."""
 
     def fits(slots: int) -> bool:
         try:
@@ -53,5 +53,8 @@ def _most_slots(checkpoint: Checkpoint, limit: int, settings: dict[str, Any]) ->
     fitting = 1
     while fitting < limit:
         middle = (fitting + limit + 1) // 2
-        fitting, limit = (middle, limit) if fits(middle) else (fitting, middle - 1)
+        if fits(middle):
+            fitting = middle
+        else:
+            limit = middle - 1
     return fitting

@@ -24,7 +24,7 @@ class ExpertForm:
             if name not in planes:
                 raise UnsupportedError(f"the experts of layer {bank.layer} have no {name} weights")
             self._check(planes.pop(name), planes.pop(f"{name}_scale", None))
-            # It concerns FP8 activations, and these stay in the model's type.
+            # An input scale is for FP8 activations. Ours stay in the model's type, so it is unused.
             planes.pop(f"{name}_input_scale", None)
         for plane in planes.values():
             raise UnsupportedError(f"tensor {plane.tensor} belongs to an unsupported quantisation")
@@ -69,7 +69,8 @@ class ExpertForm:
         return weight.to(like.dtype)
 
     def _scaled(self, values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-        (rows, columns), (block_rows, block_columns) = values.shape, self._block
+        rows, columns = values.shape
+        block_rows, block_columns = self._block
         scales = scales.repeat_interleave(block_columns, dim=1)[:, :columns]
         if rows % block_rows:
             return values.mul_(scales.repeat_interleave(block_rows, dim=0)[:rows])

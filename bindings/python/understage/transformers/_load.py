@@ -150,7 +150,8 @@ def _check_support(path: Path) -> None:
 
 def _dequantise_dense_weights(config: transformers.PreTrainedConfig) -> tuple[int, int]:
     """Keeps transformers' FP8 modules from replacing ours. Returns the size of a scale's block."""
-    rows, columns = 128, 128
+    rows = 128
+    columns = 128
     for part in (config.get_text_config(), config):
         if scheme := getattr(part, "quantization_config", None):
             scheme = scheme if isinstance(scheme, dict) else scheme.to_dict()
@@ -188,7 +189,8 @@ def _replace_modules(
     for name, stock in list(model.named_modules()):
         if not (match := re.search(f"{_SERVED}$", name)):
             continue
-        layer, is_table = int(match[1]), match[2] == "ngram_embedding"
+        layer = int(match[1])
+        is_table = match[2] == "ngram_embedding"
         if layer not in (tables if is_table else forms):
             raise CheckpointError(f"the checkpoint has no tensors for {name}")
         if is_table:

@@ -14,7 +14,9 @@ from ._forms import ExpertForm
 
 
 class ServedTable(torch.nn.Module):
-    """Rows by id. The model goes on hashing, so its caches, beams and drafts need nothing new."""
+    """Fetches rows by id. The model still does the hashing, so its caches, beam search and draft
+    models work unchanged.
+    """
 
     weight: torch.Tensor
 
@@ -22,9 +24,12 @@ class ServedTable(torch.nn.Module):
         self, stock: torch.nn.Module, engine: Engine, table: int, group: dist.ProcessGroup | None
     ) -> None:
         super().__init__()
-        self._engine, self._table, self._group = engine, table, group
-        self._width, self._device = engine.checkpoint.tables[table].width, torch_device(engine)
-        # The parent reads its device, and `to` keeps its type the model's.
+        self._engine = engine
+        self._table = table
+        self._group = group
+        self._width = engine.checkpoint.tables[table].width
+        self._device = torch_device(engine)
+        # An empty `weight`: the parent module reads its device, and `to` gives it the model's type.
         self.register_buffer("weight", stock.weight.new_empty(0), persistent=False)
 
     @torch.compiler.disable
@@ -55,8 +60,12 @@ class ServedExperts(torch.nn.Module):
         group: dist.ProcessGroup | None,
     ) -> None:
         super().__init__()
-        self._engine, self._layer, self._form, self._group = engine, layer, form, group
-        self.num_experts, self.act_fn = stock.num_experts, stock.act_fn
+        self._engine = engine
+        self._layer = layer
+        self._form = form
+        self._group = group
+        self.num_experts = stock.num_experts
+        self.act_fn = stock.act_fn
         self._owned = range(self.num_experts) if group is None else share(self.num_experts, group)
         # Not buffers: `to`, `state_dict` and the loader must leave the slots alone.
         self._arrays = {
@@ -72,10 +81,13 @@ class ServedExperts(torch.nn.Module):
         return (outputs * top_k_weights.unsqueeze(-1)).sum(dim=1).to(hidden_states.dtype)
 
     def _outputs(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor) -> torch.Tensor:
-        """[token, k, hidden]. Each has a place of its own, so the waves' order changes no bit."""
+        """Each routed expert's output, as [token, k, hidden].
+
+        They are not summed here, so the result does not depend on which wave serves which expert.
+        """
         ids = top_k_index.reshape(-1)
-        order = torch.sort(ids).indices
-        inputs = hidden_states[order // top_k_index.shape[-1]].to(self.like.dtype)
+        by_expert = torch.sort(ids).indices
+        inputs = hidden_states[by_expert // top_k_index.shape[-1]].to(self.like.dtype)
         outputs = torch.zeros_like(inputs)
         ids = ids.cpu()
         bounds = [0, *torch.bincount(ids, minlength=self.num_experts).cumsum(0).tolist()]
@@ -95,12 +107,12 @@ class ServedExperts(torch.nn.Module):
         if self._group is not None:
             # All ranks but one hold zero in each place, so this sum is exact.
             dist.all_reduce(outputs, group=self._group)
-        outputs = torch.empty_like(outputs).index_copy_(0, order, outputs)
+        outputs = torch.empty_like(outputs).index_copy_(0, by_expert, outputs)
         return outputs.view(*top_k_index.shape, hidden_states.shape[-1])
 
 
 class _WithoutGradient(torch.autograd.Function):
-    """By the time of a backward pass, the slots would hold other experts."""
+    """Refuses a backward pass, because by then the slots would hold other experts."""
 
     @staticmethod
     def forward(_context: Any, compute: Any, *inputs: torch.Tensor) -> torch.Tensor:
