@@ -1,6 +1,4 @@
-//! Pools, waves, hints and slots in the host's memory.
-
-use std::time::Instant;
+//! Pools, waves, hints and slots in the application's own memory.
 
 use understage::unstable::synth::DeepSeek;
 use understage::{
@@ -8,7 +6,7 @@ use understage::{
 };
 
 use crate::experts::check_random_acquires;
-use crate::support::{Model, WAIT, config, deployments, with_experts};
+use crate::support::{Model, config, deployments, wait_until, with_experts};
 
 fn pooled(config: Config) -> Config {
     with_experts(config, |experts| experts.sharing = Sharing::Pool)
@@ -52,7 +50,7 @@ fn a_pool_lends_all_its_slots_to_one_layer() {
 }
 
 #[test]
-fn slots_may_be_the_hosts_own_memory() {
+fn slots_may_be_the_applications_own_memory() {
     let (model, config) = (Model::deepseek(), config(Pipeline::fused(), 4));
     let config = model.adapt(&config);
     let plan = Engine::plan(&model.checkpoint, &config).unwrap();
@@ -157,10 +155,10 @@ fn a_hinted_expert_evicts_nothing_and_is_read_once() {
             |ids: &[u32]| model.assert_holds_experts(0, &engine.acquire(&Acquire::new(0, ids)).unwrap());
         acquire(&[0, 1, 2, 3]);
         engine.hint_experts(&Acquire::new(0, &[7, 3, 8, 7])).unwrap();
-        let deadline = Instant::now() + WAIT;
-        while engine.stats().experts_read < 6 {
-            assert!(engine.poll().is_none() && Instant::now() < deadline);
-        }
+        wait_until("both hinted experts are being read", || {
+            assert!(engine.poll().is_none());
+            engine.stats().experts_read >= 6
+        });
         acquire(&[0, 1, 2, 3]);
         assert_eq!(engine.stats().expert_misses, 4);
         acquire(&[7, 8]);

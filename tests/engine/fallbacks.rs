@@ -1,5 +1,7 @@
 //! The binary where a system call is denied, as a container or a file system would deny it.
 
+use std::fs::File;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Output};
 
@@ -7,20 +9,20 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, s
 use serde_json::Value;
 use understage::{Dtype, Sequence};
 
-use crate::support::{Model, binary, stderr, write_tokens};
+use crate::support::{Model, binary, report_skip, stderr, write_tokens};
 
 #[derive(Clone, Copy)]
-struct Denial {
+pub struct Denial {
     call: i64,
-    /// A test of the third argument, or `None` to deny every call.
+    /// A BPF comparison and its operand, which the call's third argument must meet. `None` denies every call.
     only: Option<(u32, u32)>,
     errno: i32,
 }
 
-const RING_SETUP: Denial = Denial { call: libc::SYS_io_uring_setup, only: None, errno: libc::EPERM };
+pub const RING_SETUP: Denial = Denial { call: libc::SYS_io_uring_setup, only: None, errno: libc::EPERM };
 const RING_ENTER: Denial = Denial { call: libc::SYS_io_uring_enter, ..RING_SETUP };
-const PINNING: Denial = Denial { call: libc::SYS_sched_setaffinity, ..RING_SETUP };
-const DIRECT_OPEN: Denial =
+pub const AFFINITY: Denial = Denial { call: libc::SYS_sched_setaffinity, ..RING_SETUP };
+pub const DIRECT_OPEN: Denial =
     Denial { call: libc::SYS_openat, only: Some((BPF_JSET, libc::O_DIRECT as u32)), errno: libc::EINVAL };
 
 /// The probe for sectors of 2^`bits` bytes.
@@ -29,7 +31,7 @@ const fn probe_of(bits: u32) -> Denial {
 }
 
 /// Installs a seccomp filter in the child alone.
-fn deny<'a>(command: &'a mut Command, denials: &[Denial]) -> &'a mut Command {
+pub fn deny<'a>(command: &'a mut Command, denials: &[Denial]) -> &'a mut Command {
     let op = |code: u32, k: u32, jf: u8| sock_filter { code: code as u16, jt: 0, jf, k };
     let mut program = Vec::new();
     for &Denial { call, only, errno } in denials {
@@ -111,18 +113,46 @@ fn without_direct_io_only_deepseek_is_refused() {
 #[test]
 fn the_probe_finds_a_coarser_alignment() {
     let model = Model::qwen(false);
-    if engine_report(&gather(&model, &[], ""))["direct_io"] == true {
-        // As on a drive with 4 KiB sectors, through the ring.
-        let small_reads: Vec<Denial> = (9..12).map(probe_of).collect();
-        assert_eq!(engine_report(&gather(&model, &small_reads, ""))["alignment"], 4096);
-        let small_reads: Vec<Denial> = (9..14).map(probe_of).collect();
-        assert_eq!(engine_report(&gather(&model, &small_reads, "io.reader = \"pread\""))["alignment"], 16384);
+    let unhindered = engine_report(&gather(&model, &[], ""));
+    if unhindered["direct_io"] == false || unhindered["alignment"].as_u64().unwrap() > 4096 {
+        return report_skip("this file system has no direct reads of 4 KiB");
+    }
+    // As on a drive with 4 KiB sectors, through the ring.
+    let small_reads: Vec<Denial> = (9..12).map(probe_of).collect();
+    assert_eq!(engine_report(&gather(&model, &small_reads, ""))["alignment"], 4096);
+    let small_reads: Vec<Denial> = (9..14).map(probe_of).collect();
+    assert_eq!(engine_report(&gather(&model, &small_reads, "io.reader = \"pread\""))["alignment"], 16384);
+}
+
+/// The other tests fall back without a word, so this one says what they could not cover.
+#[test]
+fn nothing_falls_back_where_the_kernel_has_io_uring_and_direct_io() {
+    let model = Model::qwen(false);
+    let report = engine_report(&gather(&model, &[], ""));
+    match io_uring::IoUring::new(1) {
+        Ok(_) => assert_eq!(report["reader"], "io_uring"),
+        Err(cause) => report_skip(&format!("every test reads with pread, as io_uring fails here: {cause}")),
+    }
+
+    #[repr(align(4096))]
+    struct Page([u8; 4096]);
+    let path = model.checkpoint.external_tensors().next().unwrap().path().to_owned();
+    let file = File::options().read(true).custom_flags(libc::O_DIRECT).open(path);
+    match file.and_then(|file| file.read_exact_at(&mut Page([0; 4096]).0, 0)) {
+        // Some file systems accept the flag, and then report that they ignore it.
+        Ok(()) if report["warnings"].to_string().contains("reports no support") => {
+            report_skip("every test reads through the page cache, as this file system ignores O_DIRECT");
+        }
+        Ok(()) => assert_eq!(report["direct_io"], true),
+        Err(cause) => {
+            report_skip(&format!("every test reads through the page cache, as O_DIRECT fails: {cause}"))
+        }
     }
 }
 
 #[test]
-fn failing_to_pin_is_a_warning() {
-    let report = engine_report(&gather(&Model::qwen(false), &[PINNING], "pipeline = \"staged\""));
+fn failing_to_set_the_affinity_is_a_warning() {
+    let report = engine_report(&gather(&Model::qwen(false), &[AFFINITY], "pipeline = \"staged\""));
     assert!(report["warnings"].to_string().contains("thread us-decoder is not pinned"), "{report}");
 }
 

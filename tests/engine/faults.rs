@@ -1,22 +1,24 @@
 //! Hostile surroundings, with real threads and the real ring. Each test runs again in a child process.
 
 use std::os::unix::process::CommandExt;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use nix::sys::wait::{WaitStatus, waitpid};
-use nix::unistd::{ForkResult, Pid, fork};
+use nix::unistd::{ForkResult, Pid, fork, gettid};
 use understage::unstable::synth::{DeepSeek, Qwen};
 use understage::{Acquire, Backend, Config, Dtype, Engine, ErrorKind, ExpertConfig, Gather, Rows, Sequence};
 use understage::{RawBank, RawCheckpoint, RawPlane, RawTable};
 
 use crate::experts::check_random_acquires;
+use crate::process::threads;
 use crate::queue::submit;
 use crate::rows::check_random_gather;
-use crate::support::{Model, WAIT, deployments, distinct_tokens, rerun_in_child};
+use crate::support::{Model, WAIT, deployments, distinct_tokens, report_skip, rerun_in_child, wait_until};
 
 fn serve_everything(model: &Model) {
     for (seed, config) in (0..).zip(deployments(24)) {
@@ -87,17 +89,20 @@ fn more_files_than_descriptors() {
 fn one_permitted_cpu() {
     let mut only = CpuSet::new();
     only.set(sched_getcpu().unwrap()).unwrap();
+    let restrict = move || Ok(sched_setaffinity(Pid::from_raw(0), &only)?);
     // SAFETY: the hook makes only a system call.
-    if !rerun_in_child(|child| unsafe {
-        child.pre_exec(move || Ok(sched_setaffinity(Pid::from_raw(0), &only)?))
-    }) {
-        serve_everything(&Model::deepseek());
+    if rerun_in_child(|child| unsafe { child.pre_exec(restrict) }) {
+        return;
     }
+    serve_everything(&Model::deepseek());
 }
 
 #[test]
 fn a_file_system_in_memory() {
-    let Ok(folder) = tempfile::tempdir_in("/dev/shm") else { return };
+    let folder = match tempfile::tempdir_in("/dev/shm") {
+        Ok(folder) if statfs(folder.path()).unwrap().filesystem_type() == TMPFS_MAGIC => folder,
+        _ => return report_skip("/dev/shm is not a tmpfs that can be written"),
+    };
     let model = Model::within(
         folder,
         &Qwen { table_bytes: Some(4 << 20), bf16: false, seed: 1 }.blueprint().unwrap(),
@@ -115,43 +120,68 @@ fn a_file_system_in_memory() {
     serve_everything(&model);
 }
 
+/// Signals rain on every thread while the caller opens engines, waits on them, uses them and closes them.
 #[test]
 fn signals_throughout() {
-    static RECEIVED: AtomicU64 = AtomicU64::new(0);
+    static CALLER_ID: AtomicI32 = AtomicI32::new(0);
+    static CALLER_SIGNALS: AtomicU64 = AtomicU64::new(0);
     extern "C" fn count(_: i32) {
-        RECEIVED.fetch_add(1, Ordering::Relaxed);
+        if gettid().as_raw() == CALLER_ID.load(Ordering::Relaxed) {
+            CALLER_SIGNALS.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+    fn repeat_until_interrupted(mut work: impl FnMut()) {
+        let before = CALLER_SIGNALS.load(Ordering::Relaxed);
+        wait_until("signals have interrupted the caller", || {
+            let at_start = CALLER_SIGNALS.load(Ordering::Relaxed);
+            work();
+            let at_end = CALLER_SIGNALS.load(Ordering::Relaxed);
+            at_end > at_start && at_end >= before + 10
+        });
     }
     if rerun_in_child(|child| child) {
         return;
     }
-    // SAFETY: the handler only adds to an atomic. Without SA_RESTART, every wait is interrupted.
-    unsafe {
-        sigaction(
-            Signal::SIGUSR1,
-            &SigAction::new(SigHandler::Handler(count), SaFlags::empty(), SigSet::empty()),
-        )
-    }
-    .unwrap();
+    let action = SigAction::new(SigHandler::Handler(count), SaFlags::empty(), SigSet::empty());
+    // SAFETY: the handler makes one system call and uses atomics. Without SA_RESTART, it interrupts every wait.
+    unsafe { sigaction(Signal::SIGUSR1, &action) }.unwrap();
     let model = Model::deepseek();
     std::thread::scope(|scope| {
-        let host = scope.spawn(|| serve_everything(&model));
-        while !host.is_finished() {
-            for thread in std::fs::read_dir("/proc/self/task").unwrap().flatten() {
-                let id: i64 = thread.file_name().to_str().unwrap().parse().unwrap();
+        let caller = scope.spawn(|| {
+            CALLER_ID.store(gettid().as_raw(), Ordering::Relaxed);
+            for (seed, config) in (0..).zip(deployments(24)) {
+                repeat_until_interrupted(|| {
+                    let engine = model.engine(&config);
+                    check_random_gather(&model, &engine, seed);
+                    check_random_acquires(&model, &engine, seed);
+                    engine.close().unwrap();
+                });
+                let engine = model.engine(&config);
+                repeat_until_interrupted(|| {
+                    let timeout = Duration::from_millis(20);
+                    let started = Instant::now();
+                    assert!(engine.wait(timeout).is_none());
+                    assert!(started.elapsed() >= timeout, "a signal ended a wait early");
+                });
+            }
+        });
+        while !caller.is_finished() {
+            for thread in threads() {
                 // SAFETY: signals a thread of this process, or none if it has ended.
-                unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), id, libc::SIGUSR1) };
+                unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), thread.id, libc::SIGUSR1) };
             }
             std::thread::sleep(Duration::from_micros(100));
         }
     });
-    assert!(RECEIVED.load(Ordering::Relaxed) > 0);
 }
 
 #[test]
 fn a_file_that_is_replaced_or_deleted_is_still_the_one_served() {
     let model = Model::deepseek();
     let engines: Vec<_> = deployments(24).iter().map(|config| model.engine(config)).collect();
-    engines.iter().for_each(|engine| drop(engine.acquire(&Acquire::new(1, &[0])).unwrap()));
+    for engine in &engines {
+        engine.acquire(&Acquire::new(1, &[0])).unwrap();
+    }
     let other = model.folder.path().join("other");
     std::fs::write(&other, vec![0; std::fs::metadata(&model.path).unwrap().len() as usize]).unwrap();
     std::fs::rename(other, &model.path).unwrap();
@@ -206,18 +236,18 @@ fn shutdown_frees_every_thread_that_waits() {
             let idler = scope.spawn(|| engine.wait(Duration::MAX));
             let caller = scope.spawn(|| {
                 let (prompt, mut out) = ([Sequence::new(&[], &text)], vec![0; 500 * 48 * 264]);
-                let mut gather = || engine.gather(&Gather::new(&prompt, Dtype::Raw), &mut out).err();
-                std::iter::repeat_with(&mut gather)
-                    .inspect(|_| has_served.store(true, Ordering::Relaxed))
-                    .flatten()
-                    .next()
+                loop {
+                    let outcome = engine.gather(&Gather::new(&prompt, Dtype::Raw), &mut out);
+                    has_served.store(true, Ordering::Relaxed);
+                    if let Err(error) = outcome {
+                        break error;
+                    }
+                }
             });
-            while !has_served.load(Ordering::Relaxed) {
-                std::thread::yield_now();
-            }
+            wait_until("a gather has returned", || has_served.load(Ordering::Relaxed));
             engine.shutdown();
             assert!(idler.join().unwrap().is_none());
-            assert_eq!(caller.join().unwrap().unwrap().kind(), ErrorKind::Stopped);
+            assert_eq!(caller.join().unwrap().kind(), ErrorKind::Stopped);
         });
         engine.close().unwrap();
     }

@@ -3,10 +3,11 @@ use understage::{
     Backend, CancelToken, Checkpoint, Config, Dtype, Engine, Error, ErrorKind, OpenOptions, Rows,
 };
 
+use crate::process::status_mib;
 use crate::rows::{check_random_gather, spoil_last_row};
-use crate::support::{Model, deployments, rerun_in_child, status_mib};
+use crate::support::{Model, deployments, report_skip, rerun_in_child};
 
-/// Locked wherever this process may lock that much.
+/// `config` with the pinned backend. Its tables are locked in memory if this process may lock 128 MiB.
 pub fn pinned(mut config: Config) -> Config {
     let probe = vec![0u8; 128 << 20];
     // SAFETY: locks and unlocks memory that we own, which changes no contents.
@@ -61,6 +62,9 @@ fn a_fill_that_stops_halfway_leaves_nothing_behind() {
     let engine = model.engine(&config);
     assert_eq!(status_mib("VmLck:") >= 95, config.memory.lock);
     drop(engine);
+    if !config.memory.lock {
+        report_skip("this process may not lock 128 MiB, so the table is not locked");
+    }
 
     let fail_halfway = |fault: &dyn Fn()| -> Error {
         let (before, mut peak) = (footprint(), 0);
@@ -110,7 +114,7 @@ fn a_read_that_fails_halfway_is_the_error() {
 }
 
 #[test]
-fn admission_holds_on_both_sides_of_the_budget() {
+fn a_plan_that_just_fits_the_budget_opens_and_one_byte_more_is_refused() {
     let model = Model::qwen(false);
     let mut config = pinned(Config::default());
     let needed = Engine::plan(&model.checkpoint, &config).unwrap().host.iter().map(|(_, bytes)| bytes).sum();
@@ -130,11 +134,9 @@ fn tables_larger_than_the_machine_are_refused_before_any_allocation() {
     DeepSeek::published().blueprint().write(&path, true, &mut |_| true).unwrap();
     let (checkpoint, mut config) = (Checkpoint::open(path).unwrap(), pinned(Config::default()));
     config.io.direct = understage::DirectIo::Off;
-    if Engine::plan(&checkpoint, &config).unwrap().usable_host_bytes.is_some_and(|bytes| bytes < 180 << 30) {
-        let refusal = Engine::open(&checkpoint, &config).unwrap_err().to_string();
-        assert!(
-            refusal.contains("pinned tables 188.8 GiB") && refusal.contains("but 88% of the"),
-            "{refusal}"
-        );
+    if Engine::plan(&checkpoint, &config).unwrap().usable_host_bytes.is_none_or(|bytes| bytes >= 180 << 30) {
+        return report_skip("this machine's memory is unknown, or enough for the published tables");
     }
+    let refusal = Engine::open(&checkpoint, &config).unwrap_err().to_string();
+    assert!(refusal.contains("pinned tables 188.8 GiB") && refusal.contains("but 88% of the"), "{refusal}");
 }

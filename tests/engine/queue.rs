@@ -3,18 +3,20 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, poll};
 use understage::{
-    Acquire, CancelToken, Dtype, Engine, ErrorKind, Gather, Pipeline, Priority, Sequence, Ticket,
+    Acquire, Buffer, CancelToken, Device, Dtype, Engine, ErrorKind, Gather, Pipeline, Priority, Sequence,
+    Ticket,
 };
 
 use crate::experts::check_random_acquires;
+use crate::process::{assert_library_threads_at_most, descriptor_count, heap_bytes, mapped_bytes};
 use crate::rows::check_random_gather;
-use crate::support::{Model, WAIT, config, deployments, distinct_tokens};
+use crate::support::{Model, WAIT, config, deployments, distinct_tokens, rerun_in_child, wait_until};
 
 pub fn submit(engine: &Engine, gather: &Gather<'_>) -> Ticket {
     engine.submit_gather(gather, engine.buffer(engine.gather_len(gather).unwrap()).unwrap()).unwrap()
 }
 
-fn inline_with(queues: &str) -> Pipeline {
+pub fn inline_with(queues: &str) -> Pipeline {
     Pipeline::from_toml(&format!("driver = \"caller\"\nqueues = {{ {queues} }}")).unwrap()
 }
 
@@ -99,7 +101,9 @@ fn many_threads_share_an_engine() {
             scope.spawn(|| check_random_acquires(model, engine, 5));
             for thread in 0..3 {
                 scope.spawn(move || {
-                    (0..6).for_each(|seed| check_random_gather(model, engine, 10 * thread + seed))
+                    for seed in 0..6 {
+                        check_random_gather(model, engine, 10 * thread + seed);
+                    }
                 });
             }
         });
@@ -136,7 +140,11 @@ fn blocking_calls_wait_for_room_in_the_smallest_queues() {
             engine.gather(&Gather::new(&[step], Dtype::Raw), &mut out).unwrap();
             assert!(out == model.oracle.gather(&step, Dtype::Raw).unwrap());
         };
-        std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(|| (0..25).for_each(gather)))));
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| (0..25).for_each(gather));
+            }
+        });
     }
 }
 
@@ -153,17 +161,72 @@ pub fn close_while_busy(engine: Engine, pause: Duration) {
 
 #[test]
 fn closing_with_work_in_flight_leaks_nothing() {
+    // With several arenas, or a threshold that moves, the C library would map memory of its own accord.
+    if rerun_in_child(|child| child.env("MALLOC_ARENA_MAX", "1").env("MALLOC_MMAP_THRESHOLD_", "131072")) {
+        return;
+    }
     let model = Model::deepseek();
-    let open_files = || {
-        let links =
-            std::fs::read_dir("/proc/self/fd").unwrap().flatten().filter_map(|fd| fd.path().read_link().ok());
-        links.filter(|link| link.starts_with(model.folder.path().canonicalize().unwrap())).count()
+    let mut configs = deployments(24);
+    // However fast the disk is, this one still has most of its reads ahead of it.
+    configs.push(config(inline_with("reads = 1"), 24));
+    let close_each = |pause| {
+        for config in &configs {
+            close_while_busy(model.engine(config), pause);
+        }
+        assert_library_threads_at_most(0);
     };
-    let before = open_files();
-    for config in deployments(24) {
-        for micros in [0, 300, 3000] {
-            close_while_busy(model.engine(&config), Duration::from_micros(micros));
+    let descriptors = descriptor_count();
+    // The first round fills what lasts as long as the process, such as the cache of thread stacks.
+    close_each(Duration::from_millis(3));
+    let heap = heap_bytes();
+    let mapped = mapped_bytes();
+    for micros in [0, 300, 3000] {
+        close_each(Duration::from_micros(micros));
+    }
+    assert_eq!(descriptor_count(), descriptors);
+    assert!(mapped_bytes() <= mapped, "the mappings grew from {mapped} to {} bytes", mapped_bytes());
+    // This leaves room for the test harness, but not for 40 bytes from each engine.
+    assert!(heap_bytes() <= heap + 1024, "the heap grew from {heap} to {} bytes", heap_bytes());
+}
+
+/// The destination is lent as raw memory, so that it can be watched after the engine has let go of it.
+#[test]
+fn nothing_is_written_after_a_completion_or_after_the_engine_is_dropped() {
+    const UNTOUCHED: u8 = 0xEE;
+    let model = Model::qwen(false);
+    let text = distinct_tokens(2000);
+    let prompt = [Sequence::new(&[], &text)];
+    let mut destinations = Vec::new();
+    for config in deployments(1) {
+        for forgets_ticket in [false, true] {
+            let engine = model.engine(&config);
+            let token = CancelToken::new();
+            let gather = Gather::new(&prompt, Dtype::Raw).cancel_on(&token);
+            let mut memory = vec![0u8; engine.gather_len(&gather).unwrap()];
+            // SAFETY: `memory` is not touched until the request has completed or its engine is gone.
+            let lent =
+                unsafe { Buffer::from_raw_parts(memory.as_mut_ptr() as usize, memory.len(), Device::Host) };
+            let ticket = engine.submit_gather(&gather, lent).unwrap();
+            let mut completion = None;
+            wait_until("the request has started reading", || {
+                completion = engine.poll();
+                completion.is_some() || engine.stats().reads > 0
+            });
+            if forgets_ticket {
+                drop((completion, engine));
+                memory.fill(UNTOUCHED);
+            } else {
+                token.cancel();
+                assert_eq!(completion.or_else(|| engine.wait(WAIT)).unwrap().ticket, ticket);
+                memory.fill(UNTOUCHED);
+                // Whatever was left of the request would go through the stages ahead of this one.
+                let later = [Sequence::new(&[], &text[..100])];
+                engine.gather(&Gather::new(&later, Dtype::Raw), &mut vec![0; 100 * 2560]).unwrap();
+                assert!(engine.poll().is_none(), "the ticket completed twice");
+            }
+            destinations.push(memory);
         }
     }
-    assert_eq!(open_files(), before);
+    let untouched = vec![UNTOUCHED; destinations[0].len()];
+    assert!(destinations.iter().all(|memory| *memory == untouched));
 }

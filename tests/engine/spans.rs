@@ -10,7 +10,7 @@ use tracing::{Event, Metadata, Subscriber};
 use understage::{Acquire, Dtype, ErrorKind, Gather, Pipeline, Sequence};
 
 use crate::queue::submit;
-use crate::support::{Model, WAIT, config, deployments, distinct_tokens, rerun_in_child};
+use crate::support::{Model, WAIT, config, deployments, distinct_tokens, rerun_in_child, wait_until};
 
 /// Calls a function with each new span's name.
 struct OnSpan<F>(F);
@@ -97,8 +97,12 @@ fn a_panic_in_any_actor_ends_every_ticket() {
                 assert_eq!(completion.buffer.unwrap().len(), 300 * 48 * 264);
             }
             // The request in hand ends while the panic unwinds, a moment before its cause is known.
-            let later = |_| engine.gather(&gather, &mut vec![0; 300 * 48 * 264]).err();
-            assert!((0..100).filter_map(later).any(|error| error.to_string().contains("planted")));
+            wait_until("later requests fail with the panic's message", || {
+                let outcome = engine.gather(&gather, &mut vec![0; 300 * 48 * 264]);
+                outcome.is_err_and(|error| {
+                    error.kind() == ErrorKind::Stopped && error.to_string().contains("planted")
+                })
+            });
             engine.close().unwrap();
         }
     }

@@ -1,6 +1,7 @@
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 use understage::unstable::Oracle;
@@ -93,26 +94,50 @@ pub fn binary() -> Command {
     Command::new(env!("CARGO_BIN_EXE_understage"))
 }
 
+/// Polls `condition` until it holds. `expected` names it in the failure, if it never does.
+#[track_caller]
+pub fn wait_until(expected: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + WAIT;
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting until {expected}");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// Says that this machine cannot run the calling test, or a part of it.
+pub fn report_skip(reason: &str) {
+    print_uncaptured(&format!("SKIPPED {}: {reason}", std::thread::current().name().unwrap()));
+}
+
+/// The test harness hides what `eprintln!` prints in a test that passes, but not this.
+fn print_uncaptured(line: &str) {
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
+}
+
 /// Runs the calling test again in a process of its own and returns `true`, unless this is that run.
 pub fn rerun_in_child(prepare: impl FnOnce(&mut Command) -> &mut Command) -> bool {
+    output_of_rerun(prepare).is_some()
+}
+
+/// Like `rerun_in_child`, but returns what the child printed. In the child it returns `None`.
+pub fn output_of_rerun(prepare: impl FnOnce(&mut Command) -> &mut Command) -> Option<Output> {
     const IN_CHILD: &str = "UNDERSTAGE_TEST_CHILD";
     if std::env::var_os(IN_CHILD).is_some() {
-        return false;
+        return None;
     }
     let mut child = Command::new(std::env::current_exe().unwrap());
     child.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).env(IN_CHILD, "1");
     let output = prepare(&mut child).output().unwrap();
     let ran = String::from_utf8_lossy(&output.stdout).contains("1 passed");
     assert!(output.status.success() && ran, "{child:?}: {}", stderr(&output));
-    eprint!("{}", stderr(&output));
-    true
-}
-
-/// A figure of /proc/self/status.
-pub fn status_mib(name: &str) -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
-    line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
+    for line in stderr(&output).lines() {
+        if line.starts_with("SKIPPED ") {
+            print_uncaptured(line);
+        } else {
+            eprintln!("{line}");
+        }
+    }
+    Some(output)
 }
 
 pub fn stderr(output: &Output) -> String {

@@ -21,6 +21,8 @@ typedef struct Op {
     uint64_t to, from;
     size_t len;
     uint64_t word;
+    // The value of `gathers_run` when it was enqueued.
+    uint64_t gathers_before;
     unsigned flags, blocks, threads;
     union { ExpandArguments expand; ReadArguments read; Point point; };
     Module *module;
@@ -54,6 +56,7 @@ static Stream *streams;
 static Context primary;
 static int is_initialised;
 static long live_objects, named_calls, calls_until_fault;
+static uint64_t gathers_run;
 static const char *failed_call;
 static __thread Context *context_stack[64];
 static __thread int context_depth, thread_capture_mode;

@@ -131,6 +131,15 @@ static void await_value(Stream *stream, const Op *op) {
     stream->is_held = 0;
 }
 
+// The self-test stalls a stream for this long, so that a gather which fails to wait overtakes it.
+#define OVERTAKING_STALL_NS 30000000
+
+// On a slow machine the stall would be over first. So where waits are lost, it lasts until a gather has run.
+static int waits_to_be_overtaken(const Op *op) {
+    return op->kind == READ_SLOTS && op->read.nanoseconds >= OVERTAKING_STALL_NS &&
+           op->gathers_before == gathers_run && getenv("FAKE_CUDA_LOSE_WAITS");
+}
+
 static void *serve(void *argument) {
     Stream *stream = argument;
     LOCKED;
@@ -141,11 +150,13 @@ static void *serve(void *argument) {
         if (op->kind == AWAIT_POINT) await_point(op->point);
         if (op->kind == AWAIT_VALUE) await_value(stream, op);
         while (op->kind == COPY && is_any_held(stream->handle.context)) pthread_cond_wait(&progressed, &lock);
+        while (waits_to_be_overtaken(op)) pthread_cond_wait(&progressed, &lock);
         pthread_mutex_unlock(&lock);
         if (rand_r(&stream->seed) % 4 == 0) usleep(rand_r(&stream->seed) % 400);
         run(op);
         pthread_mutex_lock(&lock);
         unbind(op);
+        gathers_run += op->kind == EXPAND;
         stream->queue.head = op->next;
         stream->done++;
         free(op->snapshot);
@@ -193,6 +204,7 @@ static Op *append(Ops *ops, Op op) {
 }
 
 static void push(Stream *stream, Op op) {
+    op.gathers_before = gathers_run;
     bind(append(&stream->queue, op));
     stream->enqueued++;
     pthread_cond_signal(&stream->has_work);

@@ -9,8 +9,10 @@ use understage::{
 
 use super::host::{Host, current_context, fail_call, failed_call, live_objects};
 use super::{on_cuda, rerun_with_fake};
+use crate::embedding::{assert_library_threads_block_signals, assert_library_threads_come_to_rest};
 use crate::pinned::pinned;
-use crate::support::{Model, config};
+use crate::process::library_threads;
+use crate::support::{Model, WAIT, config, wait_until};
 
 /// Two batches, as `small` has it.
 const TOKENS: [u32; 3] = [7, 8, 9];
@@ -71,7 +73,7 @@ impl Claims {
             assert!(self.note(plane.read(0, &mut served)).is_none() || expert.ends_with(&served));
             self.note(lease.release_on(host.stream()));
         }
-        let options = GateOptions::new(0, 1, Dtype::Bf16);
+        let options = GateOptions::new(0, 1, Dtype::Bf16).timeout(WAIT);
         for (place, options) in [(3, options), (4, options.fill_before_launch())] {
             let Some(gate) = self.note(engine.gate(&options)) else { continue };
             if self.note(step(host, &gate, place as u32, place)).is_some() {
@@ -244,14 +246,58 @@ fn a_thread_with_no_context_is_left_with_none() {
 }
 
 #[test]
+fn an_idle_engine_stops_polling_the_gpu_and_its_gate_blocks_signals() {
+    if rerun_with_fake(&[]) {
+        return;
+    }
+    let (model, host) = (Model::deepseek(), Host::new());
+    let engines =
+        [Pipeline::fused(), Pipeline::staged()].map(|pipeline| model.engine(&small(&model, pipeline)));
+    let mut claims = Claims::default();
+    for engine in &engines {
+        claims.exercise(&model, engine, &host);
+    }
+    wait_until("a gate's thread runs", || library_threads().iter().any(|thread| thread.name == "us-gate"));
+    assert_library_threads_block_signals();
+    // This also drops the gates, whose threads wake 20 times a second.
+    claims.settle_gates(&model, &host);
+    assert!(claims.errors.is_empty(), "{:?}", claims.errors);
+    assert_library_threads_come_to_rest();
+}
+
+#[test]
+fn a_lease_and_a_buffer_keep_their_memory_and_the_context_alive() {
+    if rerun_with_fake(&[]) {
+        return;
+    }
+    // Nothing else holds the context, so the fake driver would abort if it went with the engine.
+    let model = Model::deepseek();
+    let engine = model.engine(&small(&model, Pipeline::fused()));
+    let expected = rows(&model, &TOKENS);
+    let sequence = [Sequence::new(&[], &TOKENS)];
+    let buffer = engine.buffer(expected.len()).unwrap();
+    let buffer = engine.gather_into(&Gather::new(&sequence, Dtype::Bf16), buffer).unwrap();
+    let lease = engine.acquire(&Acquire::new(0, &IDS)).unwrap();
+    engine.close().unwrap();
+
+    model.assert_holds_experts(0, &lease);
+    drop(lease);
+    assert!(live_objects() > 0);
+    assert!(buffer.into_vec().unwrap() == expected);
+    assert_eq!(live_objects(), 0);
+}
+
+#[test]
 fn nothing_waits_for_a_stream_that_is_held() {
     if rerun_with_fake(&[]) {
         return;
     }
     let (model, host) = (Model::deepseek(), Host::new());
     let engine = model.engine(&small(&model, Pipeline::fused()));
-    let (gate, sequence) =
-        (engine.gate(&GateOptions::new(0, 1, Dtype::Bf16)).unwrap(), [Sequence::new(&[], &[5])]);
+    let (gate, sequence) = (
+        engine.gate(&GateOptions::new(0, 1, Dtype::Bf16).timeout(WAIT)).unwrap(),
+        [Sequence::new(&[], &[5])],
+    );
     let (lease, mut steps) = (engine.acquire(&Acquire::new(0, &IDS)).unwrap(), 0);
     host.hold_stream(|| {
         engine
@@ -289,7 +335,7 @@ fn a_gate_refuses_what_it_cannot_serve() {
     assert!(refusal(&config, 0, 0).contains("expected 1 to 2048"));
 
     let engine = model.engine(&config);
-    let gate = engine.gate(&GateOptions::new(1, 16, Dtype::F32).heads(&[5, 2])).unwrap();
+    let gate = engine.gate(&GateOptions::new(1, 16, Dtype::F32).heads(&[5, 2]).timeout(WAIT)).unwrap();
     // SAFETY: the destinations are refused, or never freed.
     let record = |to: &_, tokens, stride| unsafe { gate.record(host.stream(), to, tokens, stride) };
     for (outcome, expected) in [

@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use understage::{Buffer, CudaStream, Device};
 
+use crate::support::wait_until;
+
 /// Every argument and result of the calls that are made here fits a register.
 fn call<const N: usize>(name: &str, arguments: [usize; N]) -> usize {
     let (name, mut all) = (CString::new(name).unwrap(), [0; 4]);
@@ -105,9 +107,7 @@ impl Host {
         flag.store(0, SeqCst);
         cuda("cuMemHostGetDevicePointer_v2", [(&raw mut mapped).expose_provenance(), word, 0]);
         cuda("cuStreamWaitValue64_v2", [self.stream, mapped, 1, 0]);
-        while held_streams() == 0 {
-            std::thread::yield_now();
-        }
+        wait_until("the stream waits for the word", || held_streams() > 0);
         during();
         flag.store(1, SeqCst);
         cuda("cuMemFreeHost", [word]);

@@ -39,13 +39,19 @@ fn it_passes_against_the_fake_driver() {
     assert!(!text.contains("cannot wait for a gate"), "{report:#}");
 }
 
-/// The launches also block, which no check may mind.
+#[test]
+fn it_passes_where_graph_launches_block() {
+    let (status, text) = selftest(|command| on_fake(command).env("FAKE_CUDA_SLOW_LAUNCH", "1"));
+    assert_eq!(status, Some(0), "{text}");
+}
+
 #[test]
 fn it_fails_where_streams_do_not_wait() {
-    let quirks = [("FAKE_CUDA_LOSE_WAITS", "1"), ("FAKE_CUDA_SLOW_LAUNCH", "1")];
-    let (status, text) = selftest(|command| on_fake(command).envs(quirks));
+    let (status, text) = selftest(|command| on_fake(command).env("FAKE_CUDA_LOSE_WAITS", "1"));
     let report: Value = serde_json::from_str(&text).unwrap();
-    let failed = report["checks"].as_array().unwrap().iter().filter(|check| check["passed"] == false);
-    let names: Vec<_> = failed.map(|check| &check["name"]).filter(|name| *name != "timed runs").collect();
-    assert!(status == Some(1) && report["passed"] == false && names == ["streams"], "{report:#}");
+    assert!(status == Some(1) && report["passed"] == false, "{report:#}");
+    // Whether other checks notice too depends on which stream happens to run first.
+    let streams = report["checks"].as_array().unwrap().iter().find(|check| check["name"] == "streams");
+    assert_eq!(streams.unwrap()["passed"], false, "{report:#}");
+    assert!(streams.unwrap().to_string().contains("tokens on a stream"), "{report:#}");
 }
