@@ -46,7 +46,7 @@ pub fn print(checkpoint: &Checkpoint) -> Result<()> {
     let bytes = ByteSize(groups.iter().map(|group| group.bytes).sum());
     row(
         "skip",
-        format_args!("an engine's own loader must leave out {count} tensors, {bytes}; --json lists each"),
+        format_args!("the application's loader must leave out {count} tensors, {bytes}; --json lists each"),
     )?;
     for Group { first, count, bytes } in groups.iter().take(SHOWN_PATTERNS) {
         let name = if *count == 1 { (*first).to_owned() } else { pattern(first) };

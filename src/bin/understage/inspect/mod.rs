@@ -27,7 +27,7 @@ pub struct Arguments {
     /// Plan for host, cuda or cuda:N; no device is opened
     #[arg(long)]
     device: Option<Device>,
-    /// Print one JSON object, with every tensor that an engine's own loader must skip
+    /// Print one JSON object, with every tensor that the application's loader must skip
     #[arg(long)]
     json: bool,
 }
