@@ -76,6 +76,8 @@ struct Decoded {
 
 impl Decoded {
     fn new(mut bytes: Vec<u8>) -> io::Result<Self> {
+        // Decoding invalid bytes can allocate four times the input, so first free any spare capacity.
+        bytes.shrink_to_fit();
         let (text, _, has_invalid_bytes) = encoding_rs::UTF_8.decode(&bytes);
         if text.contains('\0') {
             return Err(io::Error::other(

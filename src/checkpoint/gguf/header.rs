@@ -114,7 +114,8 @@ impl Header {
                 source.invalid(format_args!("GGUF version is {version}, expected 2 or 3, little-endian"))
             );
         }
-        let (tensor_count, key_count) = (parser.u64()?, parser.u64()?);
+        let tensor_count = parser.u64()?;
+        let key_count = parser.u64()?;
         charge(source, &mut parser.usage.tensors, tensor_count, MAX_ENTRIES, "tensors")?;
         charge(source, &mut parser.usage.keys, key_count, MAX_ENTRIES, "keys")?;
 
