@@ -9,7 +9,8 @@ use crate::support::{Model, WAIT, config, deployments, distinct_tokens, wait_unt
 
 /// The reads that a gather of `text` costs. Its rows are checked against the oracle.
 fn reads(model: &Model, engine: &Engine, text: &[u32]) -> u64 {
-    let (before, sequence) = (engine.stats().reads, [Sequence::new(&[], text)]);
+    let before = engine.stats().reads;
+    let sequence = [Sequence::new(&[], text)];
     let expected = model.oracle.gather(&sequence[0], Dtype::Raw).unwrap();
     let mut rows = vec![0; expected.len()];
     engine.gather(&Gather::new(&sequence, Dtype::Raw), &mut rows).unwrap();
@@ -35,7 +36,8 @@ fn drive_until(engine: &Engine, expected: &str, condition: impl Fn() -> bool) {
 fn an_ngram_is_read_once_across_requests_and_sequences() {
     for model in [Model::qwen(false), Model::deepseek()] {
         for config in deployments(1) {
-            let (engine, text) = (model.engine(&config), distinct_tokens(200));
+            let engine = model.engine(&config);
+            let text = distinct_tokens(200);
             assert!(reads(&model, &engine, &text) > 200);
             assert_eq!(reads(&model, &engine, &text[..150]), 0);
             // Only the n-grams that reach back to the start are new.
@@ -47,10 +49,12 @@ fn an_ngram_is_read_once_across_requests_and_sequences() {
 
 #[test]
 fn requests_join_the_reads_in_flight() {
-    let (model, text) = (Model::qwen(false), distinct_tokens(40));
+    let model = Model::qwen(false);
+    let text = distinct_tokens(40);
     let sequence = [Sequence::new(&[], &text)];
     for config in deployments(1) {
-        let (alone, engine) = (reads(&model, &model.engine(&config), &text), model.engine(&config));
+        let alone = reads(&model, &model.engine(&config), &text);
+        let engine = model.engine(&config);
         for ticket in [0; 3].map(|_| submit(&engine, &Gather::new(&sequence, Dtype::Raw))) {
             let rows = engine.wait_for(ticket, WAIT).unwrap().buffer.unwrap().into_vec().unwrap();
             assert!(rows == model.oracle.gather(&sequence[0], Dtype::Raw).unwrap());
@@ -118,9 +122,11 @@ fn a_request_is_served_whenever_an_identical_one_is_cancelled() {
 
 #[test]
 fn a_long_prefill_of_new_text_flushes_nothing_in_use() {
-    let (model, mut config) = (Model::qwen(false), Config::default());
+    let model = Model::qwen(false);
+    let mut config = Config::default();
     config.rows.cache_mib = Some(1);
-    let (engine, in_use) = (model.engine(&config), distinct_tokens(60));
+    let engine = model.engine(&config);
+    let in_use = distinct_tokens(60);
     assert!(reads(&model, &engine, &in_use) > 0);
     reads(&model, &engine, &in_use);
     reads(&model, &engine, &Vec::from_iter(1000..5000));
@@ -129,9 +135,11 @@ fn a_long_prefill_of_new_text_flushes_nothing_in_use() {
 
 #[test]
 fn hinted_rows_are_read_once() {
-    let (model, text) = (Model::qwen(false), distinct_tokens(40));
+    let model = Model::qwen(false);
+    let text = distinct_tokens(40);
     for config in deployments(1).into_iter().map(unmerged) {
-        let (alone, engine) = (reads(&model, &model.engine(&config), &text), model.engine(&config));
+        let alone = reads(&model, &model.engine(&config), &text);
+        let engine = model.engine(&config);
         engine.hint_gather(&Gather::new(&[Sequence::new(&[], &text)], Dtype::Raw)).unwrap();
         drive_until(&engine, "the hint has started a read", || engine.stats().reads > 0);
         reads(&model, &engine, &text);
@@ -148,8 +156,10 @@ fn hinted_rows_are_read_once() {
 #[test]
 fn a_failed_read_is_not_cached() {
     let model = Model::deepseek();
-    let (engine, whole) = (model.engine(&Config::default()), std::fs::read(&model.path).unwrap());
-    let (last, mut row) = ([model.checkpoint.tables()[1].rows() - 1], [0; 264]);
+    let engine = model.engine(&Config::default());
+    let whole = std::fs::read(&model.path).unwrap();
+    let last = [model.checkpoint.tables()[1].rows() - 1];
+    let mut row = [0; 264];
     engine.rows(&Rows::new(1, &[0], Dtype::Raw), &mut row).unwrap();
     model.truncate(whole.len() as u64 - 1);
     assert_eq!(engine.rows(&Rows::new(1, &last, Dtype::Raw), &mut row).unwrap_err().kind(), ErrorKind::Io);
@@ -160,7 +170,8 @@ fn a_failed_read_is_not_cached() {
 
 #[test]
 fn keep_alive_reads_start_with_the_first_real_one() {
-    let (model, mut config) = (Model::qwen(false), Config::default());
+    let model = Model::qwen(false);
+    let mut config = Config::default();
     config.io.keep_alive_ms = 1;
     let engine = model.engine(&config);
     assert!(engine.wait(Duration::from_millis(20)).is_none());

@@ -33,8 +33,9 @@ fn the_deepseek_deployment_fits_the_published_sizes() {
 
     let mut config =
         Config::load(shipped("configs").find(|path| path.ends_with("deepseek-cuda.toml")).unwrap()).unwrap();
-    (config.device, config.io.direct) = (understage::Device::Cuda(99), understage::DirectIo::Off);
-    // The device is opened only once the budgets have admitted the plan.
+    config.device = understage::Device::Cuda(99);
+    config.io.direct = understage::DirectIo::Off;
+    // The device is opened only once the plan has been checked against the budgets.
     assert_eq!(Engine::open(&checkpoint, &config).unwrap_err().kind(), ErrorKind::Device);
 }
 
@@ -97,10 +98,11 @@ fn sizes_may_have_units() {
 
 #[test]
 fn a_plan_over_budget_is_refused_with_its_numbers() {
-    let (model, mut config) = (Model::qwen(false), Config::default());
+    let model = Model::qwen(false);
+    let mut config = Config::default();
     let info = model.engine(&config).info().clone();
     let needed = info.host_bytes - info.cache_bytes;
-    // The default cache gives way.
+    // The default cache shrinks to fit the budget.
     config.memory.host_budget = Some(needed + (1 << 20));
     assert_eq!((info.cache_bytes, model.engine(&config).info().cache_bytes), (256 << 20, 1 << 20));
     config.memory.host_budget = Some(needed);

@@ -51,7 +51,8 @@ fn a_pool_lends_all_its_slots_to_one_layer() {
 
 #[test]
 fn slots_may_be_the_applications_own_memory() {
-    let (model, config) = (Model::deepseek(), config(Pipeline::fused(), 4));
+    let model = Model::deepseek();
+    let config = config(Pipeline::fused(), 4);
     let config = model.adapt(&config);
     let plan = Engine::plan(&model.checkpoint, &config).unwrap();
     // A guard byte on each side, which also leaves every array unaligned.
@@ -106,13 +107,16 @@ fn waves_read_each_expert_once_with_any_number_of_slots() {
 #[test]
 fn a_prefill_leaves_what_decode_keeps_using() {
     let model = Model::new(&DeepSeek { experts: 128, ..DeepSeek::small() }.blueprint());
-    let (favourites, everything): (Vec<u32>, Vec<u32>) = ((40..52).collect(), (0..128).collect());
+    let favourites: Vec<u32> = (40..52).collect();
+    let everything: Vec<u32> = (0..128).collect();
     for policy in [Policy::Forecast, Policy::Lru] {
         let engine =
             model.engine(&with_experts(config(Pipeline::fused(), 16), |experts| experts.policy = policy));
         let decode = |ids: &[u32]| drop(engine.acquire(&Acquire::new(0, ids)).unwrap());
         decode(&[1, 2, 3, 4]);
-        (0..4).for_each(|_| favourites.chunks(6).for_each(decode));
+        for _ in 0..4 {
+            favourites.chunks(6).for_each(decode);
+        }
         waves(&model, &engine, &Acquire::new(0, &everything).priority(Priority::Prefill));
         let misses = engine.stats().expert_misses;
         favourites.chunks(6).for_each(decode);
@@ -129,7 +133,8 @@ fn a_decode_step_can_start_on_its_resident_experts() {
     let mut series = engine.waves(&step).unwrap();
     assert_eq!(series.resident(), [9, 30]);
     // Both may be held at once, as together they fit.
-    let (hits, misses) = (series.next().unwrap().unwrap(), series.next().unwrap().unwrap());
+    let hits = series.next().unwrap().unwrap();
+    let misses = series.next().unwrap().unwrap();
     assert_eq!((hits.ids(), misses.ids(), misses.slot_of(9)), (&[9, 30][..], &[1, 2][..], None));
     assert!(series.next().is_none());
     assert_eq!(waves(&model, &engine, &step), [[1, 2, 9, 30]]);
@@ -139,7 +144,8 @@ fn a_decode_step_can_start_on_its_resident_experts() {
 fn waves_make_do_beside_other_leases_and_may_be_dropped() {
     let model = Model::deepseek();
     let engine = model.engine(&config(Pipeline::fused(), 4));
-    let (held, rest) = (engine.acquire(&Acquire::new(0, &[0, 1, 2])).unwrap(), Vec::from_iter(3..12));
+    let held = engine.acquire(&Acquire::new(0, &[0, 1, 2])).unwrap();
+    let rest = Vec::from_iter(3..12);
     assert_eq!(waves(&model, &engine, &Acquire::new(0, &rest)).concat(), rest);
     drop(held);
     engine.waves(&Acquire::new(0, &rest)).unwrap().nth(2).unwrap().unwrap();

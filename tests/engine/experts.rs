@@ -7,7 +7,8 @@ pub fn check_random_acquires(model: &Model, engine: &Engine, seed: u64) {
     let random = &mut fastrand::Rng::with_seed(seed);
     for _ in 0..12 {
         let mut submit = || {
-            let (layer, token) = (random.u32(0..2), CancelToken::new());
+            let layer = random.u32(0..2);
+            let token = CancelToken::new();
             let ids: Vec<u32> = (0..random.usize(0..=8)).map(|_| random.u32(0..32)).collect();
             let ticket = engine.submit_acquire(&Acquire::new(layer, &ids).cancel_on(&token)).unwrap();
             if random.u8(0..4) == 0 {
@@ -26,9 +27,12 @@ pub fn check_random_acquires(model: &Model, engine: &Engine, seed: u64) {
             }
             completion.lease.map(|lease| (layer, lease))
         });
-        leases.iter().flatten().for_each(|(layer, lease)| model.assert_holds_experts(*layer, lease));
+        for (layer, lease) in leases.iter().flatten() {
+            model.assert_holds_experts(*layer, lease);
+        }
     }
-    // Every slot can be taken over, so no pin was lost. This also misses more than staging holds.
+    // Every slot can be taken over, so no reference to one has leaked. These acquires also miss more
+    // experts than the staging holds.
     for ids in [0..24, 8..32] {
         model.assert_holds_experts(0, &engine.acquire(&Acquire::new(0, &ids.collect::<Vec<_>>())).unwrap());
     }
@@ -73,7 +77,8 @@ fn an_acquire_that_cannot_fit_changes_nothing() {
         let engine = model.engine(&config);
         let acquire = |ids: &[u32]| engine.acquire(&Acquire::new(0, ids));
         drop(acquire(&[30]).unwrap());
-        let (held, before) = (acquire(&[0, 1, 2]).unwrap(), engine.stats());
+        let held = acquire(&[0, 1, 2]).unwrap();
+        let before = engine.stats();
         assert_eq!(acquire(&[3, 4, 5, 6, 7]).unwrap_err().kind(), ErrorKind::Capacity);
         assert!(
             acquire(&[0, 4, 5])
@@ -106,12 +111,15 @@ fn two_acquires_share_one_read() {
 }
 
 #[test]
-fn a_failed_read_evicts_nothing_and_pins_nothing() {
+fn a_failed_read_evicts_nothing_and_holds_no_slot() {
     let model = Model::deepseek();
     let engines: Vec<_> = deployments(4).iter().map(|config| model.engine(config)).collect();
-    engines.iter().for_each(|engine| drop(engine.acquire(&Acquire::new(1, &[6, 7, 8, 9])).unwrap()));
+    for engine in &engines {
+        drop(engine.acquire(&Acquire::new(1, &[6, 7, 8, 9])).unwrap());
+    }
     // Cut through the middle of layer 1's last tensor.
-    let (bytes, bank) = (std::fs::read(&model.path).unwrap(), &model.checkpoint.expert_banks()[1]);
+    let bytes = std::fs::read(&model.path).unwrap();
+    let bank = &model.checkpoint.expert_banks()[1];
     let expert = model.oracle.expert(bank, 16).unwrap();
     model.truncate(bytes.windows(32).position(|window| window == &expert[expert.len() - 32..]).unwrap() as u64);
     for engine in engines {
@@ -132,7 +140,8 @@ fn the_budget_covers_slots_and_staging() {
     let model = Model::deepseek();
     let configure = |cache_mib| {
         let mut config = model.adapt(&Config::default());
-        (config.rows.enabled, config.experts) = (false, Some(ExpertConfig::new(18, cache_mib)));
+        config.rows.enabled = false;
+        config.experts = Some(ExpertConfig::new(18, cache_mib));
         config
     };
     let open = |cache_mib| Engine::open(&model.checkpoint, &configure(cache_mib));

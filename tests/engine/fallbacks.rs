@@ -59,7 +59,8 @@ pub fn deny<'a>(command: &'a mut Command, denials: &[Denial]) -> &'a mut Command
 
 /// Runs a gather under `config`, and checks its bytes if it succeeds.
 fn gather(model: &Model, denials: &[Denial], config: &str) -> Output {
-    let (folder, tokens) = (model.folder.path(), [5, 6, 7, 5, 6]);
+    let folder = model.folder.path();
+    let tokens = [5, 6, 7, 5, 6];
     write_tokens(&folder.join("tokens"), &tokens);
     std::fs::write(folder.join("config.toml"), config).unwrap();
     let arguments = ["--tokens", "tokens", "--config", "config.toml", "--json", "--out", "rows"];
@@ -94,7 +95,8 @@ fn without_io_uring_the_pread_pool_serves() {
 
 #[test]
 fn without_direct_io_only_deepseek_is_refused() {
-    let (qwen, deepseek) = (Model::qwen(false), Model::deepseek());
+    let qwen = Model::qwen(false);
+    let deepseek = Model::deepseek();
     let failing_probe: Vec<Denial> = (9..=16).map(probe_of).collect();
     for denials in [&[DIRECT_OPEN][..], &failing_probe] {
         let output = gather(&qwen, denials, "");

@@ -47,7 +47,8 @@ fn no_locked_memory() {
     if rerun_under(Resource::RLIMIT_MEMLOCK, 0) {
         return;
     }
-    let (model, mut config) = (Model::deepseek(), Config::default());
+    let model = Model::deepseek();
+    let mut config = Config::default();
     serve_everything(&model);
     config.backend = Backend::Pinned;
     let refusal = Engine::open(&model.checkpoint, &model.adapt(&config)).unwrap_err().to_string();
@@ -65,17 +66,21 @@ fn more_files_than_descriptors() {
         return;
     }
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let (mut table, mut plane) = (RawTable::new(0, 100), RawPlane::new("all", 5000));
+    let mut table = RawTable::new(0, 100);
+    let mut plane = RawPlane::new("all", 5000);
     for file in 0..131 {
         let path = folder.path().join(file.to_string());
         std::fs::write(&path, [file; 8000]).unwrap();
-        (table, plane) = (table.extent(&path, 5000, 30), plane.extent(&path, 0, 1));
+        table = table.extent(&path, 5000, 30);
+        plane = plane.extent(&path, 0, 1);
     }
     let checkpoint = RawCheckpoint::new().table(table).bank(RawBank::new(0).plane(plane)).open().unwrap();
-    let (rows, experts): (Vec<u64>, Vec<u32>) = ((0..131 * 30).step_by(15).collect(), (0..131).collect());
+    let rows: Vec<u64> = (0..131 * 30).step_by(15).collect();
+    let experts: Vec<u32> = (0..131).collect();
     for mut config in deployments(1) {
         config.experts = Some(ExpertConfig::new(131, 4));
-        let (engine, mut out) = (Engine::open(&checkpoint, &config).unwrap(), vec![0; 131 * 200]);
+        let engine = Engine::open(&checkpoint, &config).unwrap();
+        let mut out = vec![0; 131 * 200];
         engine.rows(&Rows::new(0, &rows, Dtype::Raw), &mut out).unwrap();
         assert!(out.chunks(200).zip(0..).all(|(rows, file)| rows == [file; 200]));
         let lease = engine.acquire(&Acquire::new(0, &experts)).unwrap();
@@ -199,7 +204,8 @@ fn a_forked_child_cannot_use_or_harm_the_engine() {
     if rerun_in_child(|child| child) {
         return;
     }
-    let (model, text) = (Model::deepseek(), distinct_tokens(2000));
+    let model = Model::deepseek();
+    let text = distinct_tokens(2000);
     let prompt = [Sequence::new(&[], &text)];
     for config in deployments(24) {
         let engine = model.engine(&config);
@@ -229,13 +235,16 @@ fn a_forked_child_cannot_use_or_harm_the_engine() {
 
 #[test]
 fn shutdown_frees_every_thread_that_waits() {
-    let (model, text) = (Model::deepseek(), distinct_tokens(500));
+    let model = Model::deepseek();
+    let text = distinct_tokens(500);
     for config in deployments(4) {
-        let (engine, has_served) = (model.engine(&config), AtomicBool::new(false));
+        let engine = model.engine(&config);
+        let has_served = AtomicBool::new(false);
         std::thread::scope(|scope| {
             let idler = scope.spawn(|| engine.wait(Duration::MAX));
             let caller = scope.spawn(|| {
-                let (prompt, mut out) = ([Sequence::new(&[], &text)], vec![0; 500 * 48 * 264]);
+                let prompt = [Sequence::new(&[], &text)];
+                let mut out = vec![0; 500 * 48 * 264];
                 loop {
                     let outcome = engine.gather(&Gather::new(&prompt, Dtype::Raw), &mut out);
                     has_served.store(true, Ordering::Relaxed);

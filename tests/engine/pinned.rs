@@ -28,7 +28,9 @@ fn a_pinned_table_gives_the_same_rows_with_no_reads() {
     for model in [Model::qwen(false), Model::qwen(true), Model::deepseek()] {
         for (index, config) in (0..).zip(deployments(1).into_iter().step_by(2)) {
             let engine = model.engine(&pinned(config));
-            (0..4).for_each(|seed| check_random_gather(&model, &engine, 10 * index + seed));
+            for seed in 0..4 {
+                check_random_gather(&model, &engine, 10 * index + seed);
+            }
 
             let ids: Vec<u64> = (0..model.checkpoint.tables()[0].rows()).step_by(7).collect();
             let expected: Vec<u8> =
@@ -52,13 +54,15 @@ fn an_invalid_pinned_row_is_named() {
 
 #[test]
 fn a_fill_that_stops_halfway_leaves_nothing_behind() {
-    // Freed arenas would stay mapped, and so would the symbols for a backtrace.
+    // Otherwise malloc's spare arenas and the symbols for a backtrace would stay mapped, and look like leaks.
     if rerun_in_child(|child| child.env("MALLOC_ARENA_MAX", "1").env("RUST_BACKTRACE", "0")) {
         return;
     }
-    let (model, config, token) = (large_model(), pinned(Config::default()), CancelToken::new());
+    let model = large_model();
+    let config = pinned(Config::default());
+    let token = CancelToken::new();
     let footprint = || ["VmRSS:", "VmSize:", "VmLck:"].map(status_mib);
-    // The C library keeps the stacks of the first fill's threads.
+    // The C library keeps the stacks of threads that have ended, so one whole fill comes before the measuring.
     let engine = model.engine(&config);
     assert_eq!(status_mib("VmLck:") >= 95, config.memory.lock);
     drop(engine);
@@ -67,7 +71,8 @@ fn a_fill_that_stops_halfway_leaves_nothing_behind() {
     }
 
     let fail_halfway = |fault: &dyn Fn()| -> Error {
-        let (before, mut peak) = (footprint(), 0);
+        let before = footprint();
+        let mut peak = 0;
         let mut report = |done: u64, total: u64| {
             if done >= total / 2 && peak == 0 {
                 peak = status_mib("VmRSS:");
@@ -91,7 +96,8 @@ fn a_fill_that_stops_halfway_leaves_nothing_behind() {
 
 #[test]
 fn a_file_that_changes_during_the_fill_is_refused() {
-    let (model, config) = (Model::deepseek(), pinned(Config::default()));
+    let model = Model::deepseek();
+    let config = pinned(Config::default());
     let config = model.adapt(&config);
     let grown = std::fs::metadata(&model.path).unwrap().len() + 1;
     let mut grow = |_, _| model.truncate(grown);
@@ -106,7 +112,8 @@ fn a_file_that_changes_during_the_fill_is_refused() {
 #[test]
 fn a_read_that_fails_halfway_is_the_error() {
     let model = Model::new(&DeepSeek { table_bytes: Some(96 << 20), ..DeepSeek::small() }.blueprint());
-    let (config, half) = (model.adapt(&pinned(Config::default())), 32 << 20);
+    let config = model.adapt(&pinned(Config::default()));
+    let half = 32 << 20;
     let mut cut = |_, _| model.truncate(half);
     let error =
         Engine::open_with(&model.checkpoint, &config, OpenOptions::new().progress(&mut cut)).unwrap_err();
@@ -132,7 +139,8 @@ fn tables_larger_than_the_machine_are_refused_before_any_allocation() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let path = folder.path().join("model.gguf");
     DeepSeek::published().blueprint().write(&path, true, &mut |_| true).unwrap();
-    let (checkpoint, mut config) = (Checkpoint::open(path).unwrap(), pinned(Config::default()));
+    let checkpoint = Checkpoint::open(path).unwrap();
+    let mut config = pinned(Config::default());
     config.io.direct = understage::DirectIo::Off;
     if Engine::plan(&checkpoint, &config).unwrap().usable_host_bytes.is_none_or(|bytes| bytes >= 180 << 30) {
         return report_skip("this machine's memory is unknown, or enough for the published tables");

@@ -29,7 +29,8 @@ fn refusal(checkpoint: &Checkpoint, file: &Path) -> String {
     error.to_string()
 }
 
-/// Overwrites bytes and puts the mtime back, once the clock behind ctime has ticked.
+/// Overwrites bytes and puts the mtime back. The clock behind ctime is coarse, so this repeats until
+/// the ctime has changed.
 fn edit_quietly(path: &Path, offset: u64, bytes: &[u8]) {
     let file = File::options().write(true).open(path).unwrap();
     let before = file.metadata().unwrap();
@@ -72,7 +73,8 @@ fn a_moved_header_base_is_named() {
     assert_says(&refusal(&model.checkpoint, &path), &[&base, "its header SHA-256 changed from"]);
 
     let model = Model::deepseek();
-    let (key, bytes) = (b"general.alignment", fs::read(&model.path).unwrap());
+    let key = b"general.alignment";
+    let bytes = fs::read(&model.path).unwrap();
     let value = bytes.windows(key.len()).position(|window| window == key).unwrap() + key.len() + 4;
     edit_quietly(&model.path, value as u64, &32u32.to_le_bytes());
     let base = model.checkpoint.external_tensors().map(|tensor| tensor.range().start).min().unwrap();
@@ -85,7 +87,8 @@ fn a_moved_header_base_is_named() {
 #[test]
 fn a_link_swapped_in_after_preflight_is_refused() {
     for model in each_model() {
-        let (path, moved) = (first_served_file(&model), model.folder.path().join("moved"));
+        let path = first_served_file(&model);
+        let moved = model.folder.path().join("moved");
         fs::rename(&path, &moved).unwrap();
         symlink(&moved, &path).unwrap();
         assert_says(&refusal(&model.checkpoint, &path), &["from a regular file to a symbolic link"]);
@@ -108,7 +111,8 @@ fn a_link_is_resolved_only_once() {
 #[test]
 fn a_replaced_grown_or_touched_file_names_what_moved() {
     let model = Model::deepseek();
-    let (before, copy) = (fs::metadata(&model.path).unwrap(), model.folder.path().join("copy"));
+    let before = fs::metadata(&model.path).unwrap();
+    let copy = model.folder.path().join("copy");
     let file = File::options().write(true).open(&model.path).unwrap();
     file.set_modified(std::time::UNIX_EPOCH + std::time::Duration::from_secs(7)).unwrap();
     assert_says(&refusal(&model.checkpoint, &model.path), &["its mtime changed from", "to 7.000000000"]);
@@ -150,7 +154,8 @@ fn scratch() -> TempDir {
 
 #[test]
 fn chunk_experts_are_a_second_bank_with_their_own_ids() {
-    let (mut header, mut end) = (serde_json::json!({}), 0);
+    let mut header = serde_json::json!({});
+    let mut end = 0;
     for (module, experts) in [("experts", 82), ("chunk_experts", 2)] {
         for (projection, rows) in [("gate_up_proj", 2), ("down_proj", 1)] {
             let offsets = [end, end + 4 * experts * rows];
@@ -159,7 +164,8 @@ fn chunk_experts_are_a_second_bank_with_their_own_ids() {
             end = offsets[1];
         }
     }
-    let (folder, header) = (scratch(), header.to_string());
+    let folder = scratch();
+    let header = header.to_string();
     let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &vec![0; end]].concat();
     fs::write(folder.path().join("model.safetensors"), file).unwrap();
     fs::write(folder.path().join("config.json"), r#"{"num_experts_per_tok": 8}"#).unwrap();
@@ -178,8 +184,8 @@ fn chunk_experts_are_a_second_bank_with_their_own_ids() {
 fn blobs(folder: &TempDir) -> [(PathBuf, Vec<u8>); 2] {
     let mut random = fastrand::Rng::with_seed(1);
     ["a.bin", "b.bin"].map(|name| {
-        let (path, bytes) =
-            (folder.path().join(name), (0..20_000).map(|_| random.u8(..)).collect::<Vec<_>>());
+        let path = folder.path().join(name);
+        let bytes = (0..20_000).map(|_| random.u8(..)).collect::<Vec<_>>();
         fs::write(&path, &bytes).unwrap();
         (path, bytes)
     })
@@ -197,7 +203,8 @@ fn raw_extents_serve_rows_and_experts() {
         .open()
         .unwrap();
     let mut config = Config::default();
-    (config.io.direct, config.experts) = (DirectIo::Off, Some(ExpertConfig::new(2, 16)));
+    config.io.direct = DirectIo::Off;
+    config.experts = Some(ExpertConfig::new(2, 16));
     let engine = Engine::open(&checkpoint, &config).unwrap();
 
     let mut rows = vec![0; 3 * 37];

@@ -49,8 +49,10 @@ fn decode_overtakes_prefill() {
     let model = Model::qwen(false);
     let mut config = config(inline_with("reads = 1, prefill_batches = 1"), 1);
     config.rows.batch_tokens = 64;
-    let (engine, text) = (model.engine(&config), distinct_tokens(1000));
-    let (prompt, step) = ([Sequence::new(&[], &text)], [Sequence::new(&text, &[7])]);
+    let engine = model.engine(&config);
+    let text = distinct_tokens(1000);
+    let prompt = [Sequence::new(&[], &text)];
+    let step = [Sequence::new(&text, &[7])];
     let prefill = submit(&engine, &Gather::new(&prompt, Dtype::Raw));
     let demoted = submit(&engine, &Gather::new(&step, Dtype::Raw).priority(Priority::Prefill));
     let decode = submit(&engine, &Gather::new(&step, Dtype::Raw));
@@ -60,8 +62,9 @@ fn decode_overtakes_prefill() {
 #[test]
 fn cancelling_stops_the_reads_and_returns_the_buffer() {
     let model = Model::qwen(false);
-    let (engine, token, text) =
-        (model.engine(&config(inline_with("reads = 1"), 1)), CancelToken::new(), distinct_tokens(9000));
+    let engine = model.engine(&config(inline_with("reads = 1"), 1));
+    let token = CancelToken::new();
+    let text = distinct_tokens(9000);
     let ticket = submit(&engine, &Gather::new(&[Sequence::new(&[], &text)], Dtype::Raw).cancel_on(&token));
     let reads = engine.stats().reads;
     token.cancel();
@@ -96,7 +99,8 @@ fn the_eventfd_is_readable_while_a_completion_waits() {
 fn many_threads_share_an_engine() {
     let model = Model::deepseek();
     for config in deployments(24) {
-        let (model, engine) = (&model, &model.engine(&config));
+        let model = &model;
+        let engine = &model.engine(&config);
         std::thread::scope(|scope| {
             scope.spawn(|| check_random_acquires(model, engine, 5));
             for thread in 0..3 {
@@ -135,7 +139,8 @@ fn blocking_calls_wait_for_room_in_the_smallest_queues() {
     for driver in ["driver = \"caller\"", one_worker] {
         let engine = model.engine(&config(Pipeline::from_toml(&format!("{driver}\n{queues}")).unwrap(), 1));
         let gather = |token| {
-            let (tokens, mut out) = ([token], vec![0; 2560]);
+            let tokens = [token];
+            let mut out = vec![0; 2560];
             let step = Sequence::new(&[], &tokens);
             engine.gather(&Gather::new(&[step], Dtype::Raw), &mut out).unwrap();
             assert!(out == model.oracle.gather(&step, Dtype::Raw).unwrap());

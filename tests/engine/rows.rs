@@ -29,18 +29,20 @@ pub fn check_random_gather(model: &Model, engine: &Engine, seed: u64) {
         .map(|(text, mask, cut)| Sequence::new(&text[..*cut], &text[*cut..]).mask(mask))
         .collect();
     let dtype = [Dtype::Raw, Dtype::Bf16, Dtype::F32][random.usize(0..3)];
-    let (tables, heads, gap) =
-        (subset(random, all.len()), subset(random, all[0].heads()), 4 * random.usize(0..3));
+    let tables = subset(random, all.len());
+    let heads = subset(random, all[0].heads());
+    let gap = 4 * random.usize(0..3);
 
-    let (row, mut expected) = (all[0].row_bytes(dtype), Vec::new());
+    let row = all[0].row_bytes(dtype);
+    let mut expected = Vec::new();
     for (text, mask, cut) in &texts {
         // The oracle sees each text whole, so the cut must not matter.
         let whole = model.oracle.gather(&Sequence::new(&[], text).mask(mask), dtype).unwrap();
         for token in whole.chunks(all.len() * all[0].heads() * row).skip(*cut) {
             for table in &tables {
-                heads
-                    .iter()
-                    .for_each(|head| expected.extend(&token[(table * all[0].heads() + head) * row..][..row]));
+                for head in &heads {
+                    expected.extend(&token[(table * all[0].heads() + head) * row..][..row]);
+                }
             }
             expected.resize(expected.len() + gap, 0);
         }
@@ -64,7 +66,9 @@ fn every_deployment_matches_the_oracle() {
         for (index, mut config) in deployments(1).into_iter().enumerate() {
             config.io.max_row_gap = [0, 512, 8192][index % 3];
             let engine = model.engine(&config);
-            (0..12).for_each(|seed| check_random_gather(&model, &engine, 100 * index as u64 + seed));
+            for seed in 0..12 {
+                check_random_gather(&model, &engine, 100 * index as u64 + seed);
+            }
         }
     }
 }
@@ -81,7 +85,8 @@ fn rows_by_id_reach_every_row_and_leave_the_gaps_alone() {
             .flat_map(|&id| model.oracle.row(index, id, Dtype::Raw).unwrap().into_iter().chain([UNTOUCHED]))
             .collect();
         for config in &deployments(1)[..2] {
-            let (engine, mut out) = (model.engine(config), vec![UNTOUCHED; expected.len()]);
+            let engine = model.engine(config);
+            let mut out = vec![UNTOUCHED; expected.len()];
             engine.rows(&Rows::new(index, &ids, Dtype::Raw).stride(row + 1), &mut out).unwrap();
             assert!(out == expected);
             assert!(engine.stats().reads < ids.len() as u64 / 10, "neighbours are merged");
@@ -93,11 +98,13 @@ fn rows_by_id_reach_every_row_and_leave_the_gaps_alone() {
 fn repeats_and_masked_positions_cost_no_reads() {
     let model = Model::deepseek();
     let mut config = Config::default();
-    (config.rows.cache_mib, config.rows.batch_tokens) = (Some(0), 2048);
+    config.rows.cache_mib = Some(0);
+    config.rows.batch_tokens = 2048;
     let engine = model.engine(&config);
     let reads = |tokens: &[u32], text: bool| {
-        let (before, mask, mut out) =
-            (engine.stats().reads, vec![text; tokens.len()], vec![UNTOUCHED; tokens.len() * 48 * 264]);
+        let before = engine.stats().reads;
+        let mask = vec![text; tokens.len()];
+        let mut out = vec![UNTOUCHED; tokens.len() * 48 * 264];
         engine.gather(&Gather::new(&[Sequence::new(&[], tokens).mask(&mask)], Dtype::Raw), &mut out).unwrap();
         assert_eq!(out.iter().all(|&byte| byte == 0), !text);
         engine.stats().reads - before
@@ -153,7 +160,8 @@ fn an_invalid_row_fails_only_the_requests_that_decode_it() {
     let mut model = Model::deepseek();
     let last = spoil_last_row(&mut model);
     for config in deployments(1) {
-        let (engine, mut out) = (model.engine(&config), [0; 1024]);
+        let engine = model.engine(&config);
+        let mut out = [0; 1024];
         let error = engine.rows(&Rows::new(1, &[5, last], Dtype::Bf16), &mut out).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidRow);
         assert!(
@@ -170,7 +178,9 @@ fn an_invalid_row_fails_only_the_requests_that_decode_it() {
 fn truncation_fails_the_rows_that_it_cut() {
     let model = Model::deepseek();
     let engines: Vec<_> = deployments(1).iter().map(|config| model.engine(config)).collect();
-    engines.iter().for_each(|engine| engine.rows(&Rows::new(1, &[0], Dtype::Raw), &mut [0; 264]).unwrap());
+    for engine in &engines {
+        engine.rows(&Rows::new(1, &[0], Dtype::Raw), &mut [0; 264]).unwrap();
+    }
     let unread = model.engine(&Config::default());
     model.truncate(std::fs::metadata(&model.path).unwrap().len() - 1);
     let last = model.checkpoint.tables()[1].rows() - 1;

@@ -43,10 +43,14 @@ fn assert_flat(before: &Footprint) {
 }
 
 fn act(model: &Model, engine: &Engine, random: &mut fastrand::Rng) {
-    let (token, layer) = (CancelToken::new(), random.u32(0..2));
-    let (length, cancels) = (random.usize(0..1 << 5) >> random.u8(..5), random.u8(..4) == 0);
-    let (text, ids) = (tokens(random, length, 99_000), [0; 3].map(|_| random.u32(0..32)));
-    let (sequence, acquire) = ([Sequence::new(&[], &text)], Acquire::new(layer, &ids).cancel_on(&token));
+    let token = CancelToken::new();
+    let layer = random.u32(0..2);
+    let length = random.usize(0..1 << 5) >> random.u8(..5);
+    let cancels = random.u8(..4) == 0;
+    let text = tokens(random, length, 99_000);
+    let ids = [0; 3].map(|_| random.u32(0..32));
+    let sequence = [Sequence::new(&[], &text)];
+    let acquire = Acquire::new(layer, &ids).cancel_on(&token);
     let gather = Gather::new(&sequence, Dtype::Raw).cancel_on(&token);
     let ticket = match random.u8(..8) {
         0 => return engine.hint_gather(&gather).unwrap(),
@@ -83,14 +87,19 @@ fn eight_clients_get_right_bytes_from_an_engine_that_stays_flat() {
     let actions = AtomicU64::new(0);
     for pipeline in [Pipeline::fused(), Pipeline::staged(), Pipeline::inline()] {
         let mut config = config(pipeline, 24);
-        (config.rows.cache_mib, config.rows.batch_tokens, config.rows.decode_tokens) = (Some(1), 16, 2);
+        config.rows.cache_mib = Some(1);
+        config.rows.batch_tokens = 16;
+        config.rows.decode_tokens = 2;
         let engine = model.engine(&config);
         // A slow machine does as much work as a fast one. Only a long run also has a minimum duration.
         let run = |min_actions: u32, min_duration: Duration| {
-            let (started, seed) = (Instant::now(), actions.load(Ordering::Relaxed));
+            let started = Instant::now();
+            let seed = actions.load(Ordering::Relaxed);
             std::thread::scope(|scope| {
                 for mut random in (0..8).map(|client| fastrand::Rng::with_seed(seed + client)) {
-                    let (model, engine, actions) = (&model, &engine, &actions);
+                    let model = &model;
+                    let engine = &engine;
+                    let actions = &actions;
                     scope.spawn(move || {
                         let mut done = 0;
                         while done < min_actions || started.elapsed() < min_duration {

@@ -78,7 +78,8 @@ fn a_panic_in_any_actor_ends_every_ticket() {
         assert_ne!(name, planted, "planted");
     }))
     .unwrap();
-    let (model, text) = (Model::deepseek(), distinct_tokens(300));
+    let model = Model::deepseek();
+    let text = distinct_tokens(300);
     let prompt = [Sequence::new(&[], &text)];
     let gather = Gather::new(&prompt, Dtype::Raw);
     for config in deployments(8) {
@@ -96,7 +97,8 @@ fn a_panic_in_any_actor_ends_every_ticket() {
                 assert!(completion.result.err().is_none_or(|error| error.to_string().contains("panicked")));
                 assert_eq!(completion.buffer.unwrap().len(), 300 * 48 * 264);
             }
-            // The request in hand ends while the panic unwinds, a moment before its cause is known.
+            // The actor's current request fails as the panic unwinds. The engine gets the panic's
+            // message a moment later.
             wait_until("later requests fail with the panic's message", || {
                 let outcome = engine.gather(&gather, &mut vec![0; 300 * 48 * 264]);
                 outcome.is_err_and(|error| {

@@ -167,8 +167,11 @@ pub fn deployments(slots: usize) -> Vec<Config> {
     let with_readers = pipelines.into_iter().flat_map(|pipeline| {
         [ReaderKind::Auto, ReaderKind::Pread].map(|reader| {
             let mut config = config(pipeline.clone(), slots);
-            (config.io.reader, config.io.pread_threads, config.io.expert_read) = (reader, 4, 8192);
-            (config.rows.batch_tokens, config.rows.decode_tokens) = (48, 4);
+            config.io.reader = reader;
+            config.io.pread_threads = 4;
+            config.io.expert_read = 8192;
+            config.rows.batch_tokens = 48;
+            config.rows.decode_tokens = 4;
             config
         })
     });

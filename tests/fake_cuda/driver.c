@@ -7,7 +7,7 @@
 // As measured on an H200: while a stream waits for a value, copies on other streams stall and frees block.
 //
 //   FAKE_CUDA_FAIL=name:n     fails the n-th call of that name
-//   FAKE_CUDA_REFUSE=a,b      always refuses any of: stream-memory, pinning, events
+//   FAKE_CUDA_REFUSE=a,b      always refuses any of: stream-memory, page-locking, events
 //   FAKE_CUDA_SLOW_LAUNCH=1   cuGraphLaunch returns only when the graph has run, as a very large one does
 //   FAKE_CUDA_LOSE_WAITS=1    streams do not wait for events, which a sound test must notice
 //   FAKE_CUDA_LOG=file        lists what is destroyed, in order

@@ -1,4 +1,4 @@
-// Device memory, pinned host memory, and copies.
+// Device memory, page-locked host memory, and copies.
 
 #define DEVICE_BYTES (4ull << 30)
 // The real driver takes a pageable source of up to this size along at once, and waits for the stream otherwise.
@@ -11,7 +11,7 @@ static void add_range(Context *context, char *start, size_t len, int on_device) 
     count_objects(context, 1);
 }
 
-// Freeing device memory waits for the context. Pinned memory must be out of use already.
+// Freeing device memory waits for the context. Page-locked memory must be out of use already.
 static void remove_range(Context *context, char *start, int on_device) {
     Range *range = find_range(start, 1, on_device), **link = &ranges;
     require(range && range->start == start, "memory is released twice, or was never had");
@@ -23,7 +23,7 @@ static void remove_range(Context *context, char *start, int on_device) {
     *link = range->next;
     free(range);
     count_objects(context, -1);
-    log_destroyed(on_device ? "memory" : "pin");
+    log_destroyed(on_device ? "memory" : "page-locked");
 }
 
 static size_t free_bytes(void) {
@@ -59,7 +59,7 @@ int cuMemHostRegister_v2(char *start, size_t len, unsigned flags) {
     IN_CONTEXT;
     SPARE_CAPTURES;
     if (!len || flags > 15) return INVALID_VALUE;
-    if (refuses("pinning")) return OUT_OF_MEMORY;
+    if (refuses("page-locking")) return OUT_OF_MEMORY;
     for (Range *range = ranges; range; range = range->next)
         require(start >= range->start + range->len || start + len <= range->start, "memory is registered twice");
     add_range(CURRENT, start, len, 0);
@@ -72,7 +72,7 @@ int cuMemHostAlloc(void **start, size_t len, unsigned flags) {
     (void)flags;
     IN_CONTEXT;
     SPARE_CAPTURES;
-    if (refuses("pinning") || posix_memalign(start, 4096, len)) return OUT_OF_MEMORY;
+    if (refuses("page-locking") || posix_memalign(start, 4096, len)) return OUT_OF_MEMORY;
     add_range(CURRENT, *start, len, 0);
     return SUCCESS;
 }
@@ -89,7 +89,7 @@ int cuMemFreeHost(char *start) {
 // It differs from the host's address, as it may on a real device.
 int cuMemHostGetDevicePointer_v2(uint64_t *address, char *start, unsigned flags) {
     IN_CONTEXT;
-    require(!flags && find_range(start, 1, 0), "the memory is not pinned");
+    require(!flags && find_range(start, 1, 0), "the memory is not page-locked");
     *address = (uint64_t)start ^ MAPPED_TAG;
     return SUCCESS;
 }

@@ -150,7 +150,7 @@ static void destroy(Handle *handle, const char *what) {
 void fakeCudaFailCall(long n) { LOCKED; calls_until_fault = n; failed_call = NULL; }
 // The name of the call that this failed, or null.
 const char *fakeCudaFailedCall(void) { LOCKED; return failed_call; }
-// Allocations, pins, streams, events, modules, graphs and references to contexts.
+// Allocations, registrations, streams, events, modules, graphs and references to contexts.
 long fakeCudaLiveObjects(void) { LOCKED; return live_objects; }
 // Streams that sit in a wait for a value.
 long fakeCudaHeldStreams(void) {

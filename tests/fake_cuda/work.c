@@ -9,7 +9,7 @@ static Range *find_range(const char *start, size_t len, int on_device) {
 
 static int is_pageable(const void *start, size_t len) {
     if (find_range(start, len, 0)) return 0;
-    require(!len || !find_range(start, 1, 0), "a copy runs over the end of pinned memory");
+    require(!len || !find_range(start, 1, 0), "a copy runs over the end of page-locked memory");
     return 1;
 }
 

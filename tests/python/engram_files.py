@@ -222,7 +222,9 @@ class Official:
     def random(cls, tokenizer=None, **overrides):
         tokenizer = tokenizer or small_tokenizer()
         model, config = Engram.from_tokenizer(tokenizer, **overrides)
-        rng, width, tensors = np.random.default_rng(8), config["engram_head_dim"], {}
+        rng = np.random.default_rng(8)
+        width = config["engram_head_dim"]
+        tensors = {}
         for layer, constants in model.constants.items():
             rows = model.tables[layer] = valid_rows(rng, constants.rows, width)
             module = f"layers.{layer}.engram"

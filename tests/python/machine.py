@@ -57,7 +57,8 @@ def cached_pages(path):
     """One flag for each page of the file."""
     mapping = np.memmap(path, mode="r")
     flags = np.zeros(-(-mapping.size // mmap.PAGESIZE), np.uint8)
-    start, length = ctypes.c_void_p(mapping.ctypes.data), ctypes.c_size_t(mapping.size)
+    start = ctypes.c_void_p(mapping.ctypes.data)
+    length = ctypes.c_size_t(mapping.size)
     if LIBC.mincore(start, length, ctypes.c_void_p(flags.ctypes.data)) != 0:
         raise OSError(ctypes.get_errno(), "mincore failed")
     return (flags & 1).astype(bool)

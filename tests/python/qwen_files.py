@@ -84,7 +84,8 @@ class Qwen:
     def tensors(self, stored_constants=True, sharded=True, root="model.language_model"):
         tensors = {f"{root}.norm.weight": np.ones(7, bfloat16)}
         for layer, stored in self.tables.items():
-            module, scale = module_name(layer, root), self.scales[layer]
+            module = module_name(layer, root)
+            scale = self.scales[layer]
             table = stored.view(bfloat16 if scale is None else float8_e4m3fn)
             if sharded:
                 step = -(-len(table) // self.config.get("split_ngram_parts", 512))

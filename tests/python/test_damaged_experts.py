@@ -176,7 +176,8 @@ def layer(ending, *experts):
     return {f"ffn_{name}{ending}": (*experts, *size) for name, size in PROJECTIONS.items()}
 
 
-MERGED, APART = layer("_exps", 8), {**layer(".0"), **layer(".1")}
+MERGED = layer("_exps", 8)
+APART = {**layer(".0"), **layer(".1")}
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,8 @@ def test_tensor_records(cli, tmp_path, name, change, phrase):
     ],
 )
 def test_engram_keys(cli, tmp_path, dialect, key, damage, phrase):
-    keys, tensors = ENGRAM.quantised_keys(dialect), ENGRAM.quantised_tensors(dialect, Type.Q8_0)
+    keys = ENGRAM.quantised_keys(dialect)
+    tensors = ENGRAM.quantised_tensors(dialect, Type.Q8_0)
     keys[key] = damage(keys.get(key))
     [path] = gguf_files.save(tmp_path / "model.gguf", ARCHITECTURE, keys, tensors)
     cli.assert_refused(path, f"model.gguf: key {ARCHITECTURE}.{key} ", phrase)

@@ -75,7 +75,8 @@ def deepseek_tokenizer():
 @pytest.mark.full
 @pytest.mark.parametrize(("index", "locate"), [(0, gpt2_tokenizer), (1, deepseek_tokenizer)])
 def test_token_map_of_a_real_tokenizer(cli, tmp_path, index, locate):
-    vector, content = bundled.vectors("engram-hash")["compression"][index], locate().read_bytes()
+    vector = bundled.vectors("engram-hash")["compression"][index]
+    content = locate().read_bytes()
     assert hashlib.sha256(content).hexdigest() == vector["file_sha256"]
     # Two bigram heads, whose rows differ for any two compressed ids but by rare chance.
     geometry = {"engram_max_ngram_size": 2, "engram_n_heads": 2, "engram_head_dim": 32}

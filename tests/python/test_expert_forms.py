@@ -156,7 +156,8 @@ def test_gguf_with_a_tensor_for_each_expert(cli, tmp_path):
 
 
 def test_gguf_chunk_and_draft_experts_are_not_routed(cli, tmp_path):
-    rng, tensors = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    tensors = {}
     for name, size in PROJECTIONS.items():
         for layer in (0, 1):
             tensors[gguf_name(layer, name)] = rng.random((8, *size), np.float32)

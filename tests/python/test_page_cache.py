@@ -25,7 +25,8 @@ def qwen(folder):
 def engram(folder):
     path = Engram.random().save(folder / "model.gguf")
     tensors = gguf_files.read_tensors(path)
-    first, last = tensors[tensor_name(1)], tensors[tensor_name(14)]
+    first = tensors[tensor_name(1)]
+    last = tensors[tensor_name(14)]
     return path, path, first.data_offset, last.data_offset + last.n_bytes
 
 

@@ -18,7 +18,8 @@ def arguments(cli, command):
         return ["demo", "--dir", cli.out.parent]
     if command.startswith("synth"):
         return [*command.split(), cli.out, "--size", "1 GiB"]
-    model, rng = cli.scratch / "model.gguf", np.random.default_rng(0)
+    model = cli.scratch / "model.gguf"
+    rng = np.random.default_rng(0)
     cli.succeed("synth", "deepseek", model, "--size=1MiB", "--sparse")
     if command == "gather":
         return cli.gather_arguments(model, rng.integers(0, 1000, 50_000), chunk=4)

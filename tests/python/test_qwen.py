@@ -136,7 +136,8 @@ def test_npy_output(cli, tmp_path, dtype, descr):
     model = Qwen.random(ple_layer_ids=[2, 4])
     out = tmp_path / "rows.npy"
     cli.succeed(*cli.gather_arguments(model.save(tmp_path), TOKENS, dtype=dtype, out=out))
-    rows, expected = np.load(out), model.expected(TOKENS, dtype=dtype)
+    rows = np.load(out)
+    expected = model.expected(TOKENS, dtype=dtype)
     assert (rows.shape, rows.dtype.str) == ((len(TOKENS), 2, 16, 160), descr)
     assert_same(rows.view(expected.dtype), expected)
 

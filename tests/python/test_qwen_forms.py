@@ -45,7 +45,8 @@ def check_gguf(cli, tensors, stored=Q8_0, kind=Type.Q8_0, keys=(), **writer_opti
 def test_nvfp4(any_cli, tmp_path, parts):
     rng = np.random.default_rng(0)
     packed = rng.integers(0, 256, (ROWS, 80), np.uint8)
-    scales, scale_2 = rng.integers(0, 0x7F, (ROWS, 10), np.uint8), np.float32(0.000371)
+    scales = rng.integers(0, 0x7F, (ROWS, 10), np.uint8)
+    scale_2 = np.float32(0.000371)
     tensors = nvfp4_tensors(module_name(1), packed, scales, scale_2, parts)
     folder = save_folder(tmp_path, MODEL.config_json(), tensors, files=3)
 

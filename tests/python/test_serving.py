@@ -22,7 +22,8 @@ def write_config(cli, text):
 
 def test_scales_that_lie_apart_are_held_when_the_budget_allows(cli, tmp_path):
     official = Official.random()
-    folder, expected = official.save(tmp_path), official.model.expected([5])
+    folder = official.save(tmp_path)
+    expected = official.model.expected([5])
 
     def gather(settings):
         config = write_config(cli, f"io.max_row_read = 512\nrows.cache_mib = 0\n{settings}")
@@ -41,7 +42,8 @@ def test_scales_that_lie_apart_are_held_when_the_budget_allows(cli, tmp_path):
 
 def test_a_pinned_table_joins_its_planes_and_shards(any_cli, tmp_path):
     config = write_config(any_cli, "memory.lock = false")
-    official, qwen = Official.random(), Qwen.random(split_ngram_parts=13)
+    official = Official.random()
+    qwen = Qwen.random(split_ngram_parts=13)
     tokens = bundled.prose(200, 250)
     for model, folder in [
         (official.model, official.save(tmp_path / "engram")),
@@ -58,7 +60,8 @@ def test_a_blank_token_file_is_an_empty_sequence(cli, tmp_path):
 
 
 def test_a_profile_has_a_track_and_times_for_each_actor(cli, tmp_path, pipeline):
-    tokens, trace = bundled.prose(20, SMALL["vocab_size"]), tmp_path / "trace.json"
+    tokens = bundled.prose(20, SMALL["vocab_size"])
+    trace = tmp_path / "trace.json"
     folder = Qwen.random().save(tmp_path / "model")
     _, report = cli.gather(folder, tokens, chunk=1, pipeline=pipeline, profile=trace)
     stages = {stage["actor"]: stage for stage in report["stages"]}
@@ -78,7 +81,8 @@ def test_a_profile_has_a_track_and_times_for_each_actor(cli, tmp_path, pipeline)
 @pytest.mark.parametrize("sharing", ["layer", "pool"])
 def test_a_prefill_in_waves_and_then_decode(any_cli, tmp_path, sharing):
     [path] = save_gguf(tmp_path / "model.gguf", {0: Q2, 1: Q2})
-    banks, routing = gguf_banks(path), random_routing(50, 2)
+    banks = gguf_banks(path)
+    routing = random_routing(50, 2)
     trace = save_trace(tmp_path / "trace.jsonl", routing)
     served, _ = any_cli.replay(path, trace, 4, sharing=sharing, prefill=40)
     assert len(np.unique(routing[:40, 0])) == len(np.unique(routing[:40, 1])) == EXPERTS

@@ -45,7 +45,8 @@ class Tensor:
 
     def __init__(self, shape, dtype):
         self.size = c_size_t(int(np.prod(shape)) * np.dtype(dtype).itemsize)
-        self.memory, self.streams = create("cuMemAlloc_v2", self.size), []
+        self.memory = create("cuMemAlloc_v2", self.size)
+        self.streams = []
         self.__array_interface__ = np.empty(shape, dtype).__array_interface__
         self.__array_interface__["data"] = (self.memory.value, False)
         self.form = np.asarray(self)
@@ -84,7 +85,8 @@ def engine(qwen_folder, stream):
 
 
 def test_results_are_on_the_gpu_unless_out_is_not(qwen, engine):
-    rows, expected = engine.gather(TOKENS, dtype="bf16"), qwen.expected(TOKENS)
+    rows = engine.gather(TOKENS, dtype="bf16")
+    expected = qwen.expected(TOKENS)
     assert_bits(read(rows, np.uint16), expected)
     with pytest.raises(BufferError, match="cuda:0"):
         np.asarray(rows)
@@ -99,7 +101,8 @@ def test_our_array_as_out_in_the_default_stream(qwen, engine):
 
 
 def test_out_is_written_in_the_order_of_a_stream(qwen, engine, stream):
-    out, copies = Tensor((5, 2, 16, 160), np.uint16), []
+    out = Tensor((5, 2, 16, 160), np.uint16)
+    copies = []
     for at in range(0, 100, 5):
         step = {"history": TOKENS[:at], "out": out, "stream": stream}
         assert engine.submit_gather(TOKENS[at : at + 5], **step).result() is out
@@ -120,7 +123,8 @@ def test_the_default_is_the_current_stream_of_torch(qwen, engine, stream, monkey
 
 @pytest.mark.parametrize("method", ["acquire", "waves"])
 def test_slots_are_not_reused_before_the_stream_has_read_them(experts_file, banks, stream, method):
-    engine, copies = understage.open(experts_file, device="cuda", slots=3), []
+    engine = understage.open(experts_file, device="cuda", slots=3)
+    copies = []
     for ids in expert_files.random_routing(40, 1)[:, 0]:
         with getattr(engine, method)(1, ids, stream=stream) as held:
             for lease in held if method == "waves" else [held]:
@@ -134,7 +138,8 @@ def test_slots_are_not_reused_before_the_stream_has_read_them(experts_file, bank
 
 
 def test_slot_ids_on_the_gpu(experts_file, banks, stream):
-    engine, out = understage.open(experts_file, device="cuda", slots=3), Tensor(3, np.int32)
+    engine = understage.open(experts_file, device="cuda", slots=3)
+    out = Tensor(3, np.int32)
     with engine.acquire(3, [9, 4, 7], slots_out=out, stream=stream) as lease:
         assert tuple(stream.read(out)) == lease.slots
         planes = joined(engine.slot_arrays(3), lambda array: read(array)[lease.slots[1]])
@@ -146,7 +151,8 @@ def test_slot_ids_on_the_gpu(experts_file, banks, stream):
 
 @pytest.mark.parametrize("fill_before_launch", [False, True])
 def test_gate_in_a_graph(qwen, engine, stream, fill_before_launch):
-    out, expected = Tensor((2, 2, 160), np.uint16), qwen.expected(TOKENS)[:, 1, [3, 12]]
+    out = Tensor((2, 2, 160), np.uint16)
+    expected = qwen.expected(TOKENS)[:, 1, [3, 12]]
     options = {"table": 1, "heads": [3, 12], "dtype": "bf16", "timeout": 60}
     with engine.gate(4, fill_before_launch=fill_before_launch, **options) as gate:
         assert gate.waits_on_gpu != fill_before_launch

@@ -36,7 +36,8 @@ def test_planes_and_slot_arrays_through_evictions(engine, banks):
 
 
 def test_a_lease_holds_its_slots_until_it_is_released_or_dropped(engine):
-    first, second = engine.acquire(1, [0, 1]), engine.submit_acquire(1, [2, 3]).result()
+    first = engine.acquire(1, [0, 1])
+    second = engine.submit_acquire(1, [2, 3]).result()
     with pytest.raises(understage.CapacityError):
         engine.acquire(1, [4])
     with pytest.raises(understage.RequestError, match="does not hold expert 2"):
@@ -64,7 +65,8 @@ def test_slots_out_gets_zeros_after_an_error(engine):
 
 @pytest.mark.parametrize("slots", [1, 4])
 def test_waves_hold_each_expert_once(experts_file, banks, slots):
-    engine, seen = understage.open(experts_file, slots=slots), []
+    engine = understage.open(experts_file, slots=slots)
+    seen = []
     engine.acquire(3, [7]).release()
     waves = engine.waves(3, list(range(EXPERTS)) * 2)
     assert waves.resident == (7,)

@@ -56,7 +56,8 @@ def test_each_form_of_input(qwen, engine, form):
 
 
 def test_ragged_batch_with_histories(qwen, engine):
-    tokens, history = [TOKENS[10:15], [], TOKENS[:3].tolist()], [TOKENS[:10], [7], []]
+    tokens = [TOKENS[10:15], [], TOKENS[:3].tolist()]
+    history = [TOKENS[:10], [7], []]
     expected = qwen.expected(TOKENS)[np.r_[10:15, :3]]
     assert_bits(engine.gather(tokens, history=history, dtype="bf16"), expected)
 
@@ -68,7 +69,8 @@ def test_rows_of_a_matrix_are_separate_sequences(qwen, engine):
 
 
 def test_engram_with_a_mask_over_history_and_tokens(engram, engram_file):
-    tokens, mask = TOKENS[:40] % len(engram.token_map), np.arange(40) % 7 != 2
+    tokens = TOKENS[:40] % len(engram.token_map)
+    mask = np.arange(40) % 7 != 2
     engine = understage.open(engram_file, config={"io": {"direct": "off"}})
     rows = engine.gather(tokens[10:], history=tokens[:10], mask=mask, dtype="bf16")
     assert_bits(rows, engram.expected(tokens, mask)[10:])

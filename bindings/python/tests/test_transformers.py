@@ -87,7 +87,8 @@ def test_fp8_form_equals_stock_on_its_dequantised_weights(torch, saved, tmp_path
 def test_a_table_of_the_published_size(torch, tmp_path):
     tokens = bundled.prose(30, 248_000)
     folder, reference = tiny_models.with_published_table(tmp_path, tokens)
-    model, rows = load(folder), []
+    model = load(folder)
+    rows = []
     embedding = model.model.language_model.layers[1].ple.ple_embedding
     embedding.register_forward_hook(lambda _module, _inputs, output: rows.append(output))
     model(input_ids=torch.tensor(tokens[None]))
@@ -97,7 +98,8 @@ def test_a_table_of_the_published_size(torch, tmp_path):
 @pytest.mark.parametrize("family", ["qwen4_exp", "qwen3_moe"])
 @pytest.mark.parametrize("way", ["padded batch", "beams", "assisted", "sampled"])
 def test_generate(torch, saved, family, way):
-    tokens, mask = prompts(torch), torch.ones(2, 20, dtype=torch.long)
+    tokens = prompts(torch)
+    mask = torch.ones(2, 20, dtype=torch.long)
     mask[0, :7] = 0
     options = {"input_ids": tokens, "attention_mask": mask, "max_new_tokens": 8, "pad_token_id": 0}
     if way == "beams":
@@ -168,7 +170,8 @@ def test_other_checkpoints_are_refused_by_name(saved, tmp_path, edit, config, me
 
 
 def test_torch_shares_results_and_takes_rows_in_place(torch, qwen, qwen_folder):
-    engine, expected = understage.open(qwen_folder), qwen.expected(TOKENS)
+    engine = understage.open(qwen_folder)
+    expected = qwen.expected(TOKENS)
     rows = engine.gather(torch.tensor(TOKENS), dtype="bf16")
     tensor = torch.from_dlpack(rows)
     assert (tensor.dtype, tensor.data_ptr()) == (torch.bfloat16, rows.address)

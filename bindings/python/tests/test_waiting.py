@@ -78,7 +78,8 @@ def test_timeout_then_cancel(slow):
 
 def test_a_forgotten_ticket_keeps_its_destination_until_the_writes_end(slow):
     ids, out = long_request(slow)
-    ticket, reads_at_release = slow.submit_rows(ids, out=out), []
+    ticket = slow.submit_rows(ids, out=out)
+    reads_at_release = []
     weakref.finalize(out, lambda: reads_at_release.append(slow.stats().reads))
     del out
     while slow.stats().reads < 100:
@@ -106,7 +107,8 @@ def test_ctrl_c_cancels_a_wait_that_lets_other_threads_run(slow):
 
 
 def test_threads_share_an_engine_and_a_ticket(qwen, qwen_folder):
-    engine, expected = understage.open(qwen_folder), qwen.expected(TOKENS)
+    engine = understage.open(qwen_folder)
+    expected = qwen.expected(TOKENS)
     ticket = engine.submit_gather(TOKENS)
 
     def step(at):
@@ -129,8 +131,10 @@ lease = next(waves)
 
 
 def test_a_forked_child_fails_at_once_and_leaves_the_parent_alone(qwen, qwen_folder, experts_file):
-    engine, expected = understage.open(qwen_folder), qwen.expected(TOKENS)
-    rows, ticket = engine.gather(TOKENS, dtype="bf16"), engine.submit_gather(TOKENS, dtype="bf16")
+    engine = understage.open(qwen_folder)
+    expected = qwen.expected(TOKENS)
+    rows = engine.gather(TOKENS, dtype="bf16")
+    ticket = engine.submit_gather(TOKENS, dtype="bf16")
     lease = understage.open(experts_file, slots=4).acquire(1, [2])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)

@@ -1,8 +1,8 @@
 //! The real CUDA code against the fake driver in tests/fake_cuda. Each test runs again in a child
 //! process that loads it. With UNDERSTAGE_TEST_GPU=1, those that can use the real driver do.
 
+mod application;
 mod faults;
-mod host;
 mod selftest;
 
 use std::path::PathBuf;
@@ -63,9 +63,13 @@ fn rows_and_experts_match_the_oracle() {
                     scope.spawn(|| check_random_acquires(&model, &engine, index));
                 }
                 scope.spawn(|| {
-                    (0..4).for_each(|seed| check_random_gather(&model, &engine, 100 * index + seed))
+                    for seed in 0..4 {
+                        check_random_gather(&model, &engine, 100 * index + seed);
+                    }
                 });
-                (4..8).for_each(|seed| check_random_gather(&model, &engine, 100 * index + seed));
+                for seed in 4..8 {
+                    check_random_gather(&model, &engine, 100 * index + seed);
+                }
             });
         }
     }
@@ -78,7 +82,9 @@ fn the_gpu_gathers_straight_from_a_pinned_table() {
     }
     for model in [Model::qwen(false), Model::deepseek()] {
         let engine = model.engine(&on_cuda(pinned(Config::default())));
-        (0..12).for_each(|seed| check_random_gather(&model, &engine, seed));
+        for seed in 0..12 {
+            check_random_gather(&model, &engine, seed);
+        }
         assert_eq!(engine.stats().reads, 0);
     }
 }
@@ -117,7 +123,8 @@ fn all_65536_engram_pairs_match_the_host() {
     file.write_all_at(&rows, file.metadata().unwrap().len() - rows.len() as u64).unwrap();
     model.checkpoint = understage::Checkpoint::open(&model.path).unwrap();
 
-    let (engine, end) = (model.engine(&on_cuda(Config::default())), model.checkpoint.tables()[1].rows());
+    let engine = model.engine(&on_cuda(Config::default()));
+    let end = model.checkpoint.tables()[1].rows();
     let ids: Vec<u64> = (end - 255..end).collect();
     let expected: Vec<u8> =
         ids.iter().flat_map(|&id| model.oracle.row(1, id, Dtype::Bf16).unwrap()).collect();
@@ -132,7 +139,8 @@ fn an_invalid_row_is_caught_before_the_upload() {
         return;
     }
     let mut model = Model::deepseek();
-    let (ids, engine) = ([0, spoil_last_row(&mut model)], model.engine(&on_cuda(Config::default())));
+    let ids = [0, spoil_last_row(&mut model)];
+    let engine = model.engine(&on_cuda(Config::default()));
     let rows = Rows::new(1, &ids, Dtype::Bf16);
     let completion =
         engine.wait_for(engine.submit_rows(&rows, engine.buffer(1024).unwrap()).unwrap(), WAIT).unwrap();
@@ -153,15 +161,15 @@ fn closing_destroys_events_then_memory_then_streams() {
         }
         return;
     }
-    let log = std::fs::read_to_string(log).unwrap().replace("pin", "memory");
+    let log = std::fs::read_to_string(log).unwrap().replace("page-locked", "memory");
     let engines: Vec<&str> = log.split_terminator("context\n").collect();
     assert_eq!(engines.len(), 8);
     for engine in engines {
-        let mut order: Vec<&str> = engine.lines().collect();
-        order.dedup();
-        // The host may have taken and dropped a buffer of its own before it closed.
+        let mut kinds: Vec<&str> = engine.lines().collect();
+        kinds.dedup();
+        // The application may have taken and dropped a buffer of its own before it closed.
         assert_eq!(
-            order.strip_prefix(&["memory"]).unwrap_or(&order),
+            kinds.strip_prefix(&["memory"]).unwrap_or(&kinds),
             ["event", "memory", "stream", "module"]
         );
     }

@@ -1,4 +1,4 @@
-//! A host's own calls to the fake driver, and the driver's controls.
+//! An application's own calls to the fake driver, and the driver's controls.
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
@@ -11,7 +11,8 @@ use crate::support::wait_until;
 
 /// Every argument and result of the calls that are made here fits a register.
 fn call<const N: usize>(name: &str, arguments: [usize; N]) -> usize {
-    let (name, mut all) = (CString::new(name).unwrap(), [0; 4]);
+    let name = CString::new(name).unwrap();
+    let mut all = [0; 4];
     all[..N].copy_from_slice(&arguments);
     // SAFETY: the symbol is a C function of up to four integers or pointers, which the callers get right.
     unsafe {
@@ -33,7 +34,7 @@ fn make(name: &str, argument: usize) -> usize {
     handle
 }
 
-/// The `n`th call from now fails, or none if that is 0.
+/// Makes the `n`th driver call from now fail. With 0, no call fails.
 pub fn fail_call(n: usize) {
     call("fakeCudaFailCall", [n]);
 }
@@ -57,18 +58,18 @@ pub fn current_context() -> usize {
 }
 
 /// A stream and a megabyte in the primary context, which is made current. They last as long as the process.
-pub struct Host {
+pub struct Application {
     stream: usize,
     memory: usize,
 }
 
-const PLACE_BYTES: usize = 128 << 10;
+const REGION_BYTES: usize = 128 << 10;
 
-impl Host {
+impl Application {
     pub fn new() -> Self {
         cuda("cuInit", [0]);
         cuda("cuCtxSetCurrent", [make("cuDevicePrimaryCtxRetain", 0)]);
-        Self { stream: make("cuStreamCreate", 1), memory: make("cuMemAlloc_v2", 8 * PLACE_BYTES) }
+        Self { stream: make("cuStreamCreate", 1), memory: make("cuMemAlloc_v2", 8 * REGION_BYTES) }
     }
 
     pub fn stream(&self) -> CudaStream {
@@ -76,32 +77,33 @@ impl Host {
         unsafe { CudaStream::from_raw(with_exposed_provenance_mut::<c_void>(self.stream)) }
     }
 
-    /// One of eight.
-    pub fn place(&self, index: usize) -> Buffer {
+    /// One of the eight equal parts of its device memory.
+    pub fn region(&self, index: usize) -> Buffer {
         // SAFETY: it is never freed, and is touched only in the stream's order.
-        unsafe { Buffer::from_raw_parts(self.memory + index * PLACE_BYTES, PLACE_BYTES, Device::Cuda(0)) }
+        unsafe { Buffer::from_raw_parts(self.memory + index * REGION_BYTES, REGION_BYTES, Device::Cuda(0)) }
     }
 
-    pub fn spoil_places(&self) {
-        cuda("cuMemsetD8Async", [self.memory, 0xEE, 8 * PLACE_BYTES, self.stream]);
+    pub fn overwrite_regions(&self) {
+        cuda("cuMemsetD8Async", [self.memory, 0xEE, 8 * REGION_BYTES, self.stream]);
     }
 
-    /// It waits also if an injected fault lands on it.
+    /// Waits for the stream, even if this is the call that is made to fail.
     pub fn wait(&self) {
         call("cuStreamSynchronize", [self.stream]);
     }
 
-    /// Waits for the stream.
+    /// The first `len` bytes of a region, once the stream has done its work.
     pub fn read(&self, index: usize, len: usize) -> Vec<u8> {
         let mut bytes = vec![0; len];
         let to = bytes.as_mut_ptr().expose_provenance();
-        cuda("cuMemcpyDtoHAsync_v2", [to, self.place(index).address(), len, self.stream]);
+        cuda("cuMemcpyDtoHAsync_v2", [to, self.region(index).address(), len, self.stream]);
         bytes
     }
 
     /// Runs `during` while the stream waits for a word that only this call then sets.
     pub fn hold_stream(&self, during: impl FnOnce()) {
-        let (word, mut mapped) = (make("cuMemHostAlloc", 8), 0usize);
+        let word = make("cuMemHostAlloc", 8);
+        let mut mapped = 0usize;
         // SAFETY: the word is aligned, and the driver reads it atomically.
         let flag = unsafe { AtomicU64::from_ptr(with_exposed_provenance_mut(word)) };
         flag.store(0, SeqCst);
