@@ -131,12 +131,13 @@ static void await_value(Stream *stream, const Op *op) {
     stream->is_held = 0;
 }
 
-// The self-test stalls a stream for this long, so that a gather which fails to wait overtakes it.
+// The self-test's "streams" check, and no other, stalls a stream for this long. A gather that fails to wait
+// for the stream then overtakes it.
 #define OVERTAKING_STALL_NS 30000000
 
 // On a slow machine the stall would be over first. So where waits are lost, it lasts until a gather has run.
 static int waits_to_be_overtaken(const Op *op) {
-    return op->kind == READ_SLOTS && op->read.nanoseconds >= OVERTAKING_STALL_NS &&
+    return op->kind == READ_SLOTS && op->read.nanoseconds == OVERTAKING_STALL_NS &&
            op->gathers_before == gathers_run && getenv("FAKE_CUDA_LOSE_WAITS");
 }
 

@@ -54,4 +54,5 @@ fn it_fails_where_streams_do_not_wait() {
     let streams = report["checks"].as_array().unwrap().iter().find(|check| check["name"] == "streams");
     assert_eq!(streams.unwrap()["passed"], false, "{report:#}");
     assert!(streams.unwrap().to_string().contains("tokens on a stream"), "{report:#}");
+    assert_eq!(report["checks"].as_array().unwrap().len(), 22, "a check hung: {report:#}");
 }
