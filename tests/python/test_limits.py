@@ -32,7 +32,7 @@ READ_IN_FULL = "has no n-gram table"
 QWEN = Qwen.random(ngram_vocab_size_base=50)
 HEADER = b'{"layers":1,"experts":1,"top_k":1}\n'
 # The costliest case takes about six times as long as the reference work. A parser that compared
-# each of 2^18 names with all the others would take several hundred times as long.
+# each of 2^18 names with all the others would take about two hundred times as long.
 CPU_CAP_IN_REFERENCES = 40
 
 
