@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-const LONGEST_MESSAGE: usize = 4096;
+const MAX_MESSAGE_BYTES: usize = 4096;
 
 /// The result of any fallible call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -48,10 +48,10 @@ impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         // Messages quote names from files, which must not steer a terminal or fill a log.
         let mut message = message.to_string().replace(char::is_control, " ");
-        if message.len() > LONGEST_MESSAGE {
-            let ends = [LONGEST_MESSAGE / 2, message.len() - LONGEST_MESSAGE / 2];
-            let [head, tail] = ends.map(|at| message.floor_char_boundary(at));
-            message.replace_range(head..tail, "...");
+        if message.len() > MAX_MESSAGE_BYTES {
+            let head_end = message.floor_char_boundary(MAX_MESSAGE_BYTES / 2);
+            let tail_start = message.floor_char_boundary(message.len() - MAX_MESSAGE_BYTES / 2);
+            message.replace_range(head_end..tail_start, "...");
         }
         Self { kind, message: message.into() }
     }

@@ -61,6 +61,7 @@ mod engine;
 mod error;
 mod hash;
 mod io;
+mod lock;
 mod memory;
 mod policy;
 mod profile;
@@ -68,8 +69,11 @@ mod request;
 mod runtime;
 #[cfg(test)]
 mod sim;
+mod sys;
+#[cfg(test)]
+mod testing;
 mod text;
-mod thread;
+mod time;
 #[cfg(any(test, feature = "cli"))]
 mod tooling;
 #[cfg(test)]

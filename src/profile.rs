@@ -1,12 +1,14 @@
-//! Where the time goes: how long work waits for each actor, and how long that takes over it.
+//! Where the time goes: how long work waits for each actor, and how long the actor takes over it.
 
 use std::fmt;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use crate::config::Role;
+use crate::lock::lock;
+use crate::time::Clock;
 
-const LONGEST_NANOS: u64 = 3_600_000_000_000;
+const MAX_NANOS: u64 = 3_600_000_000_000;
 const SIGNIFICANT_DIGITS: u8 = 2;
 
 /// One actor's times since the engine opened. A sample is a batch, an acquire or an expert.
@@ -29,7 +31,7 @@ pub struct Histogram(hdrhistogram::Histogram<u64>);
 impl Histogram {
     fn new() -> Self {
         Self(
-            hdrhistogram::Histogram::new_with_max(LONGEST_NANOS, SIGNIFICANT_DIGITS)
+            hdrhistogram::Histogram::new_with_max(MAX_NANOS, SIGNIFICANT_DIGITS)
                 .expect("the bounds are valid"),
         )
     }
@@ -56,47 +58,52 @@ impl fmt::Debug for Histogram {
     }
 }
 
-/// Only an actor's own replicas, and whoever asks for a copy, ever meet at its lock.
-pub(crate) struct Profiler([Mutex<StageProfile>; Role::ALL.len()]);
+/// Times one piece of work at each actor in turn. It travels with the work.
+#[derive(Clone, Copy)]
+pub(crate) struct StageTimer {
+    queued: Instant,
+    started: Option<Instant>,
+}
+
+/// Collects every actor's times. Each actor has a lock of its own, so actors do not contend.
+pub(crate) struct Profiler {
+    stages: [Mutex<StageProfile>; Role::ALL.len()],
+    clock: Arc<dyn Clock>,
+}
 
 impl Profiler {
-    pub fn new() -> Self {
+    pub fn new(clock: Arc<dyn Clock>) -> Self {
         let stage = |role: Role| StageProfile {
             actor: role.name(),
             wait: Histogram::new(),
             service: Histogram::new(),
         };
-        Self(Role::ALL.map(stage).map(Mutex::new))
+        Self { stages: Role::ALL.map(stage).map(Mutex::new), clock }
     }
 
     pub fn snapshot(&self) -> Vec<StageProfile> {
-        self.0.iter().map(|stage| stage.lock().unwrap_or_else(PoisonError::into_inner).clone()).collect()
-    }
-}
-
-/// Travels with a piece of work.
-#[derive(Clone, Copy)]
-pub(crate) struct Clock {
-    queued: Instant,
-    started: Option<Instant>,
-}
-
-impl Clock {
-    pub fn queued_now() -> Self {
-        Self { queued: Instant::now(), started: None }
+        self.stages.iter().map(|stage| lock(stage).clone()).collect()
     }
 
-    /// Does nothing if the stage has started already.
-    pub fn start(&mut self) {
-        self.started.get_or_insert_with(Instant::now);
+    /// A timer for work that begins to wait now.
+    pub fn timer(&self) -> StageTimer {
+        StageTimer { queued: self.clock.now(), started: None }
     }
 
-    /// Records the stage, and starts the wait for the next.
-    pub fn stop(&mut self, role: Role, profiler: &Profiler) {
-        let Self { queued, started } = std::mem::replace(self, Self::queued_now());
-        let started = started.unwrap_or(self.queued);
-        let mut stage = profiler.0[role as usize].lock().unwrap_or_else(PoisonError::into_inner);
-        stage.wait.0.saturating_record((started - queued).as_nanos() as u64);
-        stage.service.0.saturating_record((self.queued - started).as_nanos() as u64);
+    /// Ends the wait and starts the service. It does nothing if the service has started already.
+    pub fn start(&self, timer: &mut StageTimer) {
+        if timer.started.is_none() {
+            timer.started = Some(self.clock.now());
+        }
+    }
+
+    /// Records the wait and the service under `role`, and starts the wait for the next actor.
+    pub fn stop(&self, timer: &mut StageTimer, role: Role) {
+        let now = self.clock.now();
+        let started = timer.started.unwrap_or(now);
+        let mut stage = lock(&self.stages[role as usize]);
+        stage.wait.0.saturating_record((started - timer.queued).as_nanos() as u64);
+        stage.service.0.saturating_record((now - started).as_nanos() as u64);
+        *timer = StageTimer { queued: now, started: None };
     }
 }

@@ -1,10 +1,10 @@
-//! What a host asks for. Requests borrow their input, and submitting copies it.
+//! What an application asks for. Requests borrow their input, and submitting copies it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::codec::Dtype;
-use crate::device::CudaStream;
+use crate::device::{CudaStream, Stream};
 use crate::hash::Sequence;
 
 /// Which work goes first. The default is `Decode` for requests of at most
@@ -49,7 +49,7 @@ pub(crate) struct Scheduling<'a> {
 }
 
 impl Scheduling<'_> {
-    /// For a request of `size`, where a decode step has at most `decode_size`.
+    /// The priority that was asked for. Without one, a request up to `decode_size` counts as decode.
     pub fn priority_for(&self, size: usize, decode_size: usize) -> Priority {
         self.priority.unwrap_or(if size <= decode_size { Priority::Decode } else { Priority::Prefill })
     }
@@ -58,7 +58,7 @@ impl Scheduling<'_> {
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Destination {
     pub stride: Option<usize>,
-    pub stream: Option<CudaStream>,
+    pub stream: Option<Stream>,
 }
 
 /// Table rows for tokens, written as `[token][table][head][value]`. The tokens of several
@@ -180,14 +180,14 @@ scheduling_options!(Gather, Rows, Acquire);
 macro_rules! stream_option {
     ($($request:ident),+) => {$(
         impl $request<'_> {
-            /// Orders the writes to a GPU's buffer within one of the host's streams: after what it holds at
-            /// the submit, and before what is enqueued once the completion has been taken. Neither call may
-            /// fall inside a capture.
+            /// Places the writes to a GPU's buffer in one of the application's streams. They come after the
+            /// work that the stream holds at the submit, and before any that is enqueued once the completion
+            /// has been taken. Neither call may fall inside a capture.
             ///
-            /// With a destination [of the host's own](crate::Buffer::from_raw_parts), the completion comes
+            /// With a destination [that the application allocated](crate::Buffer::from_raw_parts), the completion comes
             /// as soon as the writes are enqueued, and the CPU never waits for the GPU.
             pub fn on_stream(mut self, stream: CudaStream) -> Self {
-                self.destination.stream = Some(stream);
+                self.destination.stream = Some(stream.handle());
                 self
             }
         }

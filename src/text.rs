@@ -1,14 +1,10 @@
 //! Text files as people save them.
 
 use std::borrow::Cow;
-use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::AsFd;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::poll::{PollFd, PollFlags, poll};
+use crate::sys::file::{is_pipe, open_sequential};
 
 /// How long a named pipe may go without a writer.
 const WRITER_WAIT_MS: u16 = 1000;
@@ -18,24 +14,16 @@ pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     // Before opening, which for a device can have effects.
     let metadata = path.metadata()?;
     let kind = metadata.file_type();
-    if !kind.is_file() && !kind.is_fifo() && path != Path::new("/dev/null") {
+    if !kind.is_file() && !is_pipe(kind) && path != Path::new("/dev/null") {
         let found = if kind.is_dir() { "a folder" } else { "a device or a socket" };
         return Err(io::Error::other(format!("it is {found}, expected a file or a pipe")));
     }
     if metadata.len() > limit {
         return Err(io::Error::other(format!("it has {} bytes, expected at most {limit}", metadata.len())));
     }
-    let file = File::options().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)?;
-    if kind.is_fifo() {
-        match poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLIN)], WRITER_WAIT_MS) {
-            Ok(_) | Err(nix::errno::Errno::EINTR) => {}
-            Err(cause) => return Err(cause.into()),
-        }
-    }
-    // From here a read waits for a writer that is slow, and ends at once if there is none.
-    fcntl(&file, FcntlArg::F_SETFL(OFlag::empty()))?;
+    let file = open_sequential(path, WRITER_WAIT_MS)?;
     let bytes = read_bounded(file, limit)?;
-    if kind.is_fifo() && bytes.is_empty() {
+    if is_pipe(kind) && bytes.is_empty() {
         return Err(io::Error::other("it is a pipe that nothing was written to"));
     }
     Ok(bytes)

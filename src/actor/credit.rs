@@ -6,15 +6,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::{Finished, JobSink};
 use crate::error::{Error, error};
 
-pub(crate) const MOST_HINTS: usize = 16;
-pub(crate) const MOST_GATES: usize = 64;
+pub(crate) const MAX_HINTS: usize = 16;
+pub(crate) const MAX_GATES: usize = 64;
 
 pub(crate) struct Credits {
     taken: Arc<AtomicUsize>,
     limit: usize,
 }
 
-/// One place, given back on drop.
+/// Room for one hint or gate. It is given back on drop.
 pub(crate) struct Credit(Arc<AtomicUsize>);
 
 impl Credits {
@@ -23,8 +23,10 @@ impl Credits {
     }
 
     pub fn take(&self) -> Option<Credit> {
+        let taken_before = self.taken.fetch_add(1, Ordering::AcqRel);
         let credit = Credit(self.taken.clone());
-        (self.taken.fetch_add(1, Ordering::AcqRel) < self.limit).then_some(credit)
+        // Over the limit, the credit's drop undoes the increment.
+        if taken_before < self.limit { Some(credit) } else { None }
     }
 }
 
@@ -34,7 +36,7 @@ impl Drop for Credit {
     }
 }
 
-/// Nobody hears how a hint ended. Its job only has to keep its place until then.
+/// Nobody hears how a hint ended. Its job only has to hold the credit until then.
 impl JobSink for Credit {
     fn complete(&self, _: Finished) {}
 

@@ -1,12 +1,12 @@
-//! Writes a batch's rows to host memory. For a GPU, which decodes for itself, it checks the codes
-//! and puts the index in staging.
+//! Writes a batch's rows to host memory. An accelerator decodes for itself, so for one of those this only
+//! checks the codes and copies the index into staging.
 
 use std::sync::Arc;
 
 use tracing::{Span, debug_span};
 
 use super::batch::Part;
-use super::{Actor, Backlog, Batch, Catalog, Message, Outbox, Output, Upload};
+use super::{Actor, Batch, Message, Outbox, Output, PriorityQueue, SharedState, UploaderMessage};
 use crate::codec::{Dtype, InvalidCode, Isa};
 use crate::config::Role;
 use crate::device::BLANK_ROW;
@@ -16,84 +16,107 @@ use crate::error::{Error, Result, error};
 const ROWS_PER_STEP: usize = 1024;
 
 pub(crate) struct Decoder {
-    catalog: Arc<Catalog>,
+    shared: Arc<SharedState>,
     isa: Isa,
-    waiting: Backlog<Task>,
+    waiting: PriorityQueue<Task>,
 }
 
 struct Task {
-    stage: Span,
+    span: Span,
     batch: Batch,
-    /// The next line of the tile or, for a GPU, the next row to check.
+    /// The next line of the tile to write or, for an accelerator, the next row to check.
     cursor: usize,
 }
 
-/// An entry of the index, and what is wrong with its row.
-type Refusal = (u32, InvalidCode);
+/// A stored row that cannot be decoded.
+struct InvalidRow {
+    /// The row, as the batch's index names it.
+    source: u32,
+    code: InvalidCode,
+}
 
 impl Task {
-    /// Says whether the batch is done.
-    fn advance(&mut self, catalog: &Catalog, isa: Isa) -> Result<bool, Refusal> {
-        let Batch { space, part } = &mut self.batch;
-        let Part { output, order, table, lines, .. } = &mut **part;
-        let (pinned, table) = (catalog.resident.rows(*table), &catalog.checkpoint.tables()[*table]);
-        let (dtype, columns, stored) = (order.dtype, order.columns(), table.row_bytes(Dtype::Raw));
-        let rows = pinned.unwrap_or(&space.staging).host();
-        let row = |source: u32| &rows[source as usize * stored..][..stored];
-
-        if let Output::Tile(tile) = output
-            && !tile.is_on_device()
-        {
-            let (end, delivered) =
-                ((*lines).min(self.cursor + ROWS_PER_STEP.div_ceil(columns)), table.row_bytes(dtype));
-            for line in std::mem::replace(&mut self.cursor, end)..end {
-                let outputs = tile.line_mut(line).chunks_exact_mut(delivered);
-                for (&source, out) in space.index[line * columns..].iter().zip(outputs) {
-                    if source == BLANK_ROW {
-                        out.fill(0);
-                    } else {
-                        table.codec.decode(isa, row(source), dtype, out).map_err(|code| (source, code))?;
-                    }
+    /// Does one step's work, and says whether the batch is done.
+    fn advance(&mut self, shared: &SharedState, isa: Isa) -> Result<bool, InvalidRow> {
+        let Batch { workspace, part } = &mut self.batch;
+        let Part { output, request, table, positions, .. } = &mut **part;
+        let tile = match output {
+            Output::Tile(tile) if tile.is_on_host() => tile,
+            _ => return self.check_some(shared),
+        };
+        let stored = shared.resident.rows(*table).unwrap_or(&workspace.staging).host();
+        let table = &shared.checkpoint.tables()[*table];
+        let dtype = request.dtype;
+        let stored_bytes = table.row_bytes(Dtype::Raw);
+        let output_bytes = table.row_bytes(dtype);
+        let columns = request.columns();
+        let end = (*positions).min(self.cursor + ROWS_PER_STEP.div_ceil(columns));
+        for line in self.cursor..end {
+            let outputs = tile.line_mut(line).chunks_exact_mut(output_bytes);
+            for (&source, out) in workspace.index[line * columns..].iter().zip(outputs) {
+                if source == BLANK_ROW {
+                    out.fill(0);
+                } else {
+                    let row = &stored[source as usize * stored_bytes..][..stored_bytes];
+                    table.codec.decode(isa, row, dtype, out).map_err(|code| InvalidRow { source, code })?;
                 }
             }
-            return Ok(end == *lines);
         }
-
-        let count = if pinned.is_some() { space.index.len() } else { space.staged_rows };
-        let end = count.min(self.cursor + ROWS_PER_STEP);
-        let unchecked = std::mem::replace(&mut self.cursor, end)..end;
-        let sources = unchecked.map(|at| if pinned.is_some() { space.index[at] } else { at as u32 });
-        for source in sources.filter(|&source| source != BLANK_ROW) {
-            table.codec.check(row(source), dtype).map_err(|code| (source, code))?;
-        }
-        if end == count {
-            let (at, space) = (self.batch.index_offset(table), &mut *self.batch.space);
-            let index = space.staging.host_mut()[at..].as_chunks_mut().0;
-            index.iter_mut().zip(&space.index).for_each(|(out, source)| *out = source.to_le_bytes());
-        }
-        Ok(end == count)
+        self.cursor = end;
+        Ok(end == *positions)
     }
 
-    fn describe(&self, Catalog { checkpoint, .. }: &Catalog, (source, code): Refusal) -> Error {
-        let Batch { space, part } = &self.batch;
-        let table = &checkpoint.tables()[part.table];
-        // A pinned table has no lookups, and its index holds row ids.
-        let row = space.lookups.iter().rfind(|lookup| lookup.first_staged <= source).map_or(
-            source.into(),
-            |lookup| {
-                let (head, _) = part.order.columns_of(lookup.order)[(source - lookup.first_staged) as usize];
-                part.order.row(table, head, lookup.value)
-            },
-        );
-        let extent = table.planes[0].locate(row).0;
-        let path = checkpoint.files()[extent.file].path.display();
+    /// One step's work for an accelerator.
+    fn check_some(&mut self, shared: &SharedState) -> Result<bool, InvalidRow> {
+        let Batch { workspace, part } = &self.batch;
+        let pinned = shared.resident.rows(part.table);
+        let stored = pinned.unwrap_or(&workspace.staging).host();
+        let table = &shared.checkpoint.tables()[part.table];
+        let stored_bytes = table.row_bytes(Dtype::Raw);
+        // Staged rows are distinct, so each is checked once. A pinned table's are found through the index.
+        let count = if pinned.is_some() { workspace.index.len() } else { workspace.staged_rows };
+        let end = count.min(self.cursor + ROWS_PER_STEP);
+        for at in self.cursor..end {
+            let source = if pinned.is_some() { workspace.index[at] } else { at as u32 };
+            if source != BLANK_ROW {
+                let row = &stored[source as usize * stored_bytes..][..stored_bytes];
+                table.codec.check(row, part.request.dtype).map_err(|code| InvalidRow { source, code })?;
+            }
+        }
+        self.cursor = end;
+        if end < count {
+            return Ok(false);
+        }
+        let index_at = self.batch.index_offset(table);
+        let workspace = &mut *self.batch.workspace;
+        let staged_index = workspace.staging.host_mut()[index_at..].as_chunks_mut().0;
+        for (out, source) in staged_index.iter_mut().zip(&workspace.index) {
+            *out = source.to_le_bytes();
+        }
+        Ok(true)
+    }
+
+    fn describe(&self, shared: &SharedState, InvalidRow { source, code }: InvalidRow) -> Error {
+        let Batch { workspace, part } = &self.batch;
+        let table = &shared.checkpoint.tables()[part.table];
+        let row = match workspace.lookups.iter().rfind(|lookup| lookup.first_staged <= source) {
+            Some(lookup) => {
+                let (head, _) =
+                    part.request.columns_of(lookup.order)[(source - lookup.first_staged) as usize];
+                part.request.row(table, head, lookup.value)
+            }
+            // A pinned table has no lookups, and its index holds row ids.
+            None => source.into(),
+        };
+        let (extent, _) = table.planes[0].locate(row);
+        let path = shared.checkpoint.files()[extent.file].path.display();
         error!(InvalidRow, "{path}: tensor {}, row {row}: {code}", extent.tensor)
     }
 }
 
 impl Decoder {
-    pub fn new(catalog: Arc<Catalog>, isa: Isa) -> Self {
-        Self { catalog, isa, waiting: Backlog::new() }
+    pub fn new(shared: Arc<SharedState>, isa: Isa) -> Self {
+        Self { shared, isa, waiting: PriorityQueue::new() }
     }
 }
 
@@ -101,30 +124,31 @@ impl Actor for Decoder {
     type Input = Batch;
 
     fn receive(&mut self, batch: Batch) {
-        let stage = debug_span!(parent: &batch.part.span, "decode");
-        self.waiting.push(batch.job().urgency, Task { stage, batch, cursor: 0 });
+        let span = debug_span!(parent: &batch.part.span, "decode");
+        self.waiting.push(batch.job().urgency, Task { span, batch, cursor: 0 });
     }
 
     fn step(&mut self, outbox: &dyn Outbox) -> Result<bool> {
         let Some(mut task) = self.waiting.pop() else { return Ok(false) };
         if task.batch.job().is_abandoned() {
-            task.batch.retire(outbox);
+            task.batch.end(outbox);
             return Ok(true);
         }
-        let is_uploaded = matches!(&task.batch.part.output, Output::Tile(tile) if tile.is_on_device());
-        task.batch.part.clock.start();
-        let done = task.stage.clone().in_scope(|| task.advance(&self.catalog, self.isa));
-        if done != Ok(false) {
-            task.batch.part.clock.stop(Role::Decoder, &self.catalog.profiler);
+        self.shared.profiler.start(&mut task.batch.part.timer);
+        let is_done = task.span.clone().in_scope(|| task.advance(&self.shared, self.isa));
+        if let Ok(false) = is_done {
+            self.waiting.push_front(task.batch.job().urgency, task);
+            return Ok(true);
         }
-        match done {
-            Ok(false) => self.waiting.lane(task.batch.job().urgency).push_front(task),
-            Ok(true) if is_uploaded => outbox.send(Message::Uploader(Upload::Rows(task.batch))),
-            Ok(true) => task.batch.finish(outbox),
-            Err(refusal) => {
-                task.batch.job().fail(task.describe(&self.catalog, refusal));
-                task.batch.retire(outbox);
-            }
+        self.shared.profiler.stop(&mut task.batch.part.timer, Role::Decoder);
+        let needs_upload = matches!(&task.batch.part.output, Output::Tile(tile) if !tile.is_on_host());
+        if let Err(invalid) = is_done {
+            task.batch.job().fail(task.describe(&self.shared, invalid));
+            task.batch.end(outbox);
+        } else if needs_upload {
+            outbox.send(Message::Uploader(UploaderMessage::Rows(task.batch)));
+        } else {
+            task.batch.finish(outbox);
         }
         Ok(true)
     }

@@ -1,21 +1,23 @@
 //! Finds the rows that a batch has to read, and owns the row cache. All heads of one order follow from
 //! one n-gram, so it compares and caches n-grams, and computes row ids only for those that are missing.
 //!
-//! A batch comes back here after its reads. If it was waiting for another batch's too, it then looks
-//! again, and reads for itself whatever has not turned up. It waits only while it has no reads of its
-//! own, so no two batches wait for each other.
+//! A batch may join another's read of an n-gram, in place of reading it again. It comes back here after its
+//! own reads, looks again for what it joined, and reads for itself whatever has not turned up. It waits only
+//! while it has no reads of its own, so no two batches wait for each other.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasherDefault, Hash, Hasher};
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use nohash_hasher::IntMap;
 use tracing::debug_span;
 
-use super::batch::{Lookup, Progress};
-use super::{Actor, Backlog, Batch, Catalog, Demand, Message, Outbox, Output, Reading, Urgency, Workspace};
+use super::workspace::{Key, Lookup, LookupState};
+use super::{
+    Actor, Batch, Message, Outbox, Output, PriorityQueue, ReaderMessage, SharedState, SharedUrgency, Urgency,
+    Workspace,
+};
 use crate::checkpoint::Table;
-use crate::codec::Dtype;
 use crate::config::Role;
 use crate::device::BLANK_ROW;
 use crate::error::Result;
@@ -24,153 +26,151 @@ use crate::memory::row_cache::{RowCache, RowKey};
 
 pub(crate) enum DeduperMessage {
     Hashed(Batch),
-    /// Its wanted rows have landed, unless its job is abandoned.
+    /// Its wanted rows are in staging, unless its job is abandoned.
     Read(Batch),
 }
 
-/// A read that others may wait for.
-struct Pending {
-    demand: Demand,
-    /// Its batch is no larger than a decode step's. Decode would rather read again than wait for more.
-    is_brief: bool,
+/// A read in flight that other batches may join.
+struct PendingRead {
+    urgency: SharedUrgency,
+    /// Whether its batch is no larger than a decode step's.
+    is_small: bool,
 }
 
 pub(crate) struct Deduper {
-    catalog: Arc<Catalog>,
+    shared: Arc<SharedState>,
     cache: Option<RowCache>,
     decode_tokens: usize,
-    pending: HashMap<RowKey, Pending, BuildHasherDefault<Digest>>,
-    waiting: Backlog<DeduperMessage>,
+    pending: IntMap<RowKey, PendingRead>,
+    waiting: PriorityQueue<DeduperMessage>,
     /// Batches that need nothing but other batches' reads.
     parked: Vec<Batch>,
 }
 
 impl Deduper {
-    pub fn new(catalog: Arc<Catalog>, cache: Option<RowCache>, decode_tokens: usize) -> Self {
+    pub fn new(shared: Arc<SharedState>, cache: Option<RowCache>, decode_tokens: usize) -> Self {
         Self {
-            catalog,
+            shared,
             cache,
             decode_tokens,
-            pending: HashMap::default(),
-            waiting: Backlog::new(),
+            pending: IntMap::default(),
+            waiting: PriorityQueue::new(),
             parked: Vec::new(),
         }
     }
 
-    /// Stages the open lookups that are cached and lists the rows to read. It says whether any are
-    /// left to other batches.
-    fn resolve(&mut self, Batch { space, part }: &mut Batch) -> bool {
-        let Workspace { lookups, wanted, staging, .. } = &mut **space;
-        let tables = self.catalog.checkpoint.tables();
-        let (table, urgency) = (&tables[part.table], part.demand.urgency());
-        let is_brief = part.lines <= part.order.positions_in(self.decode_tokens, tables);
-        let (mut joined, mut hits) = (false, 0);
+    /// Stages the unresolved lookups that are cached, and lists the rows to read. It says whether the batch
+    /// has joined any other's reads.
+    fn resolve(&mut self, Batch { workspace, part }: &mut Batch) -> bool {
+        let Workspace { lookups, wanted, staging, .. } = &mut **workspace;
+        let tables = self.shared.checkpoint.tables();
+        let table = &tables[part.table];
+        let urgency = part.urgency.get();
+        let is_small = part.positions <= part.request.positions_in(self.decode_tokens, tables);
+        // A decode step would rather read again than wait for the whole of a large batch.
+        let joins_only_small = is_small && urgency == Urgency::Decode;
+        let mut has_joined = false;
+        let mut cached_rows = 0;
         wanted.clear();
-        for lookup in lookups.iter_mut().filter(|lookup| lookup.progress == Progress::Open) {
-            let (columns, mut shared) = (part.order.columns_of(lookup.order), false);
-            if let Some((cache, scope)) = self.cache.as_mut().zip(part.order.scope(part.table, lookup.order))
+        for lookup in lookups.iter_mut().filter(|lookup| lookup.state == LookupState::Unresolved) {
+            let columns = part.request.columns_of(lookup.order);
+            let mut is_joinable = false;
+            if let Some(cache) = &mut self.cache
+                && let Some(key) = part.request.cache_key(part.table, lookup)
             {
-                let key = RowKey { value: lookup.value, scope };
-                let cached = match part.output {
-                    Output::Hint => cache.contains(key) || self.pending.contains_key(&key),
-                    _ => cache.get(key).is_some_and(|rows| {
-                        staging.host_mut()[lookup.staged_bytes(table, columns.len())].copy_from_slice(rows);
-                        hits += columns.len() as u64;
-                        true
-                    }),
-                };
-                if cached {
-                    lookup.progress = Progress::Staged;
-                    continue;
-                }
-                match self.pending.get(&key) {
-                    Some(read) if read.is_brief || !is_brief || urgency != Urgency::Decode => {
-                        read.demand.raise(urgency);
-                        joined = true;
+                if let Output::Hint = part.output {
+                    // A hint needs no rows. It is enough that they are in the cache or on their way there.
+                    if cache.contains(key) || self.pending.contains_key(&key) {
+                        lookup.state = LookupState::Staged;
                         continue;
                     }
-                    Some(_) => {}
-                    None => {
-                        shared = self
-                            .pending
-                            .insert(key, Pending { demand: part.demand.clone(), is_brief })
-                            .is_none()
+                } else if let Some(rows) = cache.get(key) {
+                    staging.host_mut()[lookup.staged_bytes(table, columns.len())].copy_from_slice(rows);
+                    cached_rows += columns.len() as u64;
+                    lookup.state = LookupState::Staged;
+                    continue;
+                }
+                match self.pending.entry(key) {
+                    Entry::Occupied(read) if joins_only_small && !read.get().is_small => {}
+                    Entry::Occupied(read) => {
+                        read.get().urgency.raise(urgency);
+                        has_joined = true;
+                        continue;
+                    }
+                    Entry::Vacant(entry) => {
+                        entry.insert(PendingRead { urgency: part.urgency.clone(), is_small });
+                        is_joinable = true;
                     }
                 }
             }
-            lookup.progress = Progress::Reading { shared };
-            let row =
-                |(&(head, _), staged)| WantedRow { row: part.order.row(table, head, lookup.value), staged };
-            wanted.extend(columns.iter().zip(lookup.first_staged..).map(row));
+            lookup.state = LookupState::Reading { is_joinable };
+            for (&(head, _), staged) in columns.iter().zip(lookup.first_staged..) {
+                wanted.push(WantedRow { row: part.request.row(table, head, lookup.value), staged });
+            }
         }
-        // Neighbours, and n-grams that collide on a row, then share a read.
+        // Sorted, so that neighbours, and n-grams that collide on a row, share a read.
         wanted.sort_unstable_by_key(|wanted| wanted.row);
-        if hits > 0 {
-            self.catalog.counters.rows_from_cache.fetch_add(hits, Relaxed);
+        if cached_rows > 0 {
+            self.shared.counters.rows_from_cache.fetch_add(cached_rows, Relaxed);
         }
-        joined
+        has_joined
     }
 
-    /// Caches what a batch has read, and lets those that waited for it look again.
-    fn land(&mut self, Batch { space, part }: &mut Batch) {
-        let (table, landed) = (&self.catalog.checkpoint.tables()[part.table], !part.job.is_abandoned());
-        let mut was_shared = false;
-        for lookup in &mut space.lookups {
-            let Progress::Reading { shared } = lookup.progress else { continue };
-            lookup.progress = Progress::Staged;
-            let Some((cache, scope)) = self.cache.as_mut().zip(part.order.scope(part.table, lookup.order))
-            else {
-                continue;
-            };
-            let key = RowKey { value: lookup.value, scope };
-            if landed {
-                let rows = &space.staging.host()
-                    [lookup.staged_bytes(table, part.order.columns_of(lookup.order).len())];
-                cache.insert(key, rows, matches!(part.output, Output::Hint));
+    /// Caches what a batch has read, and lets the batches that joined its reads look again.
+    fn complete_reads(&mut self, Batch { workspace, part }: &mut Batch) {
+        let table = &self.shared.checkpoint.tables()[part.table];
+        // The reads of an abandoned job may have failed, or never have been made.
+        let has_rows = !part.job.is_abandoned();
+        let mut was_joinable = false;
+        for lookup in &mut workspace.lookups {
+            let LookupState::Reading { is_joinable } = lookup.state else { continue };
+            lookup.state = LookupState::Staged;
+            let Some(cache) = &mut self.cache else { continue };
+            let Some(key) = part.request.cache_key(part.table, lookup) else { continue };
+            if has_rows {
+                let bytes = lookup.staged_bytes(table, part.request.columns_of(lookup.order).len());
+                cache.insert(key, &workspace.staging.host()[bytes], matches!(part.output, Output::Hint));
             }
-            if shared {
-                was_shared |= self.pending.remove(&key).is_some();
+            if is_joinable {
+                self.pending.remove(&key);
+                was_joinable = true;
             }
         }
-        if was_shared {
+        if was_joinable {
             // They go first, before later reads can push what they wait for out of the cache.
             for batch in self.parked.drain(..).rev() {
-                self.waiting.lane(batch.job().urgency).push_front(DeduperMessage::Read(batch));
+                self.waiting.push_front(batch.job().urgency, DeduperMessage::Read(batch));
             }
         }
     }
 }
 
-/// Fills in the index, and a lookup for each distinct key. A pinned table's rows cost nothing to fetch
+/// Fills in the index, and makes a lookup for each distinct key. A pinned table's rows cost nothing to fetch
 /// again, so its index holds row ids, and it has no lookups.
-fn dedupe(Batch { space, part }: &mut Batch, table: &Table, pinned: bool) {
-    let Workspace { keys, lookups, index, staged_rows, .. } = &mut **space;
-    let width = part.order.columns();
+fn dedupe(Batch { workspace, part }: &mut Batch, table: &Table, is_pinned: bool) {
+    let Workspace { keys, lookups, index, staged_rows, .. } = &mut **workspace;
+    let width = part.request.columns();
     lookups.clear();
     index.clear();
-    index.resize(part.lines * width, BLANK_ROW);
+    index.resize(part.positions * width, BLANK_ROW);
     *staged_rows = 0;
-    if !pinned {
+    if !is_pinned {
         keys.sort_unstable_by_key(|key| (key.order, key.value));
     }
-    for repeats in keys.chunk_by(|a, b| (a.order, a.value) == (b.order, b.value)) {
-        let (value, order, first_staged) = (repeats[0].value, repeats[0].order, *staged_rows as u32);
-        let columns = part.order.columns_of(order);
+    for repeats in keys.chunk_by(|a, b| a.order == b.order && a.value == b.value) {
+        let Key { value, order, .. } = repeats[0];
+        let first_staged = *staged_rows as u32;
+        let columns = part.request.columns_of(order);
         for (&(head, column), staged) in columns.iter().zip(first_staged..) {
-            let source = if pinned { part.order.row(table, head, value) as u32 } else { staged };
-            repeats.iter().for_each(|key| index[key.position as usize * width + column] = source);
+            let source = if is_pinned { part.request.row(table, head, value) as u32 } else { staged };
+            for key in repeats {
+                index[key.position as usize * width + column] = source;
+            }
         }
-        if !pinned {
-            lookups.push(Lookup { value, order, first_staged, progress: Progress::Open });
+        if !is_pinned {
+            lookups.push(Lookup { value, order, first_staged, state: LookupState::Unresolved });
             *staged_rows += columns.len();
         }
-    }
-}
-
-impl Lookup {
-    fn staged_bytes(&self, table: &Table, rows: usize) -> std::ops::Range<usize> {
-        let (first, row_bytes) = (self.first_staged as usize, table.row_bytes(Dtype::Raw));
-        first * row_bytes..(first + rows) * row_bytes
     }
 }
 
@@ -179,7 +179,7 @@ impl Actor for Deduper {
 
     fn receive(&mut self, message: DeduperMessage) {
         let (DeduperMessage::Hashed(batch) | DeduperMessage::Read(batch)) = &message;
-        self.waiting.push(batch.part.demand.urgency(), message);
+        self.waiting.push(batch.part.urgency.get(), message);
     }
 
     fn step(&mut self, outbox: &dyn Outbox) -> Result<bool> {
@@ -187,22 +187,23 @@ impl Actor for Deduper {
         let is_new = matches!(message, DeduperMessage::Hashed(_));
         let (DeduperMessage::Hashed(mut batch) | DeduperMessage::Read(mut batch)) = message;
         let _stage = debug_span!(parent: &batch.part.span, "dedupe").entered();
-        batch.part.clock.start();
+        self.shared.profiler.start(&mut batch.part.timer);
         if is_new {
-            let (Catalog { checkpoint, resident, .. }, table) = (&*self.catalog, batch.part.table);
-            dedupe(&mut batch, &checkpoint.tables()[table], resident.rows(table).is_some());
+            let table = batch.part.table;
+            let is_pinned = self.shared.resident.rows(table).is_some();
+            dedupe(&mut batch, &self.shared.checkpoint.tables()[table], is_pinned);
         } else {
-            self.land(&mut batch);
+            self.complete_reads(&mut batch);
         }
         if batch.job().is_abandoned() {
-            batch.retire(outbox);
+            batch.end(outbox);
             return Ok(true);
         }
-        let joined = self.resolve(&mut batch);
-        batch.part.clock.stop(Role::Deduper, &self.catalog.profiler);
-        if !batch.space.wanted.is_empty() {
-            outbox.send(Message::Reader(Reading::Rows(batch)));
-        } else if joined {
+        let has_joined = self.resolve(&mut batch);
+        self.shared.profiler.stop(&mut batch.part.timer, Role::Deduper);
+        if !batch.workspace.wanted.is_empty() {
+            outbox.send(Message::Reader(ReaderMessage::Rows(batch)));
+        } else if has_joined {
             self.parked.push(batch);
         } else if let Output::Hint = batch.part.output {
             batch.finish(outbox);
@@ -210,25 +211,5 @@ impl Actor for Deduper {
             outbox.send(Message::Decoder(batch));
         }
         Ok(true)
-    }
-}
-
-impl Hash for RowKey {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.digest());
-    }
-}
-
-/// Passes on a key's digest, which is well mixed already.
-#[derive(Default)]
-struct Digest(u64);
-
-impl Hasher for Digest {
-    fn write(&mut self, bytes: &[u8]) {
-        self.0 = bytes.iter().fold(self.0, |digest, &byte| digest.rotate_left(8) ^ u64::from(byte));
-    }
-
-    fn finish(&self) -> u64 {
-        self.0
     }
 }

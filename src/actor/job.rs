@@ -1,4 +1,4 @@
-//! An accepted request. Whatever works for it holds it, and its drop is its completion.
+//! An admitted request. Whatever works for it holds it, and its drop is its completion.
 //!
 //! That gives exactly one completion, after the last write, on every path: success, failure,
 //! cancellation, panic and shutdown.
@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::{Grant, Urgency};
-use crate::device::StreamOrder;
+use crate::device::StreamSync;
 use crate::error::{Error, Result, error};
 use crate::memory::Buffer;
 use crate::request::CancelToken;
@@ -19,20 +19,28 @@ pub(crate) trait JobSink: Send + Sync {
     fn stop_cause(&self) -> Error;
 }
 
+/// A request's place in one of the application's streams.
+pub(crate) struct OnStream {
+    pub sync: Box<dyn StreamSync>,
+    /// Whether the request completes as soon as its writes are enqueued. That is safe only if the destination
+    /// is the application's own memory, which it has promised to keep until the stream has passed them.
+    pub completes_early: bool,
+}
+
 pub(crate) struct Finished {
     pub ticket: u64,
     pub outcome: Result<()>,
     pub destination: Option<Buffer>,
     pub grant: Option<Grant>,
-    pub stream_order: Option<StreamOrder>,
+    pub on_stream: Option<OnStream>,
 }
 
 pub(crate) struct Job {
     pub ticket: u64,
     pub urgency: Urgency,
-    pub stream_order: Option<StreamOrder>,
+    pub on_stream: Option<OnStream>,
     cancel: Option<CancelToken>,
-    /// Units of work that must still succeed.
+    /// Units of work that must still succeed: one for each position and table, or one for an acquire.
     unfinished: AtomicUsize,
     first_error: OnceLock<Error>,
     /// An empty window that grows back into the destination once the tiles are gone.
@@ -53,7 +61,7 @@ impl Job {
         Self {
             ticket,
             urgency,
-            stream_order: None,
+            on_stream: None,
             cancel,
             unfinished: AtomicUsize::new(units),
             first_error: OnceLock::new(),
@@ -94,8 +102,18 @@ impl Drop for Job {
             None if self.is_cancelled() => Err(error!(Cancelled, "the request was cancelled")),
             None => Err(self.sink.stop_cause()),
         };
-        let destination = self.destination.take().and_then(|mut buffer| buffer.reclaim().then_some(buffer));
-        let (grant, stream_order) = (self.grant.take(), self.stream_order.take());
-        self.sink.complete(Finished { ticket: self.ticket, outcome, destination, grant, stream_order });
+        let mut destination = self.destination.take();
+        if let Some(buffer) = &mut destination
+            && !buffer.reclaim()
+        {
+            destination = None;
+        }
+        self.sink.complete(Finished {
+            ticket: self.ticket,
+            outcome,
+            destination,
+            grant: self.grant.take(),
+            on_stream: self.on_stream.take(),
+        });
     }
 }

@@ -1,21 +1,21 @@
-//! One expert in staging: on its way from the disk, at rest, or on its way to a slot.
+//! One expert in staging: being read from the disk, cached, or being uploaded to a slot.
 
 use tracing::Span;
 
-use super::{Demand, KeeperMessage, Message, Outbox, Urgency};
+use super::{KeeperMessage, Message, Outbox, SharedUrgency, Urgency};
 use crate::error::Result;
 use crate::io::plan::ExpertLayout;
 use crate::memory::Buffer;
 use crate::memory::slots::{Expert, Planes};
-use crate::profile::Clock;
+use crate::profile::StageTimer;
 
 /// It belongs to no request: every acquire that needs the expert waits for the same load.
 pub(crate) struct Load {
     pub(super) expert: Expert,
-    pub(super) demand: Demand,
+    pub(super) urgency: SharedUrgency,
     pub(super) layout: ExpertLayout,
     pub(super) staging: Buffer,
-    pub(super) clock: Clock,
+    pub(super) timer: StageTimer,
     pub(super) span: Span,
 }
 

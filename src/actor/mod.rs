@@ -1,5 +1,5 @@
-//! The six actors. Each is a state machine: messages in, messages out. Threads and queues belong to
-//! the runtime, and the disk and the device are handed in behind traits.
+//! The six actors. Each is a state machine: messages in, messages out. The runtime gives them threads and
+//! inboxes. The disk, the device and the clock are handed in behind traits.
 
 mod batch;
 mod credit;
@@ -9,28 +9,32 @@ mod hasher;
 mod job;
 mod lease_keeper;
 mod load;
-mod order;
 mod reader;
+mod row_request;
 mod uploader;
 mod urgency;
+mod workspace;
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
-pub(crate) use batch::{Batch, Output, Workspace};
-pub(crate) use credit::{Credit, Credits, MOST_GATES, MOST_HINTS};
+pub(crate) use batch::{Batch, Output, Share};
+pub(crate) use credit::{Credit, Credits, MAX_GATES, MAX_HINTS};
 pub(crate) use decoder::Decoder;
 pub(crate) use deduper::{Deduper, DeduperMessage};
 pub(crate) use hasher::{Hasher, HasherMessage, RowJob};
-pub(crate) use job::{Finished, Job, JobSink};
-pub(crate) use lease_keeper::{AcquireJob, Drain, Grant, KeeperMessage, LeaseKeeper, Portion, Shelf, Store};
+pub(crate) use job::{Finished, Job, JobSink, OnStream};
+pub(crate) use lease_keeper::{
+    AcquireJob, AcquireKind, FencedRelease, Grant, KeeperMessage, LeaseKeeper, SlotStore, StagingCache,
+};
 pub(crate) use load::{Fill, Load};
-pub(crate) use order::{Heads, Input, RowOrder};
-pub(crate) use reader::{KeepAlive, ReadLimits, Reader, Reading};
-pub(crate) use uploader::{Upload, Uploader};
-use urgency::Backlog;
-pub(crate) use urgency::{Demand, Urgency};
+pub(crate) use reader::{KeepAlive, ReadLimits, Reader, ReaderMessage};
+pub(crate) use row_request::{Heads, Input, RowRequest};
+pub(crate) use uploader::{Uploader, UploaderMessage};
+use urgency::PriorityQueue;
+pub(crate) use urgency::{SharedUrgency, Urgency};
+pub(crate) use workspace::Workspace;
 
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
@@ -43,8 +47,10 @@ pub(crate) trait Actor: Send + 'static {
 
     fn receive(&mut self, message: Self::Input);
 
-    /// Does a bounded piece of work without waiting, and says whether it did any. An error stops
-    /// the engine; a request's own errors go to its job.
+    /// Does a bounded piece of work without waiting, and says whether it did any. After `false`, its thread
+    /// may sleep until a message arrives or what [`Self::waits_for`] names has happened.
+    ///
+    /// An error stops the engine. A request's own errors go to its job instead.
     fn step(&mut self, outbox: &dyn Outbox) -> Result<bool>;
 
     /// What, besides a message, can give an idle actor work.
@@ -59,9 +65,11 @@ pub(crate) trait Actor: Send + 'static {
 }
 
 pub(crate) enum Wait<'a> {
+    /// Nothing else.
     Messages,
-    Readable(BorrowedFd<'a>),
-    /// Something that can only be polled.
+    /// A read's end, which makes this descriptor readable.
+    Disk(BorrowedFd<'a>),
+    /// The device. It wakes nobody, so it is polled.
     Device,
     Until(Instant),
 }
@@ -71,9 +79,9 @@ pub(crate) enum Message {
     Hasher(HasherMessage),
     Deduper(DeduperMessage),
     LeaseKeeper(KeeperMessage),
-    Reader(Reading),
+    Reader(ReaderMessage),
     Decoder(Batch),
-    Uploader(Upload),
+    Uploader(UploaderMessage),
 }
 
 /// Sending never blocks or fails: every inbox has room for all that can be on its way to it.
@@ -81,8 +89,8 @@ pub(crate) trait Outbox {
     fn send(&self, message: Message);
 }
 
-/// What every actor may look at.
-pub(crate) struct Catalog {
+/// What every actor may use.
+pub(crate) struct SharedState {
     pub checkpoint: Checkpoint,
     pub files: Files,
     pub resident: Resident,
@@ -90,6 +98,7 @@ pub(crate) struct Catalog {
     pub profiler: Profiler,
 }
 
+/// The totals behind [`Stats`](crate::Stats), which describes them.
 #[derive(Default)]
 pub(crate) struct Counters {
     pub reads: AtomicU64,

@@ -1,26 +1,27 @@
-//! Moves experts into their slots, and rows to a GPU. Staging goes back only after the device has
+//! Moves experts into their slots, and rows to an accelerator. Staging goes back only after the device has
 //! finished with it.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use tracing::{Span, debug_span};
 
 use super::batch::Part;
 use super::{
-    Actor, Backlog, Batch, Catalog, Fill, HasherMessage, Message, Outbox, Output, Urgency, Wait, Workspace,
+    Actor, Batch, Fill, HasherMessage, Message, Outbox, Output, PriorityQueue, SharedState, Urgency, Wait,
+    Workspace,
 };
-use crate::checkpoint::Table;
 use crate::config::Role;
-use crate::device::{Cargo, Link, RowTransfer, Target, Transfer};
+use crate::device::{CopyQueue, EndedTransfer, RowTransfer, Transfer, TransferOwner};
 use crate::error::Result;
-use crate::profile::Clock;
+use crate::profile::StageTimer;
 
-pub(crate) enum Upload {
+pub(crate) enum UploaderMessage {
     Rows(Batch),
     Expert(Fill),
 }
 
-impl Upload {
+impl UploaderMessage {
     fn urgency(&self) -> Urgency {
         match self {
             Self::Rows(batch) => batch.job().urgency,
@@ -30,52 +31,54 @@ impl Upload {
 }
 
 pub(crate) struct Uploader {
-    catalog: Arc<Catalog>,
-    link: Box<dyn Link<Shipment>>,
-    waiting: Backlog<Upload>,
+    shared: Arc<SharedState>,
+    copy_queue: Box<dyn CopyQueue>,
+    waiting: PriorityQueue<UploaderMessage>,
     in_flight: usize,
-    ended: Vec<(Shipment, Result<()>)>,
+    ended: Vec<EndedTransfer>,
 }
 
-struct Shipment {
-    _stage: Span,
-    clock: Clock,
+/// A batch or an expert while the copy queue has it.
+struct Upload {
+    _span: Span,
+    timer: StageTimer,
     is_urgent: bool,
     contents: Contents,
-    catalog: Arc<Catalog>,
+    shared: Arc<SharedState>,
 }
 
 enum Contents {
     Expert(Fill),
-    /// The part is gone once the host's stream can be left to wait for the rows.
     Rows {
-        space: Box<Workspace>,
+        workspace: Box<Workspace>,
         index_at: usize,
+        /// `None` if the request has [completed early](super::OnStream::completes_early).
         part: Option<Box<Part>>,
     },
 }
 
-impl Cargo for Shipment {
+impl TransferOwner for Upload {
     fn transfer(&mut self) -> Transfer<'_> {
         match &mut self.contents {
             Contents::Expert(Fill { load, planes, .. }) => {
                 Transfer::Planes { staging: &load.staging, staged_at: &load.layout.staged_at, slot: planes }
             }
-            Contents::Rows { space, index_at, part } => {
-                let Some(Part { output: Output::Tile(tile), order, table, job, .. }) = part.as_deref_mut()
+            Contents::Rows { workspace, index_at, part } => {
+                let Some(Part { output: Output::Tile(tile), request, table, job, .. }) = part.as_deref_mut()
                 else {
                     unreachable!("only a batch with a tile is uploaded, and only once")
                 };
+                let device_staging = workspace.device_staging.as_mut();
                 Transfer::Rows(RowTransfer {
-                    staging: &space.staging,
+                    staging: &workspace.staging,
                     index_at: *index_at,
-                    pinned_rows: self.catalog.resident.rows(*table),
-                    mirror: space.mirror.as_mut().expect("only an engine on a GPU accepts device buffers"),
+                    pinned_rows: self.shared.resident.rows(*table),
+                    device_staging: device_staging.expect("only an engine on a GPU accepts device buffers"),
                     tile,
                     table: *table,
-                    heads: order.columns(),
-                    dtype: order.dtype,
-                    order: job.stream_order.as_ref(),
+                    heads: request.columns(),
+                    dtype: request.dtype,
+                    stream_sync: job.on_stream.as_ref().map(|on_stream| &*on_stream.sync),
                 })
             }
         }
@@ -85,87 +88,94 @@ impl Cargo for Shipment {
         self.is_urgent
     }
 
-    fn enqueued(&mut self) {
-        let ends_early =
-            |part: &mut Box<Part>| part.job.stream_order.as_ref().is_some_and(|order| order.completes_early);
+    fn on_enqueued(&mut self) {
+        let completes_early = |part: &mut Box<Part>| {
+            part.job.on_stream.as_ref().is_some_and(|on_stream| on_stream.completes_early)
+        };
         if let Contents::Rows { part, .. } = &mut self.contents
-            && let Some(part) = part.take_if(ends_early)
+            && let Some(part) = part.take_if(completes_early)
         {
-            part.job.finish(part.lines);
+            part.job.finish(part.positions);
         }
+    }
+}
+
+impl Contents {
+    /// Passes them on after their transfer. An error stops the engine.
+    fn end(self, outcome: Result<()>, outbox: &dyn Outbox) -> Result<()> {
+        match self {
+            Self::Expert(fill) => fill.end(outcome, outbox),
+            Self::Rows { workspace, part: Some(part), .. } => {
+                let batch = Batch { workspace, part };
+                match outcome {
+                    Ok(()) => batch.finish(outbox),
+                    Err(error) => {
+                        batch.job().fail(error);
+                        batch.end(outbox);
+                    }
+                }
+            }
+            Self::Rows { workspace, part: None, .. } => {
+                // The request has completed already, so only the engine as a whole can still fail.
+                outcome?;
+                outbox.send(Message::Hasher(HasherMessage::Returned(workspace)));
+            }
+        }
+        Ok(())
     }
 }
 
 impl Uploader {
-    /// `capacity` is the number of transfers that may run at once.
-    pub fn new(catalog: Arc<Catalog>, target: &Target, capacity: usize, tables: &[Table]) -> Result<Self> {
-        let link = target.link(capacity, tables)?;
-        Ok(Self { catalog, link, waiting: Backlog::new(), in_flight: 0, ended: Vec::with_capacity(capacity) })
+    pub fn new(shared: Arc<SharedState>, copy_queue: Box<dyn CopyQueue>) -> Self {
+        Self { shared, copy_queue, waiting: PriorityQueue::new(), in_flight: 0, ended: Vec::new() }
     }
 
-    fn start(&mut self, upload: Upload) {
-        let is_urgent = upload.urgency() == Urgency::Decode;
-        let mut clock = match &upload {
-            Upload::Expert(fill) => fill.load.clock,
-            Upload::Rows(batch) => batch.part.clock,
+    fn start(&mut self, message: UploaderMessage) {
+        let is_urgent = message.urgency() == Urgency::Decode;
+        let (mut timer, parent) = match &message {
+            UploaderMessage::Expert(fill) => (fill.load.timer, &fill.load.span),
+            UploaderMessage::Rows(batch) => (batch.part.timer, &batch.part.span),
         };
-        clock.start();
-        let (stage, contents) = match upload {
-            Upload::Expert(fill) => (debug_span!(parent: &fill.load.span, "upload"), Contents::Expert(fill)),
-            Upload::Rows(batch) => {
-                let index_at = batch.index_offset(&self.catalog.checkpoint.tables()[batch.part.table]);
-                let stage = debug_span!(parent: &batch.part.span, "upload");
-                (stage, Contents::Rows { space: batch.space, index_at, part: Some(batch.part) })
+        self.shared.profiler.start(&mut timer);
+        let span = debug_span!(parent: parent, "upload");
+        let contents = match message {
+            UploaderMessage::Expert(fill) => Contents::Expert(fill),
+            UploaderMessage::Rows(batch) => {
+                let index_at = batch.index_offset(&self.shared.checkpoint.tables()[batch.part.table]);
+                Contents::Rows { workspace: batch.workspace, index_at, part: Some(batch.part) }
             }
         };
-        let _entered = stage.clone().entered();
+        let _entered = span.clone().entered();
         self.in_flight += 1;
-        self.link.start(Shipment {
-            _stage: stage,
-            clock,
-            is_urgent,
-            contents,
-            catalog: self.catalog.clone(),
-        });
+        let upload = Upload { _span: span, timer, is_urgent, contents, shared: self.shared.clone() };
+        self.copy_queue.start(Box::new(upload));
     }
 }
 
 impl Actor for Uploader {
-    type Input = Upload;
+    type Input = UploaderMessage;
 
-    fn receive(&mut self, upload: Upload) {
-        self.waiting.push(upload.urgency(), upload);
+    fn receive(&mut self, message: UploaderMessage) {
+        self.waiting.push(message.urgency(), message);
     }
 
     fn step(&mut self, outbox: &dyn Outbox) -> Result<bool> {
-        let next = if self.link.has_room() { self.waiting.pop() } else { None };
+        let next = if self.copy_queue.has_room() { self.waiting.pop() } else { None };
         let mut progressed = next.is_some();
         match next {
-            Some(Upload::Rows(batch)) if batch.job().is_abandoned() => batch.retire(outbox),
-            Some(upload) => self.start(upload),
+            Some(UploaderMessage::Rows(batch)) if batch.job().is_abandoned() => batch.end(outbox),
+            Some(message) => self.start(message),
             None => {}
         }
         if self.in_flight > 0 {
-            progressed |= self.link.advance(&mut self.ended);
+            progressed |= self.copy_queue.advance(&mut self.ended);
         }
         self.in_flight -= self.ended.len();
-        for (mut shipment, outcome) in self.ended.drain(..) {
-            shipment.clock.stop(Role::Uploader, &self.catalog.profiler);
-            match (shipment.contents, outcome) {
-                (Contents::Expert(fill), outcome) => fill.end(outcome, outbox),
-                (Contents::Rows { space, part: Some(part), .. }, Ok(())) => {
-                    Batch { space, part }.finish(outbox)
-                }
-                (Contents::Rows { space, part: Some(part), .. }, Err(error)) => {
-                    part.job.fail(error);
-                    Batch { space, part }.retire(outbox);
-                }
-                // Its request has completed, so only the engine as a whole can still fail.
-                (Contents::Rows { space, part: None, .. }, outcome) => {
-                    outcome?;
-                    outbox.send(Message::Hasher(HasherMessage::Returned(space)));
-                }
-            }
+        for EndedTransfer { owner, outcome } in self.ended.drain(..) {
+            let owner: Box<dyn Any> = owner;
+            let mut upload: Upload = *owner.downcast().expect("the queue returns what it was given");
+            self.shared.profiler.stop(&mut upload.timer, Role::Uploader);
+            upload.contents.end(outcome, outbox)?;
         }
         Ok(progressed)
     }
@@ -175,6 +185,6 @@ impl Actor for Uploader {
     }
 
     fn unwind(&mut self) -> Result<()> {
-        self.link.close()
+        self.copy_queue.close()
     }
 }

@@ -1,4 +1,4 @@
-//! The order in which work is served.
+//! Which work is served first.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::request::Priority;
 
-/// How much some work is wanted, the most first.
+/// How soon some work is wanted, the soonest first. It is a [`Priority`], with two more levels.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Urgency {
     /// Nobody wants it. It comes first because ending it takes no disk time and frees its memory.
@@ -18,7 +18,8 @@ pub(crate) enum Urgency {
 }
 
 impl Urgency {
-    const ALL: [Self; 4] = [Self::Withdrawn, Self::Decode, Self::Prefill, Self::Hint];
+    pub(super) const COUNT: usize = 4;
+    const ALL: [Self; Self::COUNT] = [Self::Withdrawn, Self::Decode, Self::Prefill, Self::Hint];
 }
 
 impl From<Priority> for Urgency {
@@ -30,12 +31,12 @@ impl From<Priority> for Urgency {
     }
 }
 
-/// An urgency that can rise while the reader has the work. The reader needs no wake-up for that: it
-/// holds work back only while it has reads in flight.
+/// An urgency that can rise while the reader has the work. Raising it wakes nobody, and need not:
+/// the reader holds work back only while it has reads in flight, and looks again when one of those ends.
 #[derive(Clone)]
-pub(crate) struct Demand(Arc<AtomicU8>);
+pub(crate) struct SharedUrgency(Arc<AtomicU8>);
 
-impl Demand {
+impl SharedUrgency {
     pub fn new(urgency: Urgency) -> Self {
         Self(Arc::new(AtomicU8::new(urgency as u8)))
     }
@@ -44,25 +45,34 @@ impl Demand {
         self.0.fetch_min(urgency as u8, Relaxed);
     }
 
-    pub fn urgency(&self) -> Urgency {
+    pub fn get(&self) -> Urgency {
         Urgency::ALL[usize::from(self.0.load(Relaxed))]
     }
 }
 
 /// The most urgent first, and otherwise first in, first out.
-pub(super) struct Backlog<T>([VecDeque<T>; Urgency::ALL.len()]);
+pub(super) struct PriorityQueue<T>([VecDeque<T>; Urgency::COUNT]);
 
-impl<T> Backlog<T> {
+impl<T> PriorityQueue<T> {
     pub fn new() -> Self {
         Self(std::array::from_fn(|_| VecDeque::new()))
     }
 
-    pub fn lane(&mut self, urgency: Urgency) -> &mut VecDeque<T> {
+    fn lane(&mut self, urgency: Urgency) -> &mut VecDeque<T> {
         &mut self.0[urgency as usize]
     }
 
     pub fn push(&mut self, urgency: Urgency, item: T) {
         self.lane(urgency).push_back(item);
+    }
+
+    /// Puts an item ahead of the others of its urgency.
+    pub fn push_front(&mut self, urgency: Urgency, item: T) {
+        self.lane(urgency).push_front(item);
+    }
+
+    pub fn front_mut(&mut self, urgency: Urgency) -> Option<&mut T> {
+        self.lane(urgency).front_mut()
     }
 
     pub fn is_empty(&self) -> bool {

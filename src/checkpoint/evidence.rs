@@ -1,13 +1,13 @@
 //! What is recorded about a file, so that a later change to it is noticed.
 
 use std::fmt::Display;
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, MetadataExt};
 
 use sha2::{Digest, Sha256};
 
 use super::SourceFile;
+use crate::sys::file::{FileStatus, read_at};
 
 /// No drive asks for a coarser alignment of direct reads.
 const BLOCK: usize = 64 << 10;
@@ -26,10 +26,11 @@ pub(super) struct HeaderEvidence {
 }
 
 impl HeaderEvidence {
-    /// A phrase for each field that has moved. `size` is the file's size now.
+    /// A phrase for each field that has changed. `size` is the file's size now.
     pub fn changes(&self, source: &SourceFile, file: &File, size: u64) -> io::Result<Vec<String>> {
         let mut reader = AlignedReader::new(file, size, self.len);
-        let (mut hasher, mut left) = (Sha256::new(), self.len.min(size) as usize);
+        let mut hasher = Sha256::new();
+        let mut left = self.len.min(size) as usize;
         while left > 0 {
             let bytes = reader.next(left)?;
             if bytes.is_empty() {
@@ -49,18 +50,26 @@ impl HeaderEvidence {
     }
 }
 
-/// A phrase for each field of a file's status that has moved.
-pub(super) fn status_changes(before: &Metadata, now: &Metadata) -> Vec<String> {
-    let numbers = |of: &Metadata| [("device", of.dev()), ("inode", of.ino()), ("size", of.len())];
-    let times =
-        |of: &Metadata| [("mtime", (of.mtime(), of.mtime_nsec())), ("ctime", (of.ctime(), of.ctime_nsec()))];
+/// A phrase for each field of a file's status that has changed.
+pub(super) fn status_changes(before: &FileStatus, now: &FileStatus) -> Vec<String> {
+    let mut changes = Vec::new();
+    let numbers = [
+        ("device", before.device, now.device),
+        ("inode", before.inode, now.inode),
+        ("size", before.size, now.size),
+    ];
+    for (field, from, to) in numbers {
+        if from != to {
+            changes.push(change(field, from, to));
+        }
+    }
     let seconds = |(whole, nanos): (i64, i64)| format!("{whole}.{nanos:09}");
-    let numbers = numbers(before).into_iter().zip(numbers(now)).filter(|(from, to)| from != to);
-    let times = times(before).into_iter().zip(times(now)).filter(|(from, to)| from != to);
-    numbers
-        .map(|((field, from), (_, to))| change(field, from, to))
-        .chain(times.map(|((field, from), (_, to))| change(field, seconds(from), seconds(to))))
-        .collect()
+    for (field, from, to) in [("mtime", before.mtime, now.mtime), ("ctime", before.ctime, now.ctime)] {
+        if from != to {
+            changes.push(change(field, seconds(from), seconds(to)));
+        }
+    }
+    changes
 }
 
 fn change(field: &str, from: impl Display, to: impl Display) -> String {
@@ -87,21 +96,24 @@ impl<'a> AlignedReader<'a> {
         Self { file, size, offset: 0, memory: vec![0; read + BLOCK], unread: 0..0 }
     }
 
-    /// Up to `most` bytes, and none at the end of the file.
-    fn next(&mut self, most: usize) -> io::Result<&[u8]> {
+    /// Up to `max_len` bytes, and none at the end of the file.
+    fn next(&mut self, max_len: usize) -> io::Result<&[u8]> {
         // A direct read at the end of the file would be misaligned.
         while self.unread.is_empty() && self.offset < self.size {
             let start = self.memory.as_ptr().addr().wrapping_neg() % BLOCK;
             let end = start + self.memory.len() - BLOCK;
-            match self.file.read_at(&mut self.memory[start..end], self.offset) {
+            match read_at(self.file, &mut self.memory[start..end], self.offset) {
                 Ok(0) => break,
-                Ok(len) => (self.unread, self.offset) = (start..start + len, self.offset + len as u64),
+                Ok(len) => {
+                    self.unread = start..start + len;
+                    self.offset += len as u64;
+                }
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
                 Err(cause) => return Err(cause),
             }
         }
         let start = self.unread.start;
-        self.unread.start += most.min(self.unread.len());
+        self.unread.start += max_len.min(self.unread.len());
         Ok(&self.memory[start..self.unread.start])
     }
 }
@@ -116,7 +128,7 @@ impl Read for AlignedReader<'_> {
 
 #[cfg(test)]
 mod tests {
-    use nix::fcntl::OFlag;
+    use std::os::unix::fs::FileExt;
 
     use super::*;
     use crate::Checkpoint;
@@ -124,13 +136,17 @@ mod tests {
 
     #[test]
     fn a_header_is_checked_on_direct_and_buffered_descriptors() {
-        // Beside the test binary, because /tmp often has no direct I/O.
-        let folder = tempfile::tempdir_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
+        let folder = crate::testing::folder_on_disk();
         let path = folder.path().join("model.gguf");
         DeepSeek::small().blueprint().write(&path, true, &mut |_| true).unwrap();
         let checkpoint = Checkpoint::open(&path).unwrap();
         let source = &checkpoint.files()[0];
-        let direct = source.reopen(OFlag::O_DIRECT).unwrap().ok();
+        let direct = source.reopen(crate::sys::file::Access::Direct).unwrap().ok();
+        if direct.is_none() {
+            crate::testing::skip(
+                "the file system has no direct I/O, so only a buffered descriptor is checked",
+            );
+        }
         let files: Vec<File> = direct.into_iter().chain([source.reopen_buffered().unwrap()]).collect();
         for file in &files {
             source.verify(file).unwrap();

@@ -320,7 +320,7 @@ fn refuse_overlaps(contents: &Contents) -> Result<()> {
     extents.sort_by_key(|extent| (extent.file, extent.offset));
     for (first, second) in extents.iter().zip(extents.iter().skip(1)).filter(|(a, b)| a.file == b.file) {
         let end = first.offset + first.len;
-        contents.files[first.file].check_apart((&first.tensor, end), (&second.tensor, second.offset))?;
+        contents.files[first.file].check_apart(&first.tensor, end, &second.tensor, second.offset)?;
     }
     Ok(())
 }

@@ -1,15 +1,13 @@
 //! Opening a checkpoint's files: read-only, regular, and still the ones that were checked.
 
 use std::fmt;
-use std::fs::{File, FileType, Metadata, OpenOptions};
+use std::fs::{File, FileType};
 use std::io;
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-
-use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
 
 use super::evidence::{HeaderEvidence, status_changes};
 use crate::error::{Error, Result, error};
+use crate::sys::file::{Access, FileStatus, is_pipe, is_socket, open_read_only, read_exact_at};
 
 /// Where a tensor's bytes lie.
 #[derive(Debug, Clone)]
@@ -27,7 +25,7 @@ pub(crate) struct SourceFile {
     /// As the user knows it. In a Hugging Face cache, `resolved` is a blob with no useful name.
     pub path: PathBuf,
     resolved: PathBuf,
-    metadata: Metadata,
+    status: FileStatus,
     /// `None` for a file whose format we do not know.
     pub(super) header: Option<HeaderEvidence>,
 }
@@ -44,21 +42,22 @@ impl SourceFile {
             ),
             Err(_) => failed(cause),
         })?;
-        // Before, because opening a device can have effects; after, because of what may happen between.
+        // The type is checked before opening, because opening a device can have effects. It is checked
+        // again afterwards, because the path may have changed in between.
         require_regular(path, resolved.symlink_metadata().map_err(failed)?.file_type())?;
-        let file = open_read_only(&resolved, OFlag::empty()).map_err(failed)?;
+        let file = open_read_only(&resolved, Access::Buffered).map_err(failed)?;
         let metadata = file.metadata().map_err(failed)?;
         require_regular(path, metadata.file_type())?;
-        Ok((Self { path: path.to_owned(), resolved, metadata, header: None }, file))
+        Ok((Self { path: path.to_owned(), resolved, status: metadata.into(), header: None }, file))
     }
 
-    /// Opens the file again for its payload. The inner error is the kernel's answer to `flags`.
-    pub fn reopen(&self, flags: OFlag) -> Result<io::Result<File>> {
+    /// Opens the file again for its payload. The inner error is the kernel's refusal of `access`.
+    pub fn reopen(&self, access: Access) -> Result<io::Result<File>> {
         let kind = self.resolved.symlink_metadata().map_err(|cause| self.io_error(cause))?.file_type();
         if !kind.is_file() {
             return Err(self.changed(&[format!("it changed from a regular file to {}", describe(kind))]));
         }
-        let file = match open_read_only(&self.resolved, flags) {
+        let file = match open_read_only(&self.resolved, access) {
             Ok(file) => file,
             Err(cause) => return Ok(Err(cause)),
         };
@@ -69,12 +68,12 @@ impl SourceFile {
     /// Refuses a descriptor whose status is not what was recorded. This reads nothing, unless to
     /// say in the refusal whether the header changed too.
     pub fn check_identity(&self, file: &File) -> Result<()> {
-        let now = file.metadata().map_err(|cause| self.io_error(cause))?;
-        let mut changes = status_changes(&self.metadata, &now);
+        let now = FileStatus::from(file.metadata().map_err(|cause| self.io_error(cause))?);
+        let mut changes = status_changes(&self.status, &now);
         if changes.is_empty() {
             return Ok(());
         }
-        changes.extend(self.header_changes(file, now.len()).unwrap_or_default());
+        changes.extend(self.header_changes(file, now.size).unwrap_or_default());
         Err(self.changed(&changes))
     }
 
@@ -94,25 +93,25 @@ impl SourceFile {
     }
 
     pub fn reopen_buffered(&self) -> Result<File> {
-        self.reopen(OFlag::empty())?.map_err(|cause| self.io_error(cause))
+        self.reopen(Access::Buffered)?.map_err(|cause| self.io_error(cause))
     }
 
     pub fn size(&self) -> u64 {
-        self.metadata.len()
+        self.status.size
     }
 
     pub fn device(&self) -> u64 {
-        self.metadata.dev()
+        self.status.device
     }
 
     /// Equal for all the paths that lead to one file.
     pub(super) fn identity(&self) -> (u64, u64) {
-        (self.metadata.dev(), self.metadata.ino())
+        (self.status.device, self.status.inode)
     }
 
     pub fn read(&self, file: &File, offset: u64, len: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; len];
-        file.read_exact_at(&mut bytes, offset).map_err(|cause| self.io_error(cause))?;
+        read_exact_at(file, &mut bytes, offset).map_err(|cause| self.io_error(cause))?;
         Ok(bytes)
     }
 
@@ -128,8 +127,8 @@ impl SourceFile {
         Ok(())
     }
 
-    /// Refuses a tensor that ends after a later one starts.
-    pub(super) fn check_apart(&self, (first, end): (&str, u64), (second, start): (&str, u64)) -> Result<()> {
+    /// Refuses a tensor, `first`, whose `end` lies beyond the `start` of the next.
+    pub(super) fn check_apart(&self, first: &str, end: u64, second: &str, start: u64) -> Result<()> {
         if end > start {
             return Err(self.invalid(format_args!(
                 "tensor {first} ends at byte {end} and overlaps tensor {second}, which starts at {start}"
@@ -158,20 +157,8 @@ fn describe(kind: FileType) -> &'static str {
     match kind {
         _ if kind.is_symlink() => "a symbolic link",
         _ if kind.is_dir() => "a folder",
-        _ if kind.is_fifo() => "a pipe",
-        _ if kind.is_socket() => "a socket",
+        _ if is_pipe(kind) => "a pipe",
+        _ if is_socket(kind) => "a socket",
         _ => "a device",
     }
-}
-
-fn open_read_only(resolved: &Path, flags: OFlag) -> io::Result<File> {
-    // The standard library adds O_CLOEXEC.
-    // O_NONBLOCK keeps a FIFO from hanging the open. It must not stay, or io_uring would refuse
-    // reads that have to wait.
-    let opening = flags | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
-    let file = OpenOptions::new().read(true).custom_flags(opening.bits()).open(resolved)?;
-    fcntl(&file, FcntlArg::F_SETFL(flags))?;
-    // Read-ahead would run from a header into the table. It is only advice, so it may fail.
-    let _ = posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
-    Ok(file)
 }

@@ -1,6 +1,6 @@
 //! The host as a device: a transfer is a copy, made a piece at a time.
 
-use super::{Cargo, Link, Transfer};
+use super::{CopyQueue, EndedTransfer, Transfer, TransferOwner};
 use crate::error::{Result, error};
 use crate::memory::copy_past_cache;
 
@@ -8,60 +8,58 @@ use crate::memory::copy_past_cache;
 /// touched for the first time.
 const BYTES_PER_STEP: usize = 512 << 10;
 
-pub(super) struct HostLink<T> {
-    cargo: Option<T>,
+/// It runs one transfer at a time.
+#[derive(Default)]
+pub(super) struct HostCopyQueue {
+    owner: Option<Box<dyn TransferOwner>>,
+    /// The plane that is being copied.
     plane: usize,
-    /// Of that plane.
+    /// The bytes of that plane that are done.
     copied: usize,
 }
 
-impl<T> HostLink<T> {
-    pub fn new() -> Self {
-        Self { cargo: None, plane: 0, copied: 0 }
-    }
-}
-
-impl<T: Cargo> HostLink<T> {
+impl HostCopyQueue {
     /// Returns the transfer's outcome once it has one.
-    fn copy_some(&mut self) -> Option<Result<()>> {
-        let Transfer::Planes { staging, staged_at, slot } = self.cargo.as_mut()?.transfer() else {
+    fn copy_some(&mut self, transfer: Transfer<'_>) -> Option<Result<()>> {
+        let Transfer::Planes { staging, staged_at, slot } = transfer else {
             return Some(Err(error!(Device, "an engine on the host cannot write to device memory")));
         };
-        let mut allowance = BYTES_PER_STEP;
+        let mut budget = BYTES_PER_STEP;
         while let Some(plane) = slot.get_mut(self.plane) {
             let rest = &mut plane.host_mut()[self.copied..];
-            let len = rest.len().min(allowance);
+            let len = rest.len().min(budget);
             copy_past_cache(&staging.host()[staged_at[self.plane] + self.copied..][..len], &mut rest[..len]);
             if len < rest.len() {
                 self.copied += len;
                 return None;
             }
-            (self.plane, self.copied, allowance) = (self.plane + 1, 0, allowance - len);
+            budget -= len;
+            self.plane += 1;
+            self.copied = 0;
         }
         Some(Ok(()))
     }
 }
 
-impl<T: Cargo> Link<T> for HostLink<T> {
+impl CopyQueue for HostCopyQueue {
     fn has_room(&self) -> bool {
-        self.cargo.is_none()
+        self.owner.is_none()
     }
 
-    fn start(&mut self, cargo: T) {
-        *self = Self { cargo: Some(cargo), ..Self::new() };
+    fn start(&mut self, owner: Box<dyn TransferOwner>) {
+        *self = Self { owner: Some(owner), plane: 0, copied: 0 };
     }
 
-    fn advance(&mut self, ended: &mut Vec<(T, Result<()>)>) -> bool {
-        let busy = self.cargo.is_some();
-        if let Some(outcome) = self.copy_some() {
-            ended.extend(self.cargo.take().map(|cargo| (cargo, outcome)));
+    fn advance(&mut self, ended: &mut Vec<EndedTransfer>) -> bool {
+        let Some(mut owner) = self.owner.take() else { return false };
+        match self.copy_some(owner.transfer()) {
+            Some(outcome) => ended.push(EndedTransfer { owner, outcome }),
+            None => self.owner = Some(owner),
         }
-        busy
+        true
     }
 
     fn close(&mut self) -> Result<()> {
-        #[cfg(test)]
-        crate::sim::with(|world| world.reach(crate::sim::Phase::TransfersAwaited));
         Ok(())
     }
 }

@@ -3,16 +3,15 @@
 use std::collections::HashSet;
 
 use super::{Completion, Engine, Lease, Ticket, Waves};
-use crate::actor::{AcquireJob, Job, JobSink, KeeperMessage, Message, Portion};
+use crate::actor::{AcquireJob, AcquireKind, Job, KeeperMessage, Message};
 use crate::device::CudaStream;
 use crate::error::{Result, ensure, error};
 use crate::memory::Buffer;
 use crate::memory::slots::Expert;
-use crate::profile::Clock;
 use crate::request::{Acquire, CancelToken, Priority};
-use crate::runtime::Ticketing;
+use crate::runtime::Admission;
 
-/// What is common to the portions of one acquire.
+/// What is common to all the waves of one acquire.
 pub(super) struct CheckedAcquire {
     pub bank: usize,
     /// The most experts that the bank's slots hold.
@@ -26,17 +25,14 @@ impl Engine {
     ///
     /// It never waits for other leases: if they leave too few slots, it fails and changes nothing.
     pub fn submit_acquire(&self, acquire: &Acquire<'_>) -> Result<Ticket> {
-        self.start_acquire(&self.check_acquire(acquire)?, acquire.ids, Portion::Whole, false)
+        self.start_acquire(&self.check_acquire(acquire)?, acquire.ids, AcquireKind::Whole, false)
     }
 
     /// Acquires, and waits.
     pub fn acquire(&self, acquire: &Acquire<'_>) -> Result<Lease> {
-        self.finish_acquire(self.start_acquire(
-            &self.check_acquire(acquire)?,
-            acquire.ids,
-            Portion::Whole,
-            true,
-        )?)
+        let ticket =
+            self.start_acquire(&self.check_acquire(acquire)?, acquire.ids, AcquireKind::Whole, true)?;
+        self.finish_acquire(ticket)
     }
 
     /// Acquires, waits, and writes the slot of each id to `slots`. After an error they are all 0, so
@@ -51,22 +47,29 @@ impl Engine {
             acquire.ids.len()
         );
         let lease = self.acquire(acquire)?;
-        slots.iter_mut().zip(lease.slots()).for_each(|(out, &slot)| *out = slot as i32);
+        for (out, &slot) in slots.iter_mut().zip(lease.slots()) {
+            *out = slot as i32;
+        }
         Ok(lease)
     }
 
     /// The same for kernels on `stream`: the slot ids go to the start of a device buffer, as i32s, in
     /// the stream's order. Dropping the lease [releases it on that stream](Lease::release_on).
     pub fn acquire_on(&self, acquire: &Acquire<'_>, slots: &mut Buffer, stream: CudaStream) -> Result<Lease> {
-        let gpu = self.target.gpu_for("an acquire on a stream")?;
-        let (found, expected) = (slots.device(), self.config.device);
+        let accelerator = self.device.accelerator_for("an acquire on a stream")?;
+        let found = slots.device();
+        let expected = self.device.device();
         ensure!(found == expected, Request, "the buffer for slot ids is on {found}, expected {expected}");
+        // If the buffer is too short, so is this, and the acquire is refused.
         let mut ids = vec![0; acquire.ids.len().min(slots.len() / size_of::<i32>())];
-        let lease = self.acquire_into(acquire, &mut ids);
-        let written = gpu.write_on(stream, ids.iter().flat_map(|id| id.to_le_bytes()).collect(), slots);
-        let mut lease = lease?;
-        lease.stream = Some(stream);
-        written.map(|()| lease)
+        let acquired = self.acquire_into(acquire, &mut ids);
+        // After an error the ids are zeros, which are written too.
+        let bytes = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
+        let written = accelerator.write_on(stream.handle(), bytes, slots);
+        let mut lease = acquired?;
+        lease.stream = Some(stream.handle());
+        written?;
+        Ok(lease)
     }
 
     /// Serves an acquire of any size as a series of leases, the resident experts first.
@@ -93,10 +96,13 @@ impl Engine {
     }
 
     fn check_acquire(&self, acquire: &Acquire<'_>) -> Result<CheckedAcquire> {
-        let (checkpoint, layer) = (self.checkpoint(), acquire.layer);
-        let (kind, first, banks) = match acquire.chunk_experts {
-            true => ("chunk", checkpoint.expert_banks().len(), checkpoint.chunk_banks()),
-            false => ("routed", 0, checkpoint.expert_banks()),
+        let checkpoint = self.checkpoint();
+        let layer = acquire.layer;
+        // The chunk banks are numbered after the routed ones.
+        let (kind, first, banks) = if acquire.chunk_experts {
+            ("chunk", checkpoint.expert_banks().len(), checkpoint.chunk_banks())
+        } else {
+            ("routed", 0, checkpoint.expert_banks())
         };
         let index = banks.binary_search_by_key(&layer, |bank| bank.layer()).map_err(|_| {
             let layers: Vec<u32> = banks.iter().map(|bank| bank.layer()).collect();
@@ -126,34 +132,35 @@ impl Engine {
         &self,
         &CheckedAcquire { bank, capacity, priority, ref cancel }: &CheckedAcquire,
         ids: &[u32],
-        portion: Portion,
-        blocking: bool,
+        kind: AcquireKind,
+        is_blocking: bool,
     ) -> Result<Ticket> {
         let experts: Vec<Expert> = distinct(ids).into_iter().map(|id| Expert { bank, id }).collect();
         ensure!(
-            experts.len() <= capacity || portion == Portion::Residents,
+            experts.len() <= capacity || kind == AcquireKind::ResidentWave,
             Capacity,
             "{} distinct experts of layer {} are asked for at once, but experts.slots gives it {capacity}; \
              raise that, or take them in waves",
             experts.len(),
             self.checkpoint().banks()[bank].layer()
         );
-        let ticket = self.ticket(Ticketing { blocking, takes_lease: true })?;
-        let job = Job::new(ticket, priority.into(), cancel.clone(), 1, None, self.crew.mailbox.clone());
-        let request =
-            AcquireJob { bank, ids: ids.to_vec(), experts, portion, clock: Clock::queued_now(), job };
-        self.send(Message::LeaseKeeper(KeeperMessage::Submitted(request)), blocking);
+        let ticket = self.admit(Admission { is_blocking, takes_lease: true })?;
+        let job =
+            Job::new(ticket, priority.into(), cancel.clone(), 1, None, self.executor.completions().clone());
+        let timer = self.shared.profiler.timer();
+        let request = AcquireJob { bank, ids: ids.to_vec(), experts, kind, timer, job };
+        self.send(Message::LeaseKeeper(KeeperMessage::Submitted(request)), is_blocking);
         Ok(Ticket(ticket))
     }
 
     pub(super) fn finish_acquire(&self, ticket: Ticket) -> Result<Lease> {
         let Completion { result, lease, .. } = self.finish(ticket)?;
-        result.and_then(|()| lease.ok_or_else(|| self.crew.mailbox.stop_cause()))
+        result.and_then(|()| lease.ok_or_else(|| self.status().stop_cause()))
     }
 }
 
-/// Ascending.
-pub(crate) fn distinct(ids: &[u32]) -> Vec<u32> {
+/// The ids without repeats, ascending.
+pub(super) fn distinct(ids: &[u32]) -> Vec<u32> {
     let mut ids = ids.to_vec();
     ids.sort_unstable();
     ids.dedup();

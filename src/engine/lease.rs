@@ -1,15 +1,14 @@
-//! The host's hold on some experts' slots.
+//! The application's hold on some experts' slots.
 
 use std::fmt;
 use std::sync::Arc;
 
 use super::Engine;
-use crate::actor::{Drain, Grant, KeeperMessage, Message};
-use crate::device::cuda::Gpu;
-use crate::device::{CudaStream, Fence};
+use crate::actor::{FencedRelease, Grant, KeeperMessage, Message};
+use crate::device::{Accelerator, CudaStream, Fence, Stream};
 use crate::error::{Result, error};
 use crate::memory::Buffer;
-use crate::runtime::{Mailbox, Router};
+use crate::runtime::{CompletionQueue, Router};
 
 /// Experts of one layer that stay in their slots until this is dropped.
 ///
@@ -17,24 +16,24 @@ use crate::runtime::{Mailbox, Router};
 /// It stays valid after its engine has closed.
 pub struct Lease {
     grant: Grant,
-    /// Its bank, until it is released.
-    unreleased: Option<usize>,
-    /// Where dropping it releases it.
-    pub(super) stream: Option<CudaStream>,
+    /// The stream that its drop releases it on.
+    pub(super) stream: Option<Stream>,
+    /// Set by [`Self::release_on`], for the drop.
+    fence: Option<Box<dyn Fence>>,
     router: Arc<Router>,
-    mailbox: Arc<Mailbox>,
-    gpu: Option<Arc<Gpu>>,
+    completions: Arc<CompletionQueue>,
+    accelerator: Option<Arc<dyn Accelerator>>,
 }
 
 impl Lease {
-    pub(super) fn new(grant: Grant, Engine { crew, target, .. }: &Engine) -> Self {
+    pub(super) fn new(grant: Grant, engine: &Engine) -> Self {
         Self {
-            unreleased: Some(grant.bank),
             grant,
             stream: None,
-            router: crew.router.clone(),
-            mailbox: crew.mailbox.clone(),
-            gpu: target.gpu().cloned(),
+            fence: None,
+            router: engine.executor.router().clone(),
+            completions: engine.executor.completions().clone(),
+            accelerator: engine.device.accelerator().cloned(),
         }
     }
 
@@ -68,34 +67,39 @@ impl Lease {
     /// Call it outside any capture. The lease is released also after an error.
     pub fn release_on(mut self, stream: CudaStream) -> Result<()> {
         self.stream = None;
-        self.mailbox.check_process()?;
-        let gpu = self
-            .gpu
-            .as_ref()
-            .ok_or_else(|| error!(Request, "a lease on host slots has no stream to be released on"));
-        let fence = gpu?.fence(stream)?;
-        self.release_behind(fence);
+        self.completions.status.check_process()?;
+        let Some(accelerator) = &self.accelerator else {
+            return Err(error!(Request, "a lease on host slots has no stream to be released on"));
+        };
+        self.fence = accelerator.fence(stream.handle())?;
         Ok(())
-    }
-
-    /// Does nothing the second time.
-    pub(crate) fn release_behind(&mut self, fence: Option<Box<dyn Fence>>) {
-        let Some(bank) = self.unreleased.take().filter(|_| !self.mailbox.is_inherited()) else { return };
-        let held = std::mem::take(&mut self.grant.held);
-        let slots = held.iter().map(|(slot, _)| *slot).collect();
-        // Without a fence the memory is let go here, before the keeper may load into it.
-        let drain = fence.map(|fence| Drain::new(fence, held));
-        self.router.submit(Message::LeaseKeeper(KeeperMessage::Released { bank, slots, drain }));
-        self.mailbox.return_lease();
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.stream.take_if(|_| self.mailbox.is_inherited());
-        // If not even waiting for the stream works, the context is dead and runs nothing.
-        let fence = self.stream.zip(self.gpu.as_ref()).and_then(|(stream, gpu)| gpu.fence(stream).ok()?);
-        self.release_behind(fence);
+        if self.completions.status.is_inherited() {
+            return;
+        }
+        if let Some(stream) = self.stream
+            && let Some(accelerator) = &self.accelerator
+        {
+            // A drop cannot report an error, so the lease is then released at once.
+            self.fence = accelerator.fence(stream).unwrap_or(None);
+        }
+        let bank = self.grant.bank;
+        let held = std::mem::take(&mut self.grant.held);
+        let slots = held.iter().map(|(slot, _)| *slot).collect();
+        let fenced = match self.fence.take() {
+            Some(fence) => Some(FencedRelease::new(fence, bank, held)),
+            None => {
+                // An upload needs the memory to itself, and may start as soon as the message is sent.
+                drop(held);
+                None
+            }
+        };
+        self.router.submit(Message::LeaseKeeper(KeeperMessage::Released { bank, slots, fenced }));
+        self.completions.return_lease();
     }
 }
 

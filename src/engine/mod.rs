@@ -1,41 +1,44 @@
-//! The submit/complete queue that a host engine talks to.
+//! The submit/complete queue that an application talks to.
 
-mod admit;
-mod assemble;
+mod actor_builder;
+mod allocator;
+pub(crate) mod assemble;
 mod experts;
 mod gate;
 mod lease;
 mod opening;
 mod outcome;
 mod plan;
+mod platform;
 mod rows;
-mod stores;
+mod validate;
 mod waves;
 
 use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::task::Poll;
+use std::time::Duration;
 
-#[cfg(test)]
-pub(crate) use experts::distinct;
+use assemble::Assembly;
 pub use gate::{Gate, GateOptions, GateStep};
 pub use lease::Lease;
 pub use opening::{MemoryPlan, OpenOptions, SlotArray};
 pub use outcome::{Completion, EngineInfo, Rejected, Stats, Ticket};
 use plan::ExpertPlan;
+pub(crate) use platform::Platform;
 pub use waves::Waves;
 
-use crate::actor::{Catalog, Credit, Credits, Finished, Heads, JobSink, Message};
+use crate::actor::{Credit, Credits, Finished, Heads, Message, SharedState};
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
-use crate::device::Target;
+use crate::device::DeviceContext;
 use crate::error::{Result, ensure};
-use crate::memory::{Buffer, Pages};
+use crate::memory::{Buffer, HostMemory};
 use crate::profile::StageProfile;
 use crate::request::CancelToken;
-use crate::runtime::{Crew, Pickup, Ticketing};
+use crate::runtime::{Admission, CompletionFilter, Executor, Status};
 
 /// Serves one checkpoint's rows and experts. Any thread may call it.
 ///
@@ -45,15 +48,16 @@ use crate::runtime::{Crew, Pickup, Ticketing};
 /// In a child made by `fork` every request fails, and dropping it leaves the parent's alone. Open a new one.
 pub struct Engine {
     // The actors unwind first, and the device is released last.
-    crew: Crew,
-    catalog: Arc<Catalog>,
+    executor: Executor,
+    shared: Arc<SharedState>,
     config: Config,
     experts: ExpertPlan,
     all_heads: OnceLock<Result<Arc<Heads>>>,
     hints: Credits,
     gates: Credits,
     info: EngineInfo,
-    target: Target,
+    memory: Arc<dyn HostMemory>,
+    device: DeviceContext,
 }
 
 impl Engine {
@@ -62,25 +66,25 @@ impl Engine {
         Self::open_with(checkpoint, config, OpenOptions::new())
     }
 
-    /// [`Self::open`], with more say for the host.
+    /// [`Self::open`], with options that a configuration file cannot express.
     pub fn open_with(checkpoint: &Checkpoint, config: &Config, options: OpenOptions<'_>) -> Result<Self> {
-        assemble::open(checkpoint, config, options)
+        Assembly::new(checkpoint, config, options, &Platform::system())?.start()
     }
 
     /// What [`Self::open`] would allocate, and whether that fits. This opens no device.
     pub fn plan(checkpoint: &Checkpoint, config: &Config) -> Result<MemoryPlan> {
-        assemble::plan(checkpoint, config)
+        assemble::plan(checkpoint, config, &Platform::system())
     }
 
     /// Checks that the files which it reads have not changed since the checkpoint was opened.
     pub fn verify(&self) -> Result<()> {
-        self.crew.mailbox.check_running()?;
-        self.catalog.files.verify()
+        self.status().check_running()?;
+        self.shared.files.verify()
     }
 
     /// The checkpoint that it serves.
     pub fn checkpoint(&self) -> &Checkpoint {
-        &self.catalog.checkpoint
+        &self.shared.checkpoint
     }
 
     /// The modes in use, the memory planned, and any warnings.
@@ -90,7 +94,7 @@ impl Engine {
 
     /// Totals since it opened.
     pub fn stats(&self) -> Stats {
-        let counters = &self.catalog.counters;
+        let counters = &self.shared.counters;
         Stats {
             reads: counters.reads.load(Relaxed),
             bytes_read: counters.bytes_read.load(Relaxed),
@@ -105,15 +109,15 @@ impl Engine {
 
     /// How long work has waited for each actor, and taken in it, since it opened.
     pub fn profile(&self) -> Vec<StageProfile> {
-        if self.crew.mailbox.is_inherited() { Vec::new() } else { self.catalog.profiler.snapshot() }
+        if self.status().is_inherited() { Vec::new() } else { self.shared.profiler.snapshot() }
     }
 
     /// A zeroed destination on the engine's device. It is the caller's, and outside the budget.
     pub fn buffer(&self, len: usize) -> Result<Buffer> {
-        self.crew.mailbox.check_running()?;
-        match self.target.allocate_on_gpu(len)? {
+        self.status().check_running()?;
+        match self.device.allocate_on_accelerator(len)? {
             Some(buffer) => Ok(buffer),
-            None => Ok(Buffer::from_pages(Pages::new(len)?, None)),
+            None => Ok(Buffer::from_pages(self.memory.allocate(len)?, None)),
         }
     }
 
@@ -125,82 +129,104 @@ impl Engine {
     /// The oldest completion, or `None` after `timeout`. `Duration::MAX` waits for ever, or until the
     /// engine has stopped and has none left.
     pub fn wait(&self, timeout: Duration) -> Option<Completion> {
-        self.take(Pickup::Any, timeout)
+        self.take(CompletionFilter::Any, timeout)
     }
 
     /// The completion of `ticket`, or `None` after `timeout` or if it has been taken already.
     pub fn wait_for(&self, ticket: Ticket, timeout: Duration) -> Option<Completion> {
-        self.take(Pickup::Ticket { number: ticket.0, blocking: false }, timeout)
+        self.take(CompletionFilter::Ticket { number: ticket.0, is_blocking: false }, timeout)
     }
 
     /// An eventfd that is readable while [`Self::poll`] has a completion. Watch it; do not read it.
     ///
-    /// An inline pipeline has none, because nothing would run while the host sleeps.
+    /// An inline pipeline has none, because nothing would run while the application sleeps.
     pub fn completion_fd(&self) -> Result<BorrowedFd<'_>> {
         ensure!(
-            !self.crew.is_inline(),
+            !self.executor.is_inline(),
             Config,
             "pipeline {} has no threads and so no eventfd; use fused or staged",
             self.info.pipeline
         );
-        self.crew.mailbox.check_process()?;
-        self.crew.mailbox.fd()
+        self.status().check_process()?;
+        self.executor.completions().fd()
     }
 
     /// Refuses all later requests and ends the open ones, without waiting. Their completions can still be
     /// taken, and blocking calls on other threads return.
     pub fn shutdown(&self) {
-        self.crew.shut_down();
+        self.executor.shut_down();
     }
 
     /// Drops the work that has not started, waits for what has, and frees everything.
     ///
     /// An error means that the kernel or the GPU never answered, and that their memory was leaked.
     pub fn close(mut self) -> Result<()> {
-        self.crew.close()
+        self.executor.close()
     }
 
-    fn ticket(&self, ticketing: Ticketing) -> Result<u64> {
-        let admit = || self.crew.mailbox.admit(ticketing).transpose();
-        admit()
-            .or_else(|| self.crew.wait_until(None, admit))
-            .unwrap_or_else(|| Err(self.crew.mailbox.stop_cause()))
+    fn status(&self) -> &Arc<Status> {
+        &self.executor.completions().status
+    }
+
+    /// Gets a ticket. A blocking call waits for one.
+    fn admit(&self, admission: Admission) -> Result<u64> {
+        let try_admit = || match self.executor.completions().admit(admission) {
+            Ok(ticket) => ticket.map(Ok),
+            Err(refusal) => Poll::Ready(Err(refusal)),
+        };
+        match self.executor.wait_until(None, try_admit) {
+            Poll::Ready(outcome) => outcome,
+            Poll::Pending => Err(self.status().stop_cause()),
+        }
     }
 
     /// `None` if the hint is to be dropped.
     fn hint_credit(&self, cancel: Option<&CancelToken>) -> Result<Option<Credit>> {
-        self.crew.mailbox.check_running()?;
-        Ok(self.hints.take().filter(|_| !cancel.is_some_and(CancelToken::is_cancelled)))
+        self.status().check_running()?;
+        if cancel.is_some_and(CancelToken::is_cancelled) {
+            return Ok(None);
+        }
+        Ok(self.hints.take())
     }
 
-    fn send(&self, message: Message, blocking: bool) {
-        self.crew.router.submit(message);
-        if !blocking {
-            self.crew.advance();
+    fn send(&self, message: Message, is_blocking: bool) {
+        self.executor.router().submit(message);
+        // A blocking call drives an inline pipeline while it waits.
+        if !is_blocking {
+            self.executor.advance();
         }
     }
 
     /// Waits for a blocking call's completion.
     fn finish(&self, ticket: Ticket) -> Result<Completion> {
-        let pickup = Pickup::Ticket { number: ticket.0, blocking: true };
-        self.take(pickup, Duration::MAX).ok_or_else(|| self.crew.mailbox.stop_cause())
+        let filter = CompletionFilter::Ticket { number: ticket.0, is_blocking: true };
+        self.take(filter, Duration::MAX).ok_or_else(|| self.status().stop_cause())
     }
 
-    fn take(&self, pickup: Pickup, timeout: Duration) -> Option<Completion> {
-        let deadline = Instant::now().checked_add(timeout);
-        let Finished { ticket, outcome, destination, grant, stream_order } =
-            self.crew.wait_until(deadline, || self.crew.mailbox.take(pickup))??;
+    fn take(&self, filter: CompletionFilter, timeout: Duration) -> Option<Completion> {
+        let deadline = self.executor.clock().now().checked_add(timeout);
+        let taken = self.executor.wait_until(deadline, || self.executor.completions().take(filter));
+        let Poll::Ready(Some(finished)) = taken else { return None };
+        let Finished { ticket, outcome, destination, grant, on_stream } = finished;
         let lease = grant.map(|grant| Lease::new(grant, self));
-        let result = outcome.and(stream_order.map_or(Ok(()), |order| order.hand_over()));
-        Some(Completion { ticket: Ticket(ticket), result, buffer: destination, lease })
+        // Also after an error, because some of the writes may have been enqueued.
+        let handed_over = on_stream.map_or(Ok(()), |on_stream| on_stream.sync.hand_over());
+        Some(Completion {
+            ticket: Ticket(ticket),
+            result: outcome.and(handed_over),
+            buffer: destination,
+            lease,
+        })
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        // A child lacks some of the catalog's pages, and may have mapped others in their place.
-        if self.crew.mailbox.is_inherited() {
-            std::mem::forget((self.catalog.clone(), self.target.gpu().cloned()));
+        if self.status().is_inherited() {
+            // A forked child lacks the resident tables' pages, and may have mapped others at their addresses.
+            std::mem::forget(self.shared.clone());
+            // It may not call the accelerator's driver either.
+            std::mem::forget(self.device.accelerator().cloned());
         }
     }
 }

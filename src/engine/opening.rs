@@ -1,4 +1,4 @@
-//! What a host may learn before it opens an engine, and hand over when it does.
+//! What an application may learn before it opens an engine, and hand over when it does.
 
 use std::ffi::c_void;
 use std::fmt;
@@ -49,7 +49,7 @@ pub struct OpenOptions<'a> {
     pub(super) cancel: Option<&'a CancelToken>,
     pub(super) progress: Option<&'a mut dyn FnMut(u64, u64)>,
     pub(super) slot_memory: Option<Vec<Buffer>>,
-    pub(super) cuda_context: Option<usize>,
+    pub(super) driver_context: Option<usize>,
 }
 
 impl<'a> OpenOptions<'a> {
@@ -71,16 +71,16 @@ impl<'a> OpenOptions<'a> {
         self
     }
 
-    /// Works in the host's `CUcontext` instead of the device's primary one.
+    /// Works in the application's `CUcontext` instead of the device's primary one.
     ///
     /// # Safety
     /// The context must outlive the engine, and every buffer, lease and gate that comes from it.
     pub unsafe fn cuda_context(mut self, context: *mut c_void) -> Self {
-        self.cuda_context = Some(context.expose_provenance()).filter(|&address| address != 0);
+        self.driver_context = if context.is_null() { None } else { Some(context.expose_provenance()) };
         self
     }
 
-    /// Puts the expert slots in the host's memory: a buffer on the engine's device for each of
+    /// Puts the expert slots in the application's own memory: a buffer on the engine's device for each of
     /// [`MemoryPlan::slot_arrays`], in that order. They still count towards `experts.cache_mib`.
     pub fn slot_memory(mut self, arrays: Vec<Buffer>) -> Self {
         self.slot_memory = Some(arrays);

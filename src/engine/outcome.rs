@@ -8,7 +8,7 @@ use crate::config::{Backend, Device, ReaderKind};
 use crate::error::{Error, Result};
 use crate::memory::Buffer;
 
-/// Names an accepted request within its engine. Dropping it cancels nothing.
+/// Names an admitted request within its engine. Dropping it cancels nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Ticket(pub(super) u64);
 
@@ -42,7 +42,7 @@ pub struct Completion {
     pub lease: Option<Lease>,
 }
 
-/// A request for rows that was not accepted, with its destination untouched, or a blocking one that failed.
+/// A request for rows that was not admitted, with its destination untouched, or a blocking one that failed.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Rejected {
@@ -94,7 +94,8 @@ pub struct EngineInfo {
     pub cache_bytes: u64,
     /// Where the expert slots are.
     pub slot_arrays: Vec<SlotArray>,
-    /// Fallbacks taken, and placement that failed.
+    /// The fallbacks that it took while it opened, and placement that failed. Later ones are only `tracing`
+    /// events.
     pub warnings: Vec<String>,
 }
 

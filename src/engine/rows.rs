@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use super::admit::CheckedRows;
+use super::validate::CheckedRows;
 use super::{Engine, Rejected, Ticket};
-use crate::actor::{HasherMessage, Job, Message, RowJob, Urgency};
-use crate::device::StreamOrder;
+use crate::actor::{HasherMessage, Job, Message, OnStream, RowJob, Urgency};
 use crate::error::{Result, ensure};
 use crate::memory::{Buffer, Tiler};
 use crate::request::{Gather, Rows};
-use crate::runtime::Ticketing;
+use crate::runtime::Admission;
 
 impl Engine {
     /// The bytes that a destination for `gather` needs.
@@ -61,56 +60,65 @@ impl Engine {
         self.start_row_hint(self.check_rows(rows)?)
     }
 
-    fn start_row_hint(&self, CheckedRows { order, scheduling, .. }: CheckedRows<'_>) -> Result<()> {
-        if let Some(credit) = self.hint_credit(scheduling.cancel)?.filter(|_| self.info.cache_bytes > 0) {
-            let units = order.positions * order.tables.len();
-            let job = Job::new(0, Urgency::Hint, scheduling.cancel.cloned(), units, None, Arc::new(credit));
-            self.send(Message::Hasher(HasherMessage::Submitted(RowJob::new(None, order, job))), false);
+    fn start_row_hint(&self, CheckedRows { request, scheduling, .. }: CheckedRows<'_>) -> Result<()> {
+        let Some(credit) = self.hint_credit(scheduling.cancel)? else { return Ok(()) };
+        if self.info.cache_bytes == 0 {
+            return Ok(());
         }
+        let units = request.positions * request.tables.len();
+        let job = Job::new(0, Urgency::Hint, scheduling.cancel.cloned(), units, None, Arc::new(credit));
+        let row_job = RowJob::new(None, request, self.shared.profiler.timer(), job);
+        self.send(Message::Hasher(HasherMessage::Submitted(row_job)), false);
         Ok(())
     }
 
     fn start_rows(
         &self,
-        request: Result<CheckedRows<'_>>,
+        checked: Result<CheckedRows<'_>>,
         mut buffer: Buffer,
-        blocking: bool,
+        is_blocking: bool,
     ) -> Result<Ticket, Rejected> {
-        let admitted = request.and_then(|request| {
-            request.layout.check(&buffer, self.target.cuda_device())?;
-            let stream_order = self.stream_order(&request, &buffer)?;
-            Ok((self.ticket(Ticketing { blocking, takes_lease: false })?, request, stream_order))
+        let admitted = checked.and_then(|checked| {
+            checked.layout.check(&buffer, self.device.device())?;
+            let on_stream = self.place_on_stream(&checked, &buffer)?;
+            let ticket = self.admit(Admission { is_blocking, takes_lease: false })?;
+            Ok((ticket, checked, on_stream))
         });
-        let (ticket, CheckedRows { order, layout, priority, scheduling, .. }, stream_order) = match admitted {
+        let (ticket, checked, on_stream) = match admitted {
             Ok(admitted) => admitted,
             Err(error) => return Err(Rejected { error, buffer }),
         };
-        let (cancel, units) = (scheduling.cancel.cloned(), order.positions * order.tables.len());
+        let CheckedRows { request, layout, priority, scheduling, .. } = checked;
+        let units = request.positions * request.tables.len();
+        let sink = self.executor.completions().clone();
         let mut job =
-            Job::new(ticket, priority.into(), cancel, units, Some(&mut buffer), self.crew.mailbox.clone());
-        job.stream_order = stream_order;
-        let request = RowJob::new(Some(Tiler::new(buffer, layout.stride)), order, job);
-        self.send(Message::Hasher(HasherMessage::Submitted(request)), blocking);
+            Job::new(ticket, priority.into(), scheduling.cancel.cloned(), units, Some(&mut buffer), sink);
+        job.on_stream = on_stream;
+        let tiler = Tiler::new(buffer, layout.stride);
+        let row_job = RowJob::new(Some(tiler), request, self.shared.profiler.timer(), job);
+        self.send(Message::Hasher(HasherMessage::Submitted(row_job)), is_blocking);
         Ok(Ticket(ticket))
     }
 
-    fn stream_order(&self, request: &CheckedRows<'_>, destination: &Buffer) -> Result<Option<StreamOrder>> {
-        let Some(stream) = request.destination.stream else { return Ok(None) };
-        self.crew.mailbox.check_running()?;
-        let gpu = self.target.gpu_for("a request on a stream")?;
-        ensure!(
-            destination.cuda_device().is_some(),
-            Request,
-            "a request on a stream needs a destination on the GPU"
-        );
-        // Our own buffer could be read or freed by safe code as soon as it is returned.
-        gpu.order_after(stream, destination.is_borrowed())
+    /// `None` if the request has no stream, or if that stream's earlier work has finished.
+    fn place_on_stream(&self, checked: &CheckedRows<'_>, destination: &Buffer) -> Result<Option<OnStream>> {
+        let Some(stream) = checked.destination.stream else { return Ok(None) };
+        self.status().check_running()?;
+        let accelerator = self.device.accelerator_for("a request on a stream")?;
+        ensure!(!destination.is_on_host(), Request, "a request on a stream needs a destination on the GPU");
+        // Safe code could read or free one of our own buffers as soon as the completion returns it.
+        let completes_early = destination.is_borrowed();
+        Ok(accelerator.sync_with(stream)?.map(|sync| OnStream { sync, completes_early }))
     }
 
-    fn fill(&self, request: Result<CheckedRows<'_>>, out: &mut [u8]) -> Result<()> {
-        Buffer::lend(out, |destination| self.finish(self.start_rows(request, destination, true)?)?.result)
+    fn fill(&self, checked: Result<CheckedRows<'_>>, out: &mut [u8]) -> Result<()> {
+        Buffer::lend(out, |destination| {
+            let ticket = self.start_rows(checked, destination, true)?;
+            self.finish(ticket)?.result
+        })
     }
 
+    /// Waits for a blocking call's completion, and returns its destination.
     fn take_back(&self, ticket: Ticket) -> Result<Buffer, Rejected> {
         let (result, buffer) = match self.finish(ticket) {
             Ok(completion) => (completion.result, completion.buffer),

@@ -5,7 +5,7 @@ use std::fmt;
 
 use super::experts::{CheckedAcquire, distinct};
 use super::{Engine, Lease, Ticket};
-use crate::actor::Portion;
+use crate::actor::AcquireKind;
 use crate::error::{ErrorKind, Result};
 use crate::request::Priority;
 
@@ -15,7 +15,7 @@ const PREFILL_SHARE: usize = 8;
 /// Leases that together hold each expert of an acquire once. See [`Engine::waves`].
 ///
 /// The first has the experts that were resident, if there are any, and the others follow by ascending
-/// id. A lease's [`ids`](Lease::ids) are its distinct experts. The next wave loads while the host
+/// id. A lease's [`ids`](Lease::ids) are its distinct experts. The next wave loads while the caller
 /// computes on this one, so drop each lease before asking for the next. An error ends the series.
 ///
 /// The waves of a [prefill](Priority::Prefill) keep reusing the same few slots, and leave the others
@@ -25,25 +25,32 @@ pub struct Waves<'a> {
     request: CheckedAcquire,
     resident: Vec<u32>,
     resident_lease: Option<Lease>,
-    /// The waves to come. The first may have been asked for.
-    waves: VecDeque<(Vec<u32>, Option<Ticket>)>,
+    /// The waves to come. The first may have been started.
+    waves: VecDeque<Wave>,
+}
+
+struct Wave {
+    ids: Vec<u32>,
+    /// Its acquire, once that has been started.
+    ticket: Option<Ticket>,
 }
 
 impl<'a> Waves<'a> {
     pub(super) fn start(engine: &'a Engine, request: CheckedAcquire, ids: &[u32]) -> Result<Self> {
-        let lease =
-            engine.finish_acquire(engine.start_acquire(&request, ids, Portion::Residents, true)?)?;
-        let (resident, mut missing) = (lease.ids().to_vec(), distinct(ids));
+        let ticket = engine.start_acquire(&request, ids, AcquireKind::ResidentWave, true)?;
+        let lease = engine.finish_acquire(ticket)?;
+        let resident = lease.ids().to_vec();
+        let mut missing = distinct(ids);
         let fits = missing.len() <= request.capacity;
         missing.retain(|id| resident.binary_search(id).is_err());
         let size = match request.priority {
             Priority::Decode if fits => missing.len(),
             _ => (request.capacity / PREFILL_SHARE).min(engine.experts.loads / 2),
         };
-        let waves = missing.chunks(size.max(1)).map(|wave| (wave.to_vec(), None)).collect();
-        let resident_lease = (!resident.is_empty()).then_some(lease);
+        let waves = missing.chunks(size.max(1)).map(|ids| Wave { ids: ids.to_vec(), ticket: None }).collect();
+        let resident_lease = if resident.is_empty() { None } else { Some(lease) };
         let mut waves = Self { engine, request, resident, resident_lease, waves };
-        waves.ask_ahead(0, waves.resident.len());
+        waves.start_next(waves.resident.len());
         Ok(waves)
     }
 
@@ -52,13 +59,15 @@ impl<'a> Waves<'a> {
         &self.resident
     }
 
-    /// Starts on a wave while `beside` other experts are leased: in the slots if they have room, and
-    /// else in staging. If it cannot start, it is asked for again in its turn, and then says why.
-    fn ask_ahead(&mut self, index: usize, beside: usize) {
-        let Some((ids, ticket @ None)) = self.waves.get_mut(index) else { return };
-        if beside + ids.len() <= self.request.capacity {
-            *ticket = self.engine.start_acquire(&self.request, ids, Portion::Wave, true).ok();
-            self.engine.crew.advance();
+    /// Starts loading the next wave while this series has `leased` other experts. It goes into the slots if
+    /// they have room for both, and else into staging, as a hint.
+    ///
+    /// An error is ignored here. The wave is tried again in its turn, and reports it then.
+    fn start_next(&mut self, leased: usize) {
+        let Some(Wave { ids, ticket: ticket @ None }) = self.waves.front_mut() else { return };
+        if leased + ids.len() <= self.request.capacity {
+            *ticket = self.engine.start_acquire(&self.request, ids, AcquireKind::LaterWave, true).ok();
+            self.engine.executor.advance();
         } else {
             let _ = self.engine.start_hint(&self.request, ids);
         }
@@ -66,29 +75,29 @@ impl<'a> Waves<'a> {
 
     fn next_loaded(&mut self) -> Option<Result<Lease>> {
         let engine = self.engine;
-        self.ask_ahead(0, 0);
-        let (ids, ticket) = self.waves.pop_front()?;
-        self.ask_ahead(0, ids.len());
+        self.start_next(0);
+        let Wave { ids, ticket } = self.waves.pop_front()?;
+        self.start_next(ids.len());
         let outcome = match ticket.map(|ticket| engine.finish_acquire(ticket)) {
             Some(Ok(lease)) => Ok(lease),
             Some(Err(error)) if error.kind() != ErrorKind::Capacity => Err(error),
-            // Other leases leave too little room for two waves at a time.
+            // Other leases may leave too little room for two waves at a time, so try this one alone.
             _ => {
-                self.withdraw();
-                let ticket = engine.start_acquire(&self.request, &ids, Portion::Wave, true);
+                self.withdraw_next();
+                let ticket = engine.start_acquire(&self.request, &ids, AcquireKind::LaterWave, true);
                 ticket.and_then(|ticket| engine.finish_acquire(ticket))
             }
         };
         if outcome.is_err() {
-            self.withdraw();
+            self.withdraw_next();
             self.waves.clear();
         }
         Some(outcome)
     }
 
-    /// Waits for the wave that was asked for ahead, and lets go of it.
-    fn withdraw(&mut self) {
-        if let Some(ticket) = self.waves.front_mut().and_then(|(_, ticket)| ticket.take()) {
+    /// If the next wave has been started, waits for it and drops its lease.
+    fn withdraw_next(&mut self) {
+        if let Some(ticket) = self.waves.front_mut().and_then(|wave| wave.ticket.take()) {
             drop(self.engine.finish_acquire(ticket));
         }
     }
@@ -104,7 +113,7 @@ impl Iterator for Waves<'_> {
 
 impl Drop for Waves<'_> {
     fn drop(&mut self) {
-        self.withdraw();
+        self.withdraw_next();
     }
 }
 

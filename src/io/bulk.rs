@@ -1,22 +1,24 @@
 //! Reads whole planes of a table into memory, on a few threads that end with the call.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::thread;
 
-use crossbeam::channel::unbounded;
+use crossbeam::channel::{Sender, unbounded};
 
 use super::plan::Run;
 use super::{Alignment, Files, Read};
 use crate::checkpoint::RowPlane;
 use crate::error::{Error, Result, error, panic_message};
-use crate::memory::{Buffer, Pages};
+use crate::lock::lock;
+use crate::memory::{Buffer, HostMemory};
+use crate::sys::thread::spawn_scoped;
 
 /// Enough that the disk always has reads while the others copy.
 const THREADS: usize = 8;
 const PIECE_BYTES: usize = 2 << 20;
 
-/// Fills memory with rows that are these planes, joined.
+/// Fills memory with whole rows. Each row is its bytes of these planes, one after the other.
 pub(crate) struct BulkRead<'a> {
     planes: &'a [RowPlane],
     row_bytes: usize,
@@ -31,7 +33,12 @@ impl<'a> BulkRead<'a> {
 
     /// The memory that it takes while it runs, to fill `len` bytes.
     pub fn scratch_bytes(&self, len: usize, alignment: Alignment) -> usize {
-        self.threads(len) * alignment.room_for(self.piece_bytes().min(len))
+        self.threads(len) * self.bounce_bytes(len, alignment)
+    }
+
+    /// Direct reads need aligned memory, so each thread reads into a bounce buffer and copies from there.
+    fn bounce_bytes(&self, len: usize, alignment: Alignment) -> usize {
+        alignment.room_for(self.piece_bytes().min(len))
     }
 
     fn piece_bytes(&self) -> usize {
@@ -42,48 +49,49 @@ impl<'a> BulkRead<'a> {
         len.div_ceil(self.piece_bytes()).min(THREADS)
     }
 
-    /// `advance` is called on this thread with the bytes of each piece that has landed. The first
-    /// error or panic, its own included, stops the fill.
+    /// Fills `out`. `progress` is called on this thread with the length of each piece that is done. The first
+    /// error or panic stops the fill, also if it comes from `progress`.
     pub fn run(
         &self,
         out: &mut [u8],
         files: &Files,
-        advance: &mut dyn FnMut(usize) -> Result<()>,
+        memory: &dyn HostMemory,
+        progress: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<()> {
-        let (threads, scratch) = (self.threads(out.len()), self.scratch_bytes(out.len(), files.alignment()));
-        let pieces = Mutex::new(out.chunks_mut(self.piece_bytes()).zip((0u64..).step_by(self.piece_rows)));
-        let first_error = OnceLock::<Error>::new();
-        let guarded = |work: &mut dyn FnMut() -> Result<()>| {
-            let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-                Err(error!(Stopped, "a panic stopped the table's fill: {}", panic_message(&*panic)))
+        let mut bounce_buffers = Vec::new();
+        for _ in 0..self.threads(out.len()) {
+            let pages = memory.allocate(self.bounce_bytes(out.len(), files.alignment()))?;
+            bounce_buffers.push(Buffer::from_pages(pages, None));
+        }
+        let first_rows = (0u64..).step_by(self.piece_rows);
+        let pieces = Mutex::new(out.chunks_mut(self.piece_bytes()).zip(first_rows));
+        let first_error = OnceLock::new();
+        let next_piece = || if first_error.get().is_some() { None } else { lock(&pieces).next() };
+        let fill_pieces = |mut bounce: Buffer, done: Sender<usize>| {
+            keep_first_error(&first_error, || {
+                while let Some((piece, first_row)) = next_piece() {
+                    bounce = self.read_piece(piece, first_row, bounce, files)?;
+                    let _ = done.send(piece.len());
+                }
+                Ok(())
             });
-            outcome.unwrap_or_else(|error| _ = first_error.set(error));
         };
-        let next_piece = || pieces.lock().unwrap_or_else(PoisonError::into_inner).next();
         thread::scope(|scope| {
-            let (landed, landings) = unbounded();
-            for landed in std::iter::repeat_n(landed, threads) {
-                let (first_error, guarded, next_piece) = (&first_error, &guarded, &next_piece);
-                let mut work = move || {
-                    crate::thread::prepare_thread();
-                    let mut bounce = Buffer::from_pages(Pages::new(scratch / threads)?, None);
-                    while let Some((piece, first_row)) = next_piece().filter(|_| first_error.get().is_none())
-                    {
-                        bounce = self.read_piece(piece, first_row, bounce, files)?;
-                        let _ = landed.send(piece.len());
-                    }
-                    Ok(())
-                };
-                let builder = thread::Builder::new().name("us-fill".into());
-                if let Err(cause) = builder.spawn_scoped(scope, move || guarded(&mut work)) {
+            let (done, done_lengths) = unbounded();
+            for bounce in bounce_buffers {
+                let done = done.clone();
+                if let Err(cause) = spawn_scoped(scope, "us-fill", || fill_pieces(bounce, done)) {
                     let _ = first_error.set(error!(Io, "cannot start a thread to fill a table: {cause}"));
                 }
             }
-            guarded(&mut || landings.iter().try_for_each(&mut *advance));
+            // The channel closes when the threads have dropped their senders too.
+            drop(done);
+            keep_first_error(&first_error, || done_lengths.iter().try_for_each(progress));
         });
         first_error.into_inner().map_or(Ok(()), Err)
     }
 
+    /// Reads each plane of the piece's rows into `bounce`, and copies it to its place in each row.
     fn read_piece(
         &self,
         piece: &mut [u8],
@@ -91,7 +99,8 @@ impl<'a> BulkRead<'a> {
         mut bounce: Buffer,
         files: &Files,
     ) -> Result<Buffer> {
-        let (end_row, mut column) = (first_row + (piece.len() / self.row_bytes) as u64, 0);
+        let end_row = first_row + (piece.len() / self.row_bytes) as u64;
+        let mut column = 0;
         for plane in self.planes {
             let mut row = first_row;
             while row < end_row {
@@ -100,7 +109,7 @@ impl<'a> BulkRead<'a> {
                 let (extent, start) = plane.locate(row);
                 let Run { file, offset, needed } =
                     Run::covering(extent.file, start, rows * plane.bytes, files);
-                let mut read = Read::new(files.open_at_once(file)?, offset, needed, bounce, 0);
+                let mut read = Read::new(files.open_now(file)?, offset, needed, bounce, 0);
                 read.run()?;
                 bounce = read.buffer;
 
@@ -120,5 +129,15 @@ impl<'a> BulkRead<'a> {
             column += plane.bytes;
         }
         Ok(bounce)
+    }
+}
+
+/// Runs `work`. If it fails or panics, that goes into `first_error`, unless an error is there already.
+fn keep_first_error(first_error: &OnceLock<Error>, work: impl FnOnce() -> Result<()>) {
+    let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        Err(error!(Stopped, "a panic stopped the table's fill: {}", panic_message(&*panic)))
+    });
+    if let Err(error) = outcome {
+        let _ = first_error.set(error);
     }
 }

@@ -1,83 +1,84 @@
-//! Reads more files than the process may keep open, by opening some only while they are being read.
+//! Reads more files than the process may keep open. Some descriptors are permanent. The others are
+//! transient: they are open only while their file is being read.
 
 use std::fs::File;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
-
-use nix::fcntl::OFlag;
-use nix::sys::resource::{Resource, getrlimit};
+use std::sync::{Arc, Mutex, Weak};
 
 use crate::checkpoint::SourceFile;
 use crate::error::Result;
+use crate::lock::lock;
+use crate::sys::file::{Access, spare_descriptors};
 
-/// How an engine shares the descriptors that the process has left with its host.
-pub(super) struct Allowance {
-    /// Files that stay open.
-    pub kept: usize,
-    passing: Arc<AtomicUsize>,
-    most_passing: usize,
+/// An engine's share of the descriptors that the process has left. At least half stay the application's.
+pub(super) struct FdBudget {
+    /// How many files get a permanent descriptor.
+    pub permanent: usize,
+    transient: Arc<AtomicUsize>,
+    max_transient: usize,
 }
 
-impl Allowance {
+impl FdBudget {
     pub fn for_files(count: usize) -> Self {
-        let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(usize::MAX, |(soft, _)| soft as usize);
-        let spare = limit.saturating_sub(std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count));
-        let kept = if count <= spare / 2 { count } else { spare / 4 };
-        Self { kept, passing: Arc::default(), most_passing: (spare / 4).max(1) }
+        let spare = spare_descriptors();
+        let permanent = if count <= spare / 2 { count } else { spare / 4 };
+        Self { permanent, transient: Arc::default(), max_transient: (spare / 4).max(1) }
     }
 
     pub fn is_used_up(&self) -> bool {
-        self.passing.load(Relaxed) >= self.most_passing
+        self.transient.load(Relaxed) >= self.max_transient
     }
 }
 
 /// An open file, which every read of it holds.
-pub(crate) struct Descriptor {
-    pub(super) file: File,
-    /// What counts it, unless it stays open.
-    passing: Option<Arc<AtomicUsize>>,
+pub(super) struct Descriptor {
+    pub file: File,
+    /// The budget's count of transient descriptors, if this is one.
+    counted_in: Option<Arc<AtomicUsize>>,
+}
+
+impl Descriptor {
+    pub fn permanent(file: File) -> Arc<Self> {
+        Arc::new(Self { file, counted_in: None })
+    }
 }
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        self.passing.iter().for_each(|count| _ = count.fetch_sub(1, Relaxed));
+        if let Some(count) = &self.counted_in {
+            count.fetch_sub(1, Relaxed);
+        }
     }
 }
 
+/// The way to a file's descriptor.
 pub(super) enum Handle {
-    Kept(Arc<Descriptor>),
-    Passing(Mutex<Weak<Descriptor>>, OFlag),
+    Permanent(Arc<Descriptor>),
+    /// The descriptor that the reads in flight share, if there are any.
+    Transient(Mutex<Weak<Descriptor>>),
 }
 
 impl Handle {
-    /// `file` was opened with `flags`.
-    pub fn new(file: File, flags: OFlag, keep: bool) -> Self {
-        if keep {
-            Self::Kept(Arc::new(Descriptor { file, passing: None }))
-        } else {
-            Self::Passing(Mutex::default(), flags)
-        }
-    }
-
-    /// `None` if that takes a new descriptor and `may_open` is false.
+    /// The file's descriptor. It is `None` if the file would have to be opened and `may_open` is false.
     pub fn get(
         &self,
         source: &SourceFile,
-        allowance: &Allowance,
+        access: Access,
+        budget: &FdBudget,
         may_open: bool,
     ) -> Result<Option<Arc<Descriptor>>> {
-        let (mut current, flags) = match self {
-            Self::Kept(descriptor) => return Ok(Some(descriptor.clone())),
-            Self::Passing(current, flags) => (current.lock().unwrap_or_else(PoisonError::into_inner), *flags),
+        let mut current = match self {
+            Self::Permanent(descriptor) => return Ok(Some(descriptor.clone())),
+            Self::Transient(current) => lock(current),
         };
         let open = current.upgrade();
         if open.is_some() || !may_open {
             return Ok(open);
         }
-        let file = source.reopen(flags)?.map_err(|cause| source.io_error(cause))?;
-        allowance.passing.fetch_add(1, Relaxed);
-        let descriptor = Arc::new(Descriptor { file, passing: Some(allowance.passing.clone()) });
+        let file = source.reopen(access)?.map_err(|cause| source.io_error(cause))?;
+        budget.transient.fetch_add(1, Relaxed);
+        let descriptor = Arc::new(Descriptor { file, counted_in: Some(budget.transient.clone()) });
         *current = Arc::downgrade(&descriptor);
         Ok(Some(descriptor))
     }

@@ -36,7 +36,8 @@ impl Run {
     }
 }
 
-/// The read for the first of `wanted`, which is ascending, and how many rows it covers.
+/// Plans one read, for the first of `wanted` and as many of the next as are near enough. `wanted` is
+/// ascending. It returns the read, and how many rows that covers.
 pub(crate) fn next_row_read(
     plane: &RowPlane,
     wanted: &[WantedRow],
@@ -44,17 +45,21 @@ pub(crate) fn next_row_read(
     limits: MergeLimits,
 ) -> (Run, usize) {
     let (extent, first) = plane.locate(wanted[0].row);
-    let (mut run, mut rows) = (Run::covering(extent.file, first, plane.bytes, files), 1);
+    let mut run = Run::covering(extent.file, first, plane.bytes, files);
+    let mut rows = 1;
     let alignment = files.get(run.file).alignment as u64;
     let sector_start = |offset: u64| offset - offset % alignment;
     for next in &wanted[1..] {
         let (extent, start) = plane.locate(next.row);
-        let (covered, end) = (run.end().next_multiple_of(alignment), start + plane.bytes as u64);
+        let end = start + plane.bytes as u64;
+        // The read fetches whole sectors, so bytes up to here cost nothing more.
+        let covered = run.end().next_multiple_of(alignment);
         // Shards lie in a file in any order, so a later row may be at an earlier offset.
-        let near = extent.file == run.file
+        let is_near = extent.file == run.file
             && start >= run.offset
             && sector_start(start) <= covered + limits.max_gap as u64;
-        if !near || end > covered.max(run.offset + sector_start(limits.max_read as u64)) {
+        let max_end = covered.max(run.offset + sector_start(limits.max_read as u64));
+        if !is_near || end > max_end {
             break;
         }
         run.needed = run.needed.max((end - run.offset) as usize);
@@ -67,7 +72,7 @@ pub(crate) fn next_row_read(
 pub(crate) struct ExpertLayout {
     /// They follow each other in staging, each padded to the staging unit.
     pub runs: Vec<Run>,
-    /// Where each plane's first byte lands.
+    /// Each plane's offset in staging.
     pub staged_at: Vec<usize>,
 }
 

@@ -2,32 +2,43 @@
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
-use std::time::Instant;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
-use crossbeam::channel::{Receiver, Sender, bounded};
+use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded};
 
-use super::{Disk, PATIENCE, Read, Signal};
+use super::{Disk, Read};
 use crate::error::{Result, error};
+use crate::sys::{EventFd, thread};
 
-pub(crate) struct PreadPool {
+pub(super) struct PreadPool {
     /// `None` once closed, which ends the threads.
     requests: Option<Sender<Read>>,
     unstarted: Receiver<Read>,
     ended: Receiver<(Read, Result<()>)>,
-    signal: Arc<Signal>,
+    /// Raised after each read that ends.
+    ready: Arc<EventFd>,
     threads: Vec<JoinHandle<()>>,
+    timeout: Duration,
 }
 
 impl PreadPool {
     /// Each thread calls `on_start` first.
-    pub fn new(depth: usize, threads: usize, on_start: impl Fn() + Clone + Send + 'static) -> Result<Self> {
+    pub fn new(
+        depth: usize,
+        threads: usize,
+        timeout: Duration,
+        on_start: impl Fn() + Clone + Send + 'static,
+    ) -> Result<Self> {
         let (requests, unstarted) = bounded::<Read>(depth);
         let (results, ended) = bounded(depth);
-        let signal = Arc::new(Signal::new()?);
-        let mut pool = Self { requests: Some(requests), unstarted, ended, signal, threads: Vec::new() };
+        let ready = Arc::new(EventFd::new()?);
+        let mut pool =
+            Self { requests: Some(requests), unstarted, ended, ready, threads: Vec::new(), timeout };
         for _ in 0..threads.min(depth) {
-            let (reads, results, signal) = (pool.unstarted.clone(), results.clone(), pool.signal.clone());
+            let reads = pool.unstarted.clone();
+            let results = results.clone();
+            let ready = pool.ready.clone();
             let on_start = on_start.clone();
             let serve = move || {
                 on_start();
@@ -35,10 +46,10 @@ impl PreadPool {
                     let outcome = read.run();
                     // There is room for every read, so this fails only after the pool gave up on us.
                     let _ = results.send((read, outcome));
-                    signal.raise();
+                    ready.raise();
                 }
             };
-            let spawned = thread::Builder::new().name("us-pread".into()).spawn(serve);
+            let spawned = thread::spawn("us-pread", serve);
             pool.threads.push(
                 spawned.map_err(|cause| error!(Io, "cannot start a thread of io.pread_threads: {cause}"))?,
             );
@@ -54,13 +65,13 @@ impl Disk for PreadPool {
     }
 
     fn advance(&mut self, ended: &mut Vec<(Read, Result<()>)>) -> Result<()> {
-        self.signal.clear();
+        self.ready.clear();
         ended.extend(self.ended.try_iter());
         Ok(())
     }
 
     fn ready(&self) -> BorrowedFd<'_> {
-        self.signal.fd()
+        self.ready.fd()
     }
 
     fn close(&mut self) -> Result<()> {
@@ -68,18 +79,20 @@ impl Disk for PreadPool {
             return Ok(());
         }
         self.unstarted.try_iter().for_each(drop);
-        let deadline = Instant::now() + PATIENCE;
-        // The channel disconnects when the last thread has finished.
-        let ending = loop {
-            if let Err(ending) = self.ended.recv_deadline(deadline) {
-                break ending;
+        let timeout = self.timeout;
+        let deadline = Instant::now() + timeout;
+        loop {
+            match self.ended.recv_deadline(deadline) {
+                Ok(read) => drop(read),
+                // The last thread has finished.
+                Err(RecvTimeoutError::Disconnected) => break,
+                Err(RecvTimeoutError::Timeout) => {
+                    return Err(error!(
+                        Io,
+                        "a read did not end within {timeout:?}; its thread and buffer are leaked"
+                    ));
+                }
             }
-        };
-        if ending.is_timeout() {
-            return Err(error!(
-                Io,
-                "a read did not end within {PATIENCE:?}; its thread and buffer are leaked"
-            ));
         }
         for thread in self.threads.drain(..) {
             let _ = thread.join();

@@ -1,11 +1,11 @@
-//! Admits a memory plan, or refuses it with the numbers.
+//! Checks a memory plan against a limit, and refuses it with the numbers.
 
 use bytesize::ByteSize;
 
-use super::available::Available;
 use crate::error::{Result, ensure};
+use crate::sys::available::Available;
 
-/// The share of the available host memory that a plan may take. The rest is for the host engine's
+/// The share of the available host memory that a plan may take. The rest is for the application's
 /// next allocations, and for the kernel's estimate being wrong.
 const USABLE_PERCENT: u64 = 88;
 
@@ -47,8 +47,8 @@ impl Ledger {
         self.0.iter().fold(0, |total, (_, bytes)| total.saturating_add(*bytes))
     }
 
-    /// An unknown limit admits.
-    pub fn admit(&self, memory: &str, limit: Option<&Limit>) -> Result<()> {
+    /// Any total fits a limit that is not known. `memory` names the kind of memory, for the message.
+    pub fn check(&self, memory: &str, limit: Option<&Limit>) -> Result<()> {
         let Some(Limit { bytes: limit, name }) = limit else { return Ok(()) };
         let total = self.total();
         let item = |(purpose, bytes): &(&str, u64)| format!("{purpose} {}", ByteSize(*bytes));
@@ -71,13 +71,13 @@ mod tests {
         let limit = Limit::share_of(Available { bytes: 1_000_000, source: "MemAvailable".into() });
         let mut plan = Ledger::default();
         plan.add("pinned tables", 880_000);
-        assert!(plan.admit("host", Some(&limit)).is_ok());
+        assert!(plan.check("host", Some(&limit)).is_ok());
         plan.add("row lists", 1);
         assert_eq!(
-            plan.admit("host", Some(&limit)).unwrap_err().to_string(),
+            plan.check("host", Some(&limit)).unwrap_err().to_string(),
             "the plan needs 880001 bytes of host memory (pinned tables 859.4 KiB, row lists 1 B), \
              but 88% of the 1000000 bytes available (MemAvailable) is 880000 bytes"
         );
-        assert!(plan.admit("host", None).is_ok());
+        assert!(plan.check("host", None).is_ok());
     }
 }

@@ -12,36 +12,37 @@ use super::Pages;
 use crate::config::Device;
 use crate::error::{Result, ensure, error};
 
-/// An allocation on a device, freed on drop.
+/// An allocation on an accelerator, freed on drop.
 pub(crate) trait DeviceMemory: Send + Sync {
-    fn ordinal(&self) -> usize;
+    fn device(&self) -> Device;
     fn address(&self) -> usize;
     fn len(&self) -> usize;
-    /// Copies to the host from `offset`, and waits.
+    /// Copies to host memory from `offset`, and waits.
     fn read(&self, offset: usize, out: &mut [u8]) -> Result<()>;
 }
 
-/// Host memory's registration with a device, undone on drop.
-pub(crate) trait HostPin: Send + Sync {
-    /// Where the device's kernels find the memory.
+/// Host memory's registration with an accelerator, which can then read it directly. It is undone on drop.
+pub(crate) trait Registration: Send + Sync {
+    /// Where the accelerator's kernels find the memory.
     fn mapped_address(&self) -> usize;
 }
 
 enum Backing {
     Vec(Vec<u8>),
-    /// The pin is listed first because it must be released before the pages are.
+    /// The registration is listed first because it must be undone before the pages are freed.
     Pages {
-        pin: Option<Box<dyn HostPin>>,
-        _pages: Pages,
+        registration: Option<Box<dyn Registration>>,
+        _pages: Box<dyn Pages>,
     },
     Device(Box<dyn DeviceMemory>),
-    /// Someone else's memory, on the CUDA device with this ordinal or on the host.
-    Borrowed(Option<usize>),
+    /// The application's memory.
+    Borrowed,
 }
 
 struct Allocation {
     address: usize,
     len: usize,
+    device: Device,
     backing: Backing,
 }
 
@@ -56,27 +57,31 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    fn whole(address: usize, len: usize, backing: Backing) -> Self {
-        Self { allocation: Arc::new(Allocation { address, len, backing }), address, len }
+    fn whole(address: usize, len: usize, device: Device, backing: Backing) -> Self {
+        Self { allocation: Arc::new(Allocation { address, len, device, backing }), address, len }
     }
 
-    pub(crate) fn from_pages(pages: Pages, pin: Option<Box<dyn HostPin>>) -> Self {
-        Self::whole(pages.address(), pages.len(), Backing::Pages { pin, _pages: pages })
+    pub(crate) fn from_pages(mut pages: Box<dyn Pages>, registration: Option<Box<dyn Registration>>) -> Self {
+        let bytes = pages.bytes_mut();
+        let len = bytes.len();
+        let address = bytes.as_mut_ptr().expose_provenance();
+        Self::whole(address, len, Device::Host, Backing::Pages { registration, _pages: pages })
     }
 
     pub(crate) fn from_device(memory: Box<dyn DeviceMemory>) -> Self {
-        Self::whole(memory.address(), memory.len(), Backing::Device(memory))
+        Self::whole(memory.address(), memory.len(), memory.device(), Backing::Device(memory))
     }
 
-    /// The host engine's own memory: a `CUdeviceptr` if `device` is CUDA.
+    /// The application's own memory. `address` is a `CUdeviceptr` if `device` is CUDA.
     ///
     /// # Safety
     /// The `len` bytes from `address`, which is not 0, must be initialised memory on `device`. They must stay
-    /// allocated, and others must not touch them, while the engine has them. That is, for a destination,
-    /// until its completion or, on a stream, until the stream has passed that; and for slot memory, until
-    /// the engine has closed and its leases are gone. Leased slots may be read.
+    /// allocated, and others must not touch them, while the engine has them:
+    ///
+    /// - It has a destination until the completion or, on a stream, until the stream has passed that.
+    /// - It has slot memory until it has closed and its leases are gone. Leased slots may be read.
     pub unsafe fn from_raw_parts(address: usize, len: usize, device: Device) -> Self {
-        Self::whole(address, len, Backing::Borrowed(device.cuda_ordinal()))
+        Self::whole(address, len, device, Backing::Borrowed)
     }
 
     /// Lends `bytes` as a buffer, and does not return or unwind until every window onto it is gone.
@@ -87,11 +92,12 @@ impl Buffer {
                 while Arc::strong_count(&self.0) > 1 {
                     std::thread::yield_now();
                 }
+                // Pairs with the release in `Arc`'s drop, so that the other threads' writes are seen.
                 fence(Ordering::Acquire);
             }
         }
         let buffer =
-            Self::whole(bytes.as_mut_ptr().expose_provenance(), bytes.len(), Backing::Borrowed(None));
+            Self::whole(bytes.as_mut_ptr().expose_provenance(), bytes.len(), Device::Host, Backing::Borrowed);
         let _loan = Loan(buffer.allocation.clone());
         borrower(buffer)
     }
@@ -113,36 +119,41 @@ impl Buffer {
 
     /// The ordinal of the CUDA device that holds the bytes, or `None` for host memory.
     pub fn cuda_device(&self) -> Option<usize> {
-        match &self.allocation.backing {
-            Backing::Device(memory) => Some(memory.ordinal()),
-            Backing::Borrowed(ordinal) => *ordinal,
-            _ => None,
-        }
-    }
-
-    /// Where a device's kernels find this host memory, if it is registered with one.
-    pub(crate) fn mapped_address(&self) -> Option<usize> {
-        let Backing::Pages { pin: Some(pin), .. } = &self.allocation.backing else { return None };
-        Some(pin.mapped_address() + (self.address - self.allocation.address))
-    }
-
-    pub(crate) fn is_borrowed(&self) -> bool {
-        matches!(self.allocation.backing, Backing::Borrowed(_))
+        self.device().cuda_ordinal()
     }
 
     pub(crate) fn device(&self) -> Device {
-        self.cuda_device().map_or(Device::Host, Device::Cuda)
+        self.allocation.device
+    }
+
+    /// Whether the CPU can read and write the bytes.
+    pub(crate) fn is_on_host(&self) -> bool {
+        self.device() == Device::Host
+    }
+
+    /// Where an accelerator's kernels find this host memory, if it is registered with one.
+    pub(crate) fn mapped_address(&self) -> Option<usize> {
+        let Backing::Pages { registration: Some(registration), .. } = &self.allocation.backing else {
+            return None;
+        };
+        Some(registration.mapped_address() + (self.address - self.allocation.address))
+    }
+
+    pub(crate) fn is_borrowed(&self) -> bool {
+        matches!(self.allocation.backing, Backing::Borrowed)
     }
 
     /// The bytes, if they are in host memory.
     pub fn as_slice(&self) -> Option<&[u8]> {
+        if !self.is_on_host() {
+            return None;
+        }
         // SAFETY: the window lies in live, initialised host memory, and writing needs `&mut self`.
-        let bytes = || unsafe { std::slice::from_raw_parts(with_exposed_provenance(self.address), self.len) };
-        self.cuda_device().is_none().then(bytes)
+        Some(unsafe { std::slice::from_raw_parts(with_exposed_provenance(self.address), self.len) })
     }
 
     /// Fills `out` with the bytes from `offset`, wherever they are, unless that is device memory
-    /// from [`Self::from_raw_parts`].
+    /// from [`Self::from_raw_parts`]. It does not wait for work on the application's streams.
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         ensure!(
             offset.checked_add(out.len()).is_some_and(|end| end <= self.len),
@@ -155,7 +166,11 @@ impl Buffer {
             return memory.read(self.address - self.allocation.address + offset, out);
         }
         let bytes = self.as_slice().ok_or_else(|| {
-            error!(Request, "this buffer is the host's own memory on {}; copy it with CUDA", self.device())
+            error!(
+                Request,
+                "this buffer is the application's own memory on {}; copy it with that device's API",
+                self.device()
+            )
         })?;
         out.copy_from_slice(&bytes[offset..][..out.len()]);
         Ok(())
@@ -176,7 +191,7 @@ impl Buffer {
     }
 
     pub(crate) fn host_mut(&mut self) -> &mut [u8] {
-        assert!(self.cuda_device().is_none(), "staging is host memory");
+        assert!(self.is_on_host(), "staging is host memory");
         // SAFETY: the window lies in live, initialised host memory, and no other overlaps it.
         unsafe { std::slice::from_raw_parts_mut(with_exposed_provenance_mut(self.address), self.len) }
     }
@@ -193,84 +208,21 @@ impl Buffer {
     /// Grows back to the whole allocation, if every other window onto it is gone.
     #[must_use]
     pub(crate) fn reclaim(&mut self) -> bool {
-        let whole = Arc::get_mut(&mut self.allocation).map(|allocation| (allocation.address, allocation.len));
-        whole.inspect(|&whole| (self.address, self.len) = whole).is_some()
+        let Some(allocation) = Arc::get_mut(&mut self.allocation) else { return false };
+        self.address = allocation.address;
+        self.len = allocation.len;
+        true
     }
 }
 
 impl From<Vec<u8>> for Buffer {
     fn from(mut bytes: Vec<u8>) -> Self {
-        Self::whole(bytes.as_mut_ptr().expose_provenance(), bytes.len(), Backing::Vec(bytes))
+        Self::whole(bytes.as_mut_ptr().expose_provenance(), bytes.len(), Device::Host, Backing::Vec(bytes))
     }
 }
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Buffer").field("len", &self.len).field("cuda_device", &self.cuda_device()).finish()
-    }
-}
-
-/// Cuts a destination of strided lines into tiles that threads can fill at once: bands of lines
-/// from the top, each cut from the left.
-pub(crate) struct Tiler {
-    rest: Buffer,
-    stride: usize,
-    band: Option<Tile>,
-}
-
-/// `lines` runs of `width` bytes, `stride` apart, which no other tile touches.
-pub(crate) struct Tile {
-    /// The whole band, which other tiles share. It is never sliced as a whole.
-    band: Arc<Buffer>,
-    left: usize,
-    width: usize,
-    lines: usize,
-    stride: usize,
-}
-
-impl Tiler {
-    pub fn new(destination: Buffer, stride: usize) -> Self {
-        Self { rest: destination, stride, band: None }
-    }
-
-    pub fn start_band(&mut self, lines: usize) {
-        // The destination may end with the last line's data, short of a full stride.
-        let band = Arc::new(self.rest.split_to(lines.saturating_mul(self.stride).min(self.rest.len())));
-        self.band = Some(Tile { band, left: 0, width: self.stride, lines, stride: self.stride });
-    }
-
-    pub fn cut(&mut self, width: usize) -> Tile {
-        let rest = self.band.as_mut().expect("a band was started");
-        let tile = Tile { band: rest.band.clone(), width, ..*rest };
-        let end = tile.lines.saturating_sub(1) * tile.stride + tile.left + width;
-        assert!(width <= rest.width && end <= tile.band.len(), "a tile lies inside its band");
-        rest.left += width;
-        rest.width -= width;
-        tile
-    }
-}
-
-impl Tile {
-    pub fn address(&self) -> usize {
-        self.band.address() + self.left
-    }
-
-    pub fn lines(&self) -> usize {
-        self.lines
-    }
-
-    pub fn stride(&self) -> usize {
-        self.stride
-    }
-
-    pub fn is_on_device(&self) -> bool {
-        self.band.cuda_device().is_some()
-    }
-
-    pub fn line_mut(&mut self, line: usize) -> &mut [u8] {
-        assert!(line < self.lines && !self.is_on_device(), "the line is in this tile, on the host");
-        let start = with_exposed_provenance_mut(self.address() + line * self.stride);
-        // SAFETY: `Tiler::cut` checked the bounds, and gave these columns to this tile alone.
-        unsafe { std::slice::from_raw_parts_mut(start, self.width) }
     }
 }

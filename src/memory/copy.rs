@@ -1,6 +1,6 @@
 //! Copies that go straight to memory.
 
-/// For more bytes than the processor's caches would keep. Unlike `copy_from_slice`, it does not first
+/// Copies more bytes than the processor's caches would keep. Unlike `copy_from_slice`, it does not first
 /// read each line that it overwrites.
 #[cfg(target_arch = "x86_64")]
 pub(crate) fn copy_past_cache(from: &[u8], to: &mut [u8]) {

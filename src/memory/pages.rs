@@ -1,121 +1,68 @@
-//! Anonymous, page-aligned memory on a chosen NUMA node.
+//! Where an engine gets its host memory from.
 
-use std::ffi::{c_ulong, c_void};
-use std::num::NonZeroUsize;
-use std::ptr::NonNull;
+use std::io;
 
-use nix::errno::Errno;
-use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
-use nix::sys::resource::{Resource, getrlimit};
+use crate::error::Result;
+use crate::sys::Mapping;
+use crate::sys::available::{Available, available_host_memory};
 
-use crate::error::{Result, error};
+/// The source of all of an engine's large allocations in host memory.
+pub(crate) trait HostMemory: Send + Sync {
+    fn allocate(&self, len: usize) -> Result<Box<dyn Pages>>;
 
-const MPOL_PREFERRED: c_ulong = 1;
-
-/// Zeroed pages, which become resident when first touched.
-pub(crate) struct Pages {
-    start: NonNull<c_void>,
-    len: usize,
+    /// How much more this process could take, if that is known.
+    fn available(&self) -> Option<Available>;
 }
 
-// SAFETY: the mapping belongs to no thread, and this type gives access to it only through `&mut`.
-unsafe impl Send for Pages {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Pages {}
+/// Zeroed memory that starts on a page boundary and never moves. Dropping it frees it.
+pub(crate) trait Pages: Send + Sync {
+    fn bytes_mut(&mut self) -> &mut [u8];
 
-impl Pages {
-    pub fn new(len: usize) -> Result<Self> {
-        #[cfg(test)]
-        crate::sim::with(|world| world.map(len)).transpose()?;
-        let mapped = NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN);
-        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let start = unsafe { mmap_anonymous(None, mapped, access, MapFlags::MAP_PRIVATE) }
-            .map_err(|cause| error!(Capacity, "cannot allocate {len} bytes of host memory: {cause}"))?;
-        // SAFETY: advice on our own mapping, which changes no contents. It may be refused.
-        let _ = unsafe { madvise(start, mapped.get(), MmapAdvise::MADV_HUGEPAGE) };
-        Ok(Self { start, len })
-    }
+    /// Takes pages from this NUMA node while it has any.
+    fn prefer_node(&self, node: usize) -> io::Result<()>;
 
-    /// Takes pages from `node` while it has any.
-    pub fn prefer_node(&self, node: usize) -> nix::Result<()> {
-        let word_bits = c_ulong::BITS as usize;
-        let mut mask: Vec<c_ulong> = vec![0; node / word_bits + 2];
-        mask[node / word_bits] = 1 << (node % word_bits);
-        let (start, bits) = (self.start.as_ptr(), mask.len() * word_bits);
-        // SAFETY: sets a policy on our own mapping, and `mask` holds `bits` bits.
-        let status = unsafe {
-            libc::syscall(libc::SYS_mbind, start, self.len, MPOL_PREFERRED, mask.as_ptr(), bits, 0)
-        };
-        Errno::result(status).map(drop)
-    }
+    /// Leaves the pages out of a forked child, which must then never use them.
+    fn exclude_from_forks(&self);
+
+    /// Keeps each page out of swap from its first touch on.
+    fn lock(&self) -> Result<()>;
 
     /// Makes every page resident now. On a virtual machine a first touch can take milliseconds.
-    pub fn populate(&mut self) {
-        const PAGE: usize = 4096;
-        self.bytes_mut().iter_mut().step_by(PAGE).for_each(|byte| *std::hint::black_box(byte) = 0);
-    }
-
-    /// Leaves the pages out of a forked child, which must then never use them. A fork is quicker for it,
-    /// and our next writes copy nothing.
-    pub fn keep_from_children(&self) {
-        // SAFETY: advice on our own mapping, which changes nothing in this process. It may be refused.
-        let _ = unsafe { madvise(self.start, self.len, MmapAdvise::MADV_DONTFORK) };
-    }
-
-    /// Keeps each page out of swap from its first touch until it is unmapped.
-    pub fn lock(&self) -> Result<()> {
-        // SAFETY: locks our own mapping, which changes no contents.
-        let status =
-            unsafe { libc::syscall(libc::SYS_mlock2, self.start.as_ptr(), self.len, libc::MLOCK_ONFAULT) };
-        Errno::result(status).map(drop).map_err(|cause| {
-            let limit = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(soft, _)| soft);
-            error!(
-                Capacity,
-                "cannot lock {} bytes of host memory: {cause}; RLIMIT_MEMLOCK is {limit} bytes. Raise it with \
-                 `ulimit -l`, or set memory.lock = false to let the table be swapped",
-                self.len
-            )
-        })
-    }
-
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: the mapping is zeroed, and no buffer points into it while it can be borrowed.
-        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().cast(), self.len) }
-    }
-
-    pub fn address(&self) -> usize {
-        self.start.as_ptr().expose_provenance()
-    }
-
-    pub fn len(&self) -> usize {
-        self.len
-    }
-}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        #[cfg(test)]
-        crate::sim::with(|world| world.unmap(self.len));
-        // SAFETY: our own mapping, and the buffers that point into it are gone.
-        let _ = unsafe { munmap(self.start, self.len.max(1)) };
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_kernel_records_the_preferred_node() {
-        let pages = Pages::new(1 << 20).unwrap();
-        // Containers often deny mbind, and some kernels have no NUMA.
-        if matches!(pages.prefer_node(0), Err(Errno::EPERM | Errno::ENOSYS)) {
-            return;
+    fn populate(&mut self) {
+        const MIN_PAGE_BYTES: usize = 4096;
+        for byte in self.bytes_mut().iter_mut().step_by(MIN_PAGE_BYTES) {
+            *std::hint::black_box(byte) = 0;
         }
-        let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
-        let start = |line: &str| usize::from_str_radix(line.split(' ').next().unwrap(), 16).unwrap();
-        let ours = maps.lines().rfind(|line| start(line) <= pages.address()).unwrap();
-        assert!(ours.contains("prefer:0"), "{ours}");
+    }
+}
+
+/// Anonymous mappings.
+pub(crate) struct SystemMemory;
+
+impl HostMemory for SystemMemory {
+    fn allocate(&self, len: usize) -> Result<Box<dyn Pages>> {
+        Ok(Box::new(Mapping::new(len)?))
+    }
+
+    fn available(&self) -> Option<Available> {
+        available_host_memory()
+    }
+}
+
+impl Pages for Mapping {
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        Mapping::bytes_mut(self)
+    }
+
+    fn prefer_node(&self, node: usize) -> io::Result<()> {
+        Mapping::prefer_node(self, node)
+    }
+
+    fn exclude_from_forks(&self) {
+        Mapping::exclude_from_forks(self);
+    }
+
+    fn lock(&self) -> Result<()> {
+        Mapping::lock(self)
     }
 }

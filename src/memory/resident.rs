@@ -2,7 +2,7 @@
 
 use super::Buffer;
 
-/// What is held of one table.
+/// What is held in memory of one table. `T` is a length in a plan, and a buffer in an engine.
 pub(crate) enum Held<T> {
     /// Every stored row, end to end.
     Rows(T),
@@ -10,7 +10,7 @@ pub(crate) enum Held<T> {
     Planes(Vec<Option<T>>),
 }
 
-/// For each table.
+/// What is held of each table.
 #[derive(Default)]
 pub(crate) struct Resident(pub Vec<Held<Buffer>>);
 

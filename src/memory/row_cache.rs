@@ -4,18 +4,22 @@
 //! entry waits in the small ring, and moves to the main one if it is used again or if that has room.
 //! Text that never repeats therefore passes through the small ring alone.
 
+use std::hash::{Hash, Hasher};
+
 use super::Buffer;
 use crate::hash::constants::split_mix;
 
 /// Entries start on multiples of this, and it is the size of their header.
 const UNIT: usize = 32;
-/// No entry takes less, which bounds their number and so the index.
-const LEAST_ENTRY: usize = 256;
+/// No entry takes less. That bounds the number of entries, and so the size of the index.
+const MIN_ENTRY_BYTES: usize = 256;
+/// The index has one bucket, and the ghost list one tag, for this many bytes of the cache.
 const BYTES_PER_BUCKET: usize = 192;
 const BYTES_PER_GHOST: usize = 1024;
-const MOST_USES: i8 = 3;
-/// Bounds the time that one eviction takes when everything is in use.
-const MOST_REPRIEVES: usize = 16;
+const MAX_USES: i8 = 3;
+/// How many used entries one eviction may move to the back of the main ring. That bounds its time when
+/// every entry is in use.
+const MAX_REINSERTIONS: usize = 16;
 const SMALL: usize = 0;
 const MAIN: usize = 1;
 
@@ -24,28 +28,37 @@ const MAIN: usize = 1;
 pub(crate) struct RowKey {
     /// The n-gram's mix, or the row id.
     pub value: u64,
-    /// The table, the order and the heads.
+    /// The table, the n-gram's order and the choice of heads.
     pub scope: u64,
 }
 
 impl RowKey {
-    pub fn digest(self) -> u64 {
+    fn digest(self) -> u64 {
         split_mix(self.value, self.scope)
     }
 }
 
+impl Hash for RowKey {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.digest());
+    }
+}
+
+/// The digest is well mixed already, so a map need not hash it again.
+impl nohash_hasher::IsEnabled for RowKey {}
+
 #[derive(Clone, Copy)]
 struct Header {
     key: RowKey,
-    /// Of the rows. It is 0 for the padding at a ring's end.
+    /// The bytes of the rows. It is 0 for the padding at a ring's end.
     len: usize,
-    /// It starts below 0 for a hinted entry, whose first use is no sign of a second.
+    /// Hits since it was inserted. A hinted entry starts at -1, because its first hit is its first use.
     uses: i8,
 }
 
 impl Header {
     fn size(self) -> usize {
-        (UNIT + self.len).next_multiple_of(UNIT).max(LEAST_ENTRY)
+        (UNIT + self.len).next_multiple_of(UNIT).max(MIN_ENTRY_BYTES)
     }
 }
 
@@ -53,7 +66,7 @@ impl Header {
 struct Ring {
     start: usize,
     len: usize,
-    /// From `start`.
+    /// The oldest entry's offset from `start`.
     oldest: usize,
     used: usize,
 }
@@ -70,16 +83,19 @@ impl Ring {
 pub(crate) struct RowCache {
     entries: Buffer,
     rings: [Ring; 2],
-    /// Linear probing. A bucket is 0, or a key's tag over its entry's place in units, plus 1.
+    /// The index: a hash table of u64s, with linear probing. 0 means empty. Otherwise the high 32 bits are
+    /// the key's tag, and the low 32 are `offset / UNIT + 1`.
     buckets: Buffer,
-    /// Tags of entries that left the small ring unused, each in one fixed place.
+    /// The tags of entries that left the small ring unused. A key that is found here has been read before,
+    /// so it goes straight to the main ring. Each key has one place, which a later key may take.
     ghosts: Buffer,
 }
 
 impl RowCache {
-    pub const LEAST_BYTES: usize = 64 << 10;
+    pub const MIN_BYTES: usize = 64 << 10;
 
-    /// `memory` is zeroed. It has at least that many bytes, and less than 128 GiB, for which a bucket has bits.
+    /// `memory` is zeroed, and has at least [`Self::MIN_BYTES`]. It has less than 128 GiB, because a bucket
+    /// stores `offset / UNIT` in 32 bits.
     pub fn new(mut memory: Buffer) -> Self {
         let whole_units = |bytes: usize| bytes - bytes % UNIT;
         let buckets = memory.split_to(whole_units(memory.len() / BYTES_PER_BUCKET * 8));
@@ -98,7 +114,7 @@ impl RowCache {
     /// Counts as a use.
     pub fn get(&mut self, key: RowKey) -> Option<&[u8]> {
         let (at, mut header) = self.find(key)?;
-        header.uses = MOST_USES.min(header.uses + 1);
+        header.uses = MAX_USES.min(header.uses + 1);
         self.write_header(at, header);
         Some(&self.entries.host()[at + UNIT..][..header.len])
     }
@@ -117,8 +133,9 @@ impl RowCache {
         self.set_bucket(free, bucket_value(key, at));
     }
 
+    /// Evicts until the ring has room for `size` bytes, and returns their offset.
     fn allocate(&mut self, ring: usize, size: usize) -> usize {
-        let mut reprieves = 0;
+        let mut reinsertions = 0;
         loop {
             if let Some(at) = self.append(ring, size) {
                 return at;
@@ -127,8 +144,9 @@ impl RowCache {
             let to = match ring {
                 SMALL if header.uses > 0 => Some(self.allocate(MAIN, header.size())),
                 SMALL => self.append(MAIN, header.size()),
-                _ if header.uses > 0 && reprieves < MOST_REPRIEVES => {
-                    (reprieves, header.uses) = (reprieves + 1, header.uses - 1);
+                _ if header.uses > 0 && reinsertions < MAX_REINSERTIONS => {
+                    reinsertions += 1;
+                    header.uses -= 1;
                     // Padding would be written over the entry before it has moved.
                     let fits = self.rings[MAIN].place(header.size()).is_some_and(|(_, padding)| padding == 0);
                     fits.then(|| self.allocate(MAIN, header.size()))
@@ -151,6 +169,7 @@ impl RowCache {
         }
     }
 
+    /// Takes `size` bytes at the back of a ring, if it has room, and returns their offset.
     fn append(&mut self, ring: usize, size: usize) -> Option<usize> {
         let (at, padding) = self.rings[ring].place(size)?;
         self.rings[ring].used += padding + size;
@@ -166,7 +185,8 @@ impl RowCache {
         let Ring { start, len, oldest, used } = self.rings[ring];
         let header = self.header(start + oldest);
         let size = if header.len == 0 { len - oldest } else { header.size() };
-        (self.rings[ring].oldest, self.rings[ring].used) = ((oldest + size) % len, used - size);
+        self.rings[ring].oldest = (oldest + size) % len;
+        self.rings[ring].used = used - size;
         (header.len > 0).then_some((start + oldest, header))
     }
 
@@ -189,6 +209,7 @@ impl RowCache {
         places.map(|at| (at, self.header(at))).find(|(_, header)| header.key == key)
     }
 
+    /// Every bucket, starting with the first that may hold this tag.
     fn probe(&self, tag: u32) -> impl Iterator<Item = usize> + use<> {
         let count = self.buckets.len() / 8;
         let home = scale(tag, count);
@@ -265,12 +286,12 @@ mod tests {
     fn entries_of_any_size_keep_their_bytes_through_churn() {
         for seed in 0..8 {
             let random = &mut fastrand::Rng::with_seed(seed);
-            let (mut cache, longest) =
-                (cache(RowCache::LEAST_BYTES + random.usize(..9999)), [40, 900, 9000][seed as usize % 3]);
+            let mut cache = cache(RowCache::MIN_BYTES + random.usize(..9999));
+            let max_len = [40, 900, 9000][seed as usize % 3];
             let mut fetch_one = |_: &u32| {
                 let spread = 40 << random.u8(0..6);
                 let value = random.u64(0..=spread);
-                fetch(&mut cache, value, 1 + (value as usize * 7919) % longest)
+                fetch(&mut cache, value, 1 + (value as usize * 7919) % max_len)
             };
             assert!((0..6000).filter(&mut fetch_one).count() > 100);
         }
@@ -286,9 +307,10 @@ mod tests {
     #[test]
     fn a_long_run_of_new_entries_flushes_nothing_that_was_reused() {
         let mut cache = cache(1 << 20);
-        (10_000..12_000).for_each(|value| _ = fetch(&mut cache, value, 1280));
-        (0..400).flat_map(|value| [value; 3]).for_each(|value| _ = fetch(&mut cache, value, 1280));
-        (20_000..40_000).for_each(|value| _ = fetch(&mut cache, value, 1280));
+        let reused = (0..400).flat_map(|value| [value; 3]);
+        for value in (10_000..12_000).chain(reused).chain(20_000..40_000) {
+            fetch(&mut cache, value, 1280);
+        }
         assert!((0..400).all(|value| fetch(&mut cache, value, 1280)));
     }
 }

@@ -1,8 +1,8 @@
-//! Which expert is in which slot, and who is evicted next.
+//! Which expert is in which slot, and which is evicted next.
 //!
-//! A claim changes the mapping at once, so that victims follow from the order of claims and not from
-//! the disk's timing. A victim's bytes stay where they are until its slot is filled, and it gets its
-//! place back if the claim is given up before that.
+//! A claim changes the mapping at once, so that victims depend on the sequence of claims and not on the
+//! disk's timing. A victim's bytes stay where they are until its slot is filled. If the claim is given up
+//! before that, the victim gets its slot back.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,32 +18,58 @@ pub(crate) struct Expert {
     pub id: u32,
 }
 
+/// A slot goes through these from top to bottom. It skips `Draining` unless a stream may be reading it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum State {
     Free,
-    /// Promised to an expert whose bytes are still to come.
-    Awaiting,
+    /// It is promised to an expert, but a stream may still be reading the one that was here before.
+    Draining,
+    /// It is promised to an expert, whose upload may start.
+    Reserved,
+    /// An upload is writing to it.
     Filling,
     Ready,
 }
 
+impl State {
+    /// Whether the slot is promised to an expert whose upload has not started.
+    pub fn awaits_upload(self) -> bool {
+        matches!(self, Self::Draining | Self::Reserved)
+    }
+}
+
 #[derive(Clone, Copy)]
-struct Tenant {
+struct Occupant {
     expert: Expert,
     last_use: u64,
-    /// Only a wave of a prefill has wanted it, so it goes before any other.
-    passing: bool,
+    /// Only a scan has wanted it, so it is evicted before any other. See [`SlotTable::claim`].
+    is_scan_only: bool,
+}
+
+/// An evicted expert whose bytes are still whole.
+#[derive(Clone, Copy)]
+struct Victim {
+    occupant: Occupant,
+    /// The number of the claim that evicted it.
+    claim: u64,
 }
 
 struct Slot {
     state: State,
-    tenant: Option<Tenant>,
-    /// A victim whose bytes are still whole, and the claim that displaced it.
-    displaced: Option<(Tenant, u64)>,
-    /// Leases, and acquires on their way to one. A pinned slot is never a victim.
-    pins: u32,
+    occupant: Option<Occupant>,
+    victim: Option<Victim>,
+    /// Leases, and acquires on their way to one. A slot that has any is never chosen for eviction.
+    references: u32,
+    /// Releases on a stream that the stream has not reached. A slot that has any is never filled.
+    open_fences: u32,
     /// `None` while an upload has it.
     planes: Option<Arc<Planes>>,
+}
+
+impl Slot {
+    fn holds_victim_of(&self, claim: &Claim) -> bool {
+        self.victim.is_some_and(|victim| victim.claim == claim.number)
+    }
 }
 
 /// The slots of one layer, or of one pool.
@@ -52,16 +78,17 @@ pub(crate) struct SlotTable {
     slot_of: HashMap<Expert, u32>,
     /// Slots kept free, so that a miss can be filled before its victim goes.
     spare: usize,
-    clock: u64,
+    /// Goes up with every claim and every use, and so numbers them.
+    ticks: u64,
 }
 
-/// The slots of an acquire's experts, all pinned.
+/// The slots of an acquire's experts. It holds a reference to each.
 pub(crate) struct Claim {
     number: u64,
     pub slots: Vec<u32>,
     pub misses: usize,
-    /// Slots whose experts made way to replace the spare slots that this took.
-    retired: Vec<u32>,
+    /// Slots that it emptied to replace the spare slots that it took.
+    freed: Vec<u32>,
     pub victims: Vec<Expert>,
 }
 
@@ -72,114 +99,139 @@ pub(crate) struct Shortage {
     pub evictable: usize,
 }
 
+/// The expert with the lowest rank is evicted first. The fields are compared from top to bottom.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct EvictionRank {
+    is_wanted_beyond_scans: bool,
+    score: i32,
+    last_use: u64,
+    slot: u32,
+}
+
 impl SlotTable {
     pub fn new(memory: Vec<Planes>, spare: usize) -> Self {
         let slot = |planes| Slot {
             state: State::Free,
-            tenant: None,
-            displaced: None,
-            pins: 0,
+            occupant: None,
+            victim: None,
+            references: 0,
+            open_fences: 0,
             planes: Some(Arc::new(planes)),
         };
         let slot_of = HashMap::with_capacity(memory.len());
-        Self { slots: memory.into_iter().map(slot).collect(), slot_of, spare, clock: 0 }
+        Self { slots: memory.into_iter().map(slot).collect(), slot_of, spare, ticks: 0 }
     }
 
     pub fn slot_of(&self, expert: Expert) -> Option<u32> {
         self.slot_of.get(&expert).copied()
     }
 
-    /// Pins a slot for each of `experts`, which are distinct and ascending, or changes nothing.
-    /// A `passing` claim leaves the order of eviction as it was, with its own misses first.
+    /// Takes a reference to a slot for each of `experts`, which are distinct and ascending. If there are too
+    /// few slots, it changes nothing.
+    ///
+    /// A scan is a wave of a prefill, which uses nearly every expert once. Its hits do not count as uses, and
+    /// its misses are the next to be evicted, so it does not push out the experts that decode uses.
     pub fn claim(
         &mut self,
         experts: &[Expert],
-        passing: bool,
-        worth: impl Fn(Expert) -> f32,
+        is_scan: bool,
+        score: impl Fn(Expert) -> f32,
     ) -> Result<Claim, Shortage> {
         let missing: Vec<Expert> = experts.iter().copied().filter(|&e| self.slot_of(e).is_none()).collect();
-        self.clock += 1;
+        self.ticks += 1;
         let mut claim = Claim {
-            number: self.clock,
+            number: self.ticks,
             slots: Vec::new(),
             misses: missing.len(),
-            retired: Vec::new(),
+            freed: Vec::new(),
             victims: Vec::new(),
         };
         if !missing.is_empty() {
-            let targets = self.make_room(&mut claim, experts, worth)?;
+            let targets = self.make_room(&mut claim, experts, score)?;
             for (&expert, index) in missing.iter().zip(targets) {
-                self.admit(index, Tenant { expert, last_use: claim.number, passing }, State::Awaiting);
+                let is_being_read = self.slots[index as usize].open_fences > 0;
+                let state = if is_being_read { State::Draining } else { State::Reserved };
+                self.occupy(index, Occupant { expert, last_use: claim.number, is_scan_only: is_scan }, state);
             }
         }
         claim.slots = experts.iter().map(|expert| self.slot_of[expert]).collect();
         for &index in &claim.slots {
             let slot = &mut self.slots[index as usize];
-            slot.pins += 1;
-            if let Some(tenant) = slot.tenant.as_mut().filter(|_| !passing) {
-                self.clock += 1;
-                (tenant.last_use, tenant.passing) = (self.clock, false);
+            slot.references += 1;
+            if !is_scan && let Some(occupant) = &mut slot.occupant {
+                self.ticks += 1;
+                occupant.last_use = self.ticks;
+                occupant.is_scan_only = false;
             }
         }
         Ok(claim)
     }
 
-    /// A slot for each miss, ascending: free ones first, then those of the least worth.
+    /// Returns a slot for each miss, ascending. It takes free slots first, and then evicts experts that are
+    /// not among `wanted`.
     fn make_room(
         &mut self,
         claim: &mut Claim,
-        spared: &[Expert],
-        worth: impl Fn(Expert) -> f32,
+        wanted: &[Expert],
+        score: impl Fn(Expert) -> f32,
     ) -> Result<Vec<u32>, Shortage> {
-        let (mut targets, mut candidates) = (Vec::new(), Vec::with_capacity(self.slots.len()));
-        for (slot, index) in self.slots.iter().zip(0u32..).filter(|(slot, _)| slot.pins == 0) {
-            match slot.tenant {
+        let mut targets = Vec::new();
+        let mut candidates = Vec::with_capacity(self.slots.len());
+        for (slot, index) in self.slots.iter().zip(0u32..).filter(|(slot, _)| slot.references == 0) {
+            match slot.occupant {
                 None => targets.push(index),
-                Some(Tenant { expert, last_use, passing }) if spared.binary_search(&expert).is_err() => {
-                    candidates.push(((!passing, sortable(worth(expert)), last_use), index));
-                }
-                Some(_) => {}
+                Some(occupant) if wanted.binary_search(&occupant.expert).is_ok() => {}
+                Some(occupant) => candidates.push(EvictionRank {
+                    is_wanted_beyond_scans: !occupant.is_scan_only,
+                    score: sortable(score(occupant.expert)),
+                    last_use: occupant.last_use,
+                    slot: index,
+                }),
             }
         }
-        let (missing, evictable) = (claim.misses, targets.len() + candidates.len());
+        let missing = claim.misses;
+        let evictable = targets.len() + candidates.len();
         if evictable < missing {
             return Err(Shortage { missing, evictable });
         }
-        let victims = (missing + self.spare).saturating_sub(targets.len());
-        if victims < candidates.len() {
-            candidates.select_nth_unstable(victims);
-            candidates.truncate(victims);
+        let evictions = (missing + self.spare).saturating_sub(targets.len());
+        if evictions < candidates.len() {
+            candidates.select_nth_unstable(evictions);
+            candidates.truncate(evictions);
         }
         candidates.sort_unstable();
         targets.truncate(missing);
-        for (_, index) in candidates {
-            let victim = self.vacate(index);
-            claim.victims.extend(victim.map(|tenant| tenant.expert));
-            self.slots[index as usize].displaced = victim.map(|tenant| (tenant, claim.number));
-            if targets.len() < missing { targets.push(index) } else { claim.retired.push(index) }
+        for EvictionRank { slot: index, .. } in candidates {
+            let occupant = self.vacate(index).expect("a candidate for eviction has an occupant");
+            claim.victims.push(occupant.expert);
+            self.slots[index as usize].victim = Some(Victim { occupant, claim: claim.number });
+            if targets.len() < missing { targets.push(index) } else { claim.freed.push(index) }
         }
         targets.sort_unstable();
         Ok(targets)
     }
 
-    fn admit(&mut self, index: u32, tenant: Tenant, state: State) {
+    fn occupy(&mut self, index: u32, occupant: Occupant, state: State) {
         let slot = &mut self.slots[index as usize];
-        (slot.tenant, slot.state) = (Some(tenant), state);
-        self.slot_of.insert(tenant.expert, index);
+        slot.occupant = Some(occupant);
+        slot.state = state;
+        self.slot_of.insert(occupant.expert, index);
     }
 
-    fn vacate(&mut self, index: u32) -> Option<Tenant> {
+    fn vacate(&mut self, index: u32) -> Option<Occupant> {
         let slot = &mut self.slots[index as usize];
         slot.state = State::Free;
-        slot.tenant.take().inspect(|tenant| _ = self.slot_of.remove(&tenant.expert))
+        let occupant = slot.occupant.take()?;
+        self.slot_of.remove(&occupant.expert);
+        Some(occupant)
     }
 
-    /// Gives a free slot back to its victim, unless that has found another since.
-    fn reinstate(&mut self, index: u32) {
-        if let Some((tenant, _)) = self.slots[index as usize].displaced.take()
-            && self.slot_of(tenant.expert).is_none()
+    /// Gives a free slot back to its victim, unless the victim has been given another slot since.
+    fn restore_victim(&mut self, index: u32) {
+        if let Some(Victim { occupant, .. }) = self.slots[index as usize].victim.take()
+            && self.slot_of(occupant.expert).is_none()
         {
-            self.admit(index, tenant, State::Ready);
+            self.occupy(index, occupant, State::Ready);
         }
     }
 
@@ -189,65 +241,126 @@ impl SlotTable {
 
     /// Whether filling the slot would destroy a victim that a failure must leave in place.
     pub fn holds_victim(&self, index: u32) -> bool {
-        self.slots[index as usize].displaced.is_some()
+        self.slots[index as usize].victim.is_some()
     }
 
-    /// Whether a consumer of an awaiting slot's last tenant may still be reading it.
-    pub fn is_draining(&self, index: u32) -> bool {
-        self.slots[index as usize].planes.as_ref().is_some_and(|planes| Arc::strong_count(planes) > 1)
-    }
-
-    /// Hands an awaiting slot's memory to an upload.
+    /// Hands a reserved slot's memory to an upload.
     pub fn begin_fill(&mut self, index: u32) -> Planes {
         let slot = &mut self.slots[index as usize];
-        (slot.state, slot.displaced) = (State::Filling, None);
-        slot.planes.take().and_then(Arc::into_inner).expect("no lease holds an awaiting slot")
+        assert_eq!(slot.state, State::Reserved, "only a reserved slot is filled");
+        slot.state = State::Filling;
+        slot.victim = None;
+        slot.planes.take().and_then(Arc::into_inner).expect("nothing else holds a reserved slot's memory")
     }
 
-    pub fn end_fill(&mut self, index: u32, planes: Planes, landed: bool) {
+    pub fn end_fill(&mut self, index: u32, planes: Planes, succeeded: bool) {
         let slot = &mut self.slots[index as usize];
-        slot.state = if landed { State::Ready } else { State::Awaiting };
+        slot.state = if succeeded { State::Ready } else { State::Reserved };
         slot.planes = Some(Arc::new(planes));
     }
 
     /// A ready slot's memory, for a lease.
     pub fn share(&self, index: u32) -> Arc<Planes> {
         let slot = &self.slots[index as usize];
-        slot.planes.clone().filter(|_| slot.state == State::Ready).expect("only ready slots are leased")
+        assert_eq!(slot.state, State::Ready, "only a ready slot is leased");
+        slot.planes.clone().expect("a ready slot has its memory")
     }
 
-    /// Makes a claim's evictions final. Its pins stay, for the lease.
+    /// Makes a claim's evictions final. Its references stay, for the lease.
     pub fn confirm(&mut self, claim: &Claim) {
-        for &index in &claim.retired {
-            self.slots[index as usize].displaced.take_if(|(_, number)| *number == claim.number);
-        }
-    }
-
-    /// Undoes what can be undone of a claim, none of whose slots is filling.
-    pub fn give_up(&mut self, claim: &Claim) {
-        self.unpin(&claim.slots);
-        for &index in &claim.retired {
-            let slot = &self.slots[index as usize];
-            if slot.state == State::Free && slot.displaced.is_some_and(|(_, number)| number == claim.number) {
-                self.reinstate(index);
+        for &index in &claim.freed {
+            let slot = &mut self.slots[index as usize];
+            if slot.holds_victim_of(claim) {
+                slot.victim = None;
             }
         }
     }
 
-    pub fn unpin(&mut self, indices: &[u32]) {
+    /// Drops a claim's references, and restores the victims that are still whole. None of its slots may be
+    /// filling.
+    pub fn give_up(&mut self, claim: &Claim) {
+        self.release(&claim.slots);
+        for &index in &claim.freed {
+            let slot = &self.slots[index as usize];
+            if slot.state == State::Free && slot.holds_victim_of(claim) {
+                self.restore_victim(index);
+            }
+        }
+    }
+
+    /// Drops one reference to each slot.
+    pub fn release(&mut self, indices: &[u32]) {
         for &index in indices {
             let slot = &mut self.slots[index as usize];
-            slot.pins -= 1;
-            if slot.pins == 0 && slot.state == State::Awaiting {
+            slot.references -= 1;
+            if slot.references == 0 && slot.state.awaits_upload() {
                 self.vacate(index);
-                self.reinstate(index);
+                self.restore_victim(index);
             }
+        }
+    }
+
+    /// Notes that a stream may read this leased slot until [`Self::close_fence`] is called.
+    pub fn open_fence(&mut self, index: u32) {
+        self.slots[index as usize].open_fences += 1;
+    }
+
+    pub fn close_fence(&mut self, index: u32) {
+        let slot = &mut self.slots[index as usize];
+        slot.open_fences -= 1;
+        if slot.open_fences == 0 && slot.state == State::Draining {
+            slot.state = State::Reserved;
         }
     }
 }
 
-/// An integer with the order of `f32::total_cmp`.
-fn sortable(worth: f32) -> i32 {
-    let bits = worth.to_bits() as i32;
+/// An integer that sorts as `f32::total_cmp` does.
+fn sortable(score: f32) -> i32 {
+    let bits = score.to_bits() as i32;
     if bits < 0 { bits ^ i32::MAX } else { bits }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn claim(table: &mut SlotTable, id: u32) -> Claim {
+        table.claim(&[Expert { bank: 0, id }], false, |_| 0.0).unwrap()
+    }
+
+    /// One slot, whose expert 1 has been released on this many streams.
+    fn released_on_streams(streams: usize) -> SlotTable {
+        let mut table = SlotTable::new(vec![vec![Buffer::from(vec![0])]], 0);
+        claim(&mut table, 1);
+        let planes = table.begin_fill(0);
+        table.end_fill(0, planes, true);
+        for _ in 0..streams {
+            table.open_fence(0);
+        }
+        table.release(&[0]);
+        table
+    }
+
+    #[test]
+    fn a_slot_drains_until_its_last_fence_closes() {
+        let mut table = released_on_streams(2);
+        assert_eq!(table.state(0), State::Ready);
+        claim(&mut table, 2);
+        for _ in 0..2 {
+            assert_eq!(table.state(0), State::Draining);
+            table.close_fence(0);
+        }
+        assert_eq!(table.state(0), State::Reserved);
+    }
+
+    #[test]
+    fn a_draining_slot_that_is_given_up_keeps_its_victim_and_its_fence() {
+        let mut table = released_on_streams(1);
+        let given_up = claim(&mut table, 2);
+        table.give_up(&given_up);
+        assert_eq!(table.slot_of(Expert { bank: 0, id: 1 }), Some(0));
+        assert_eq!(table.state(0), State::Ready);
+        claim(&mut table, 3);
+        assert_eq!(table.state(0), State::Draining);
+    }
 }

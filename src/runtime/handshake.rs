@@ -1,4 +1,4 @@
-//! The two places where threads agree through bare atomics, rather than through a queue or a lock.
+//! How a sender and a receiver of messages agree, without a lock, on whether the receiver is asleep or gone.
 //!
 //! Each side stores, fences, and loads what the other stores, so at least one of them sees the other.
 //! tests/interleavings.rs compiles this file against loom's atomics.
@@ -12,7 +12,7 @@ use super::atomic::{AtomicBool, fence};
 pub(super) struct SleepFlag(AtomicBool);
 
 impl SleepFlag {
-    /// Call it after sending.
+    /// Call it after sending. It is true for only one sender each time that the receiver sleeps.
     pub fn needs_waking(&self) -> bool {
         fence(SeqCst);
         self.0.load(Relaxed) && self.0.compare_exchange(true, false, Relaxed, Relaxed).is_ok()
@@ -29,19 +29,19 @@ impl SleepFlag {
     }
 }
 
-/// Sees to it that a message which is sent while the receivers go away is swept up by somebody.
+/// Makes sure that somebody drops a message which is sent while its receiver goes away.
 #[derive(Default)]
 pub(super) struct ClosedFlag(AtomicBool);
 
 impl ClosedFlag {
-    /// Sweep after calling it.
+    /// Discard the queued messages after calling it.
     pub fn close(&self) {
         self.0.store(true, Relaxed);
         fence(SeqCst);
     }
 
-    /// Call it after sending.
-    pub fn needs_sweeping(&self) -> bool {
+    /// Call it after sending. If it is true, the sender must discard the queued messages.
+    pub fn needs_discarding(&self) -> bool {
         fence(SeqCst);
         self.0.load(Relaxed)
     }

@@ -1,15 +1,20 @@
-//! What drives the actors: queues, threads, placement, admission and unwinding.
+//! What drives the actors: inboxes, threads, placement, admission and unwinding.
 
-mod crew;
+pub(crate) mod actor_set;
+mod completion_queue;
+mod executor;
 mod handshake;
-mod mailbox;
-pub(crate) mod numa;
+mod placement;
 mod router;
-mod stage;
+pub(crate) mod scheduler;
+mod status;
 
+// For `handshake`, whose tests supply another.
 use std::sync::atomic;
 
-pub(crate) use crew::Crew;
-pub(crate) use mailbox::{Mailbox, Pickup, Ticketing};
+pub(crate) use actor_set::ActorSet;
+pub(crate) use completion_queue::{Admission, CompletionFilter, CompletionQueue};
+pub(crate) use executor::{Executor, ExecutorOptions};
+pub(crate) use placement::Placement;
 pub(crate) use router::{Capacities, Router};
-pub(crate) use stage::Shift;
+pub(crate) use status::Status;

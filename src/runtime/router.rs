@@ -1,5 +1,6 @@
 //! The actors' inboxes: bounded lock-free queues, with one wake-up for each thread.
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -7,38 +8,35 @@ use std::time::Duration;
 use crossbeam::queue::ArrayQueue;
 
 use super::handshake::{ClosedFlag, SleepFlag};
+use super::scheduler::{Scheduler, Wakeup};
 use crate::actor::{
-    Batch, DeduperMessage, HasherMessage, KeeperMessage, MOST_GATES, MOST_HINTS, Message, Outbox, Reading,
-    Upload,
+    Batch, DeduperMessage, HasherMessage, KeeperMessage, MAX_GATES, MAX_HINTS, Message, Outbox,
+    ReaderMessage, UploaderMessage,
 };
 use crate::config::{Pipeline, Role};
 use crate::error::Result;
-use crate::io::{Signal, wait_readable};
 
+/// A thread's wake-up, which costs a sender nothing unless that thread is asleep.
 pub(super) struct Waker {
     asleep: SleepFlag,
-    signal: Signal,
+    wakeup: Box<dyn Wakeup>,
 }
 
 impl Waker {
     pub fn wake(&self) {
         if self.asleep.needs_waking() {
-            self.signal.raise();
+            self.wakeup.wake();
         }
     }
 
-    /// Sleeps unless `has_work`, until woken, `disk` is readable, or the timeout passes.
-    pub fn sleep(
+    /// Unless `has_work`, sleeps until it is woken, `disk` is readable, or the timeout has passed.
+    pub fn sleep_unless(
         &self,
         has_work: impl FnOnce() -> bool,
-        disk: Option<std::os::fd::BorrowedFd<'_>>,
+        disk: Option<BorrowedFd<'_>>,
         timeout: Option<Duration>,
     ) {
-        self.asleep.sleep_unless(has_work, || {
-            if wait_readable(self.signal.fd(), disk, timeout) {
-                self.signal.clear();
-            }
-        });
+        self.asleep.sleep_unless(has_work, || self.wakeup.sleep(disk, timeout));
     }
 }
 
@@ -66,7 +64,8 @@ impl<T> Inboxes<T> {
     /// Returns the thread to wake.
     fn push(&self, message: T) -> usize {
         let inbox = &self.replicas[self.turn.fetch_add(1, Ordering::Relaxed) % self.replicas.len()];
-        assert!(inbox.queue.push(message).is_ok(), "admission reserved room in every inbox");
+        let pushed = inbox.queue.push(message);
+        assert!(pushed.is_ok(), "admission reserved room in every inbox");
         inbox.thread
     }
 
@@ -87,25 +86,27 @@ pub(crate) struct Router {
     pub hasher: Inboxes<HasherMessage>,
     pub deduper: Inboxes<DeduperMessage>,
     pub lease_keeper: Inboxes<KeeperMessage>,
-    pub reader: Inboxes<Reading>,
+    pub reader: Inboxes<ReaderMessage>,
     pub decoder: Inboxes<Batch>,
-    pub uploader: Inboxes<Upload>,
+    pub uploader: Inboxes<UploaderMessage>,
     /// One for each thread, or one for whichever caller is driving.
     pub(super) wakers: Vec<Waker>,
     closed: ClosedFlag,
 }
 
 impl Router {
-    pub fn new(pipeline: &Pipeline, Capacities { batches, loads }: Capacities) -> Result<Self> {
+    pub fn new(pipeline: &Pipeline, capacities: Capacities, scheduler: &dyn Scheduler) -> Result<Self> {
+        let queues = pipeline.queues();
         // Each gate has a batch of its own.
-        let (queues, batches) = (pipeline.queues(), batches + MOST_GATES);
+        let batches = capacities.batches + MAX_GATES;
+        let loads = capacities.loads;
         let threads = pipeline.thread_count().max(1);
-        let waker = |_| Ok(Waker { asleep: SleepFlag::default(), signal: Signal::new()? });
-        // A lease's credit returns when its release is sent, not when it is handled, so releases
-        // can outnumber leases by the acquires that were admitted meanwhile.
-        let keeper_room = queues.leases + 2 * queues.requests + loads + MOST_HINTS;
+        let waker = |_| Ok(Waker { asleep: SleepFlag::default(), wakeup: scheduler.wakeup()? });
+        // A lease stops counting against queues.leases when its release is sent, not when that is handled.
+        // So the releases in the inbox can outnumber queues.leases, by the acquires admitted meanwhile.
+        let keeper_room = queues.leases + 2 * queues.requests + loads + MAX_HINTS;
         Ok(Self {
-            hasher: Inboxes::new(pipeline, Role::Hasher, queues.requests + batches + MOST_HINTS),
+            hasher: Inboxes::new(pipeline, Role::Hasher, queues.requests + batches + MAX_HINTS),
             deduper: Inboxes::new(pipeline, Role::Deduper, batches),
             lease_keeper: Inboxes::new(pipeline, Role::LeaseKeeper, keeper_room),
             reader: Inboxes::new(pipeline, Role::Reader, batches + loads),
@@ -119,7 +120,7 @@ impl Router {
     /// Hands an admitted request to its first actor.
     pub fn submit(&self, message: Message) {
         self.send(message);
-        if self.closed.needs_sweeping() {
+        if self.closed.needs_discarding() {
             self.discard();
         }
     }
@@ -134,7 +135,7 @@ impl Router {
         self.discard();
     }
 
-    /// No queued message has I/O in flight.
+    /// Drops the queued messages. That is safe at any time, because none of them has I/O in flight.
     fn discard(&self) {
         self.lease_keeper.discard();
         self.uploader.discard();

@@ -1,25 +1,33 @@
 //! The expert store against a model of it: under any timing, and with each operation failing in turn.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::device::Consumer;
+use super::device::{ApplicationStream, GPU};
 use super::fixture::{EXPERTS, Fixture, config};
-use super::{Faults, Operation, check, simulate, world};
+use super::random_config::random_threads;
+use super::world::Operation;
+use super::{Faults, check, simulate, world};
 use crate::{Acquire, Config, Device, Engine, Policy, Sharing};
 
 const SLOTS: usize = 4;
 
-fn store(device: Device, sharing: Sharing, policy: Policy) -> Config {
-    let mut config = config(device, SLOTS, "reads = 3");
+/// An engine for experts alone. The seed chooses its threads.
+fn store(device: Device, sharing: Sharing, policy: Policy, seed: u64) -> Config {
+    let pipeline = format!("queues.reads = 3\n{}", random_threads(&mut Rng::with_seed(seed)));
+    let mut config = config(device, SLOTS, &pipeline);
+    config.rows.enabled = false;
     let experts = config.experts.as_mut().unwrap();
-    (config.rows.enabled, experts.sharing, experts.policy) = (false, sharing, policy);
+    experts.sharing = sharing;
+    experts.policy = policy;
     config
 }
 
-fn routing(random: &mut Rng, layers: u32, most: usize) -> (u32, Vec<u32>) {
-    (random.u32(..layers), (0..random.usize(1..=most)).map(|_| random.u32(..EXPERTS)).collect())
+/// A layer, and up to `max_ids` of its experts.
+fn routing(random: &mut Rng, layers: u32, max_ids: usize) -> (u32, Vec<u32>) {
+    (random.u32(..layers), (0..random.usize(1..=max_ids)).map(|_| random.u32(..EXPERTS)).collect())
 }
 
 /// The residents of a pool or of each layer, the least recently used first.
@@ -32,7 +40,7 @@ impl Model {
     /// Returns the misses.
     fn acquire(&mut self, layer: u32, ids: &[u32]) -> u64 {
         let (group, capacity) = if self.is_pooled { (0, 2 * SLOTS) } else { (layer as usize, SLOTS) };
-        let wanted: Vec<_> = crate::engine::distinct(ids).into_iter().map(|id| (layer, id)).collect();
+        let wanted: Vec<_> = BTreeSet::from_iter(ids).into_iter().map(|&id| (layer, id)).collect();
         let residents = &mut self.residents[group];
         let misses = wanted.iter().filter(|expert| !residents.contains(expert)).count();
         residents.retain(|expert| !wanted.contains(expert));
@@ -57,9 +65,11 @@ fn follow_the_model(fixture: &Fixture, config: &Config, seed: u64) -> Option<Ope
         return Some(failure().expect("only a fault stops the opening"));
     };
     let is_pooled = config.experts.as_ref().unwrap().sharing == Sharing::Pool;
-    let (mut model, mut random) = (Model { residents: vec![Vec::new(); 2], is_pooled }, Rng::with_seed(seed));
+    let mut model = Model { residents: vec![Vec::new(); 2], is_pooled };
+    let mut random = Rng::with_seed(seed);
     for _ in 0..14 {
-        let ((layer, ids), misses) = (routing(&mut random, 2, SLOTS), engine.stats().expert_misses);
+        let (layer, ids) = routing(&mut random, 2, SLOTS);
+        let misses = engine.stats().expert_misses;
         let mut slots = vec![-1; ids.len()];
         let Ok(lease) = engine.acquire_into(&Acquire::new(layer, &ids), &mut slots) else {
             assert!(slots.iter().all(|&slot| slot == 0));
@@ -79,12 +89,13 @@ fn follow_the_model(fixture: &Fixture, config: &Config, seed: u64) -> Option<Ope
 }
 
 #[test]
-fn no_single_failure_loses_a_slot_a_pin_or_a_byte() {
-    let (fixture, mut failed) = (Fixture::ragged(), Vec::new());
-    let stores = [Device::Host, Device::Cuda(0)]
-        .map(|device| [Sharing::Layer, Sharing::Pool].map(|sharing| (device, sharing)));
+fn no_single_failure_loses_a_slot_a_reference_or_a_byte() {
+    let fixture = Fixture::ragged();
+    let mut failed = Vec::new();
+    let stores =
+        [Device::Host, GPU].map(|device| [Sharing::Layer, Sharing::Pool].map(|sharing| (device, sharing)));
     for (seed, &(device, sharing)) in (0..8).zip(stores.as_flattened().iter().cycle()) {
-        let config = store(device, sharing, Policy::Lru);
+        let config = store(device, sharing, Policy::Lru, seed);
         let run = |nth| simulate(seed, Faults::Nth(nth), || follow_the_model(&fixture, &config, seed));
         failed.extend((1..).map_while(run));
     }
@@ -93,32 +104,40 @@ fn no_single_failure_loses_a_slot_a_pin_or_a_byte() {
     }
 }
 
+/// The slots that an engine gives for the calls that `script` chooses. An acquire that is refused has none.
+fn slots_given(fixture: &Fixture, config: &Config, script: u64) -> Vec<Option<Vec<u32>>> {
+    let engine = fixture.open(config).unwrap();
+    let random = &mut Rng::with_seed(script);
+    let stream = ApplicationStream(0);
+    let mut given = Vec::new();
+    for _ in 0..20 {
+        let (layer, guess) = routing(random, 3, 3);
+        engine.hint_experts(&Acquire::new(layer, &guess)).unwrap();
+        let requests = [0; 3].map(|_| routing(random, 3, 2));
+        let tickets = requests.map(|(layer, ids)| engine.submit_acquire(&Acquire::new(layer, &ids)).unwrap());
+        for lease in tickets.map(|ticket| engine.wait_for(ticket, Duration::MAX).unwrap().lease) {
+            given.push(lease.as_ref().map(|lease| lease.slots().to_vec()));
+            if let Some(lease) = lease {
+                stream.read_slots(lease.slots().iter().flat_map(|&slot| lease.planes(slot).unwrap()));
+                lease.release_on(stream.raw()).unwrap();
+            }
+        }
+        check();
+    }
+    given
+}
+
 #[test]
-fn slots_depend_on_the_order_of_calls_and_not_on_timing() {
+fn slots_depend_on_the_sequence_of_calls_and_not_on_timing_or_threads() {
     let fixture = Fixture::ragged();
     for (script, sharing) in (0..20).zip([Sharing::Layer, Sharing::Pool].into_iter().cycle()) {
-        let config = store(Device::Cuda(0), sharing, Policy::Forecast);
-        let slots_given = || {
-            let (engine, random, mut given) =
-                (fixture.open(&config).unwrap(), &mut Rng::with_seed(script), Vec::new());
-            for _ in 0..20 {
-                let (layer, guess) = routing(random, 3, 3);
-                engine.hint_experts(&Acquire::new(layer, &guess)).unwrap();
-                let requests = [0; 3].map(|_| routing(random, 3, 2));
-                let tickets =
-                    requests.map(|(layer, ids)| engine.submit_acquire(&Acquire::new(layer, &ids)).unwrap());
-                for lease in tickets.map(|ticket| engine.wait_for(ticket, Duration::MAX).unwrap().lease) {
-                    given.push(lease.as_ref().map(|lease| lease.slots().to_vec()));
-                    lease
-                        .into_iter()
-                        .for_each(|mut lease| lease.release_behind(Some(Box::new(Consumer::default()))));
-                }
-                check();
-            }
-            given
+        let run = |timing| {
+            let config = store(GPU, sharing, Policy::Forecast, timing);
+            simulate(timing, Faults::None, || slots_given(&fixture, &config, script))
         };
-        let first = simulate(0, Faults::None, slots_given);
-        (1..6)
-            .for_each(|timing| assert_eq!(simulate(100 * script + timing, Faults::None, slots_given), first));
+        let first = run(0);
+        for timing in 1..6 {
+            assert_eq!(run(100 * script + timing), first);
+        }
     }
 }

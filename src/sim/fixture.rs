@@ -2,14 +2,17 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tempfile::TempDir;
 
-use super::{Phase, world};
+use super::{platform, world};
+use crate::engine::assemble::{Assembly, plan};
+use crate::runtime::ActorSet;
 use crate::tooling::oracle::Oracle;
 use crate::tooling::synth::DeepSeek;
 use crate::{Checkpoint, Config, Device, DirectIo, Dtype, Engine, ExpertConfig, Lease, Pipeline};
-use crate::{RawBank, RawCheckpoint, RawPlane, RawTable, Result};
+use crate::{MemoryPlan, OpenOptions, RawBank, RawCheckpoint, RawPlane, RawTable, Result};
 
 pub(super) const EXPERTS: u32 = 10;
 pub(super) const TOP_K: usize = 2;
@@ -48,7 +51,8 @@ impl Fixture {
     /// A table in two shards, and tiny experts of two sizes, none of it aligned.
     pub fn ragged() -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let (path, mut random) = (folder.path().join("model"), fastrand::Rng::with_seed(1));
+        let path = folder.path().join("model");
+        let mut random = fastrand::Rng::with_seed(1);
         std::fs::write(&path, (0..330_000).map(|_| random.u8(..)).collect::<Vec<u8>>()).unwrap();
         let table = RawTable::new(0, 34).encoding("Q8_0").extent(&path, 20_001, 300).extent(&path, 7, 500);
         let bank = |layer: u32, bytes: usize| {
@@ -76,8 +80,8 @@ impl Fixture {
         &self.experts[layer as usize][id as usize]
     }
 
-    /// Each of a lease's planes: its address and its right bytes.
-    pub fn planes<'a>(
+    /// Each of a lease's planes, with its right bytes.
+    fn planes<'a>(
         &'a self,
         layer: u32,
         lease: &'a Lease,
@@ -99,20 +103,37 @@ impl Fixture {
         );
     }
 
+    pub fn plan(&self, config: &Config) -> MemoryPlan {
+        plan(&self.checkpoint, &for_this_world(config), &platform()).unwrap()
+    }
+
     pub fn open(&self, config: &Config) -> Result<Engine> {
-        let engine = Engine::open(&self.checkpoint, config)?;
-        let (host, device) = world(|world| {
-            world.phase = Phase::Running;
-            (world.host_bytes, world.device_memory.values().map(Vec::len).sum::<usize>())
+        self.open_with_changed_actors(config, |_| {})
+    }
+
+    /// `change` may replace actors before they start.
+    pub fn open_with_changed_actors(
+        &self,
+        config: &Config,
+        change: impl FnOnce(&mut ActorSet),
+    ) -> Result<Engine> {
+        let config = for_this_world(config);
+        let platform = platform();
+        let mut assembly = Assembly::new(&self.checkpoint, &config, OpenOptions::new(), &platform)?;
+        change(&mut assembly.actors);
+        let engine = assembly.start()?;
+        let info = engine.info();
+        world(|world| {
+            world.is_open = true;
+            let host_bytes = world.host_bytes.load(Relaxed) as u64;
+            world.require(host_bytes <= info.host_bytes, "host memory stays within the plan");
+            let device_bytes = world.device.allocated_bytes() as u64;
+            world.require(device_bytes <= info.device_bytes, "device memory stays within the plan");
         });
-        assert!(
-            host as u64 <= engine.info().host_bytes && device as u64 <= engine.info().device_bytes,
-            "over the plan"
-        );
         Ok(engine)
     }
 
-    /// Fails unless every slot of every layer can be taken over, which a lost pin or slot prevents.
+    /// Fails unless every slot of every layer can be taken over, which a lost reference or slot prevents.
     pub fn check_all_slots(&self, engine: &Engine, slots: usize) {
         for layer in 0..self.experts.len() as u32 {
             for first in [0, EXPERTS - slots as u32] {
@@ -127,17 +148,28 @@ pub(super) fn holds(buffer: &crate::Buffer, bytes: &[u8]) -> bool {
     match buffer.as_slice() {
         Some(host) => host == bytes,
         None => world(|world| {
-            world.device_bytes(buffer.address(), buffer.len()).is_some_and(|found| found == bytes)
+            world.device.bytes(buffer.address(), buffer.len()).is_some_and(|found| found == bytes)
         }),
     }
 }
 
-/// `queues` is the inside of a TOML table.
-pub(super) fn config(device: Device, slots: usize, queues: &str) -> Config {
-    let pipeline = Pipeline::from_toml(&format!("driver = \"caller\"\nqueues = {{ {queues} }}")).unwrap();
+/// The same configuration, with direct I/O if this world's disk has it.
+fn for_this_world(config: &Config) -> Config {
+    let mut config = config.clone();
+    config.io.direct =
+        if world(|world| world.disk.alignment) == 1 { DirectIo::Off } else { DirectIo::Required };
+    config
+}
+
+/// A configuration with small reads and batches, and no row cache. `pipeline` is the text of a pipeline file.
+pub(super) fn config(device: Device, slots: usize, pipeline: &str) -> Config {
+    let pipeline = Pipeline::from_toml(pipeline).unwrap();
     let mut config =
         Config { pipeline, device, experts: Some(ExpertConfig::new(slots, 2)), ..Config::default() };
-    (config.io.direct, config.io.expert_read, config.io.max_row_read) = (DirectIo::Off, 4096, 1024);
-    (config.rows.batch_tokens, config.rows.decode_tokens, config.rows.cache_mib) = (4, 1, Some(0));
+    config.io.expert_read = 4096;
+    config.io.max_row_read = 1024;
+    config.rows.batch_tokens = 4;
+    config.rows.decode_tokens = 1;
+    config.rows.cache_mib = Some(0);
     config
 }

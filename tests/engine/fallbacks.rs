@@ -155,7 +155,10 @@ fn nothing_falls_back_where_the_kernel_has_io_uring_and_direct_io() {
 #[test]
 fn failing_to_set_the_affinity_is_a_warning() {
     let report = engine_report(&gather(&Model::qwen(false), &[AFFINITY], "pipeline = \"staged\""));
-    assert!(report["warnings"].to_string().contains("thread us-decoder is not pinned"), "{report}");
+    assert!(
+        report["warnings"].to_string().contains("thread us-decoder is not bound to its CPUs"),
+        "{report}"
+    );
 }
 
 #[test]

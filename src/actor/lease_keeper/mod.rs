@@ -1,66 +1,67 @@
-//! Owns the expert slots and their staging. It pins an acquire's slots at once or refuses it, has the
-//! misses read into staging and then uploaded, and grants the lease when all have landed.
+//! Owns the expert slots and their staging. It claims an acquire's slots at once or refuses it, has the
+//! misses read into staging and then uploaded, and grants the lease when all are in their slots.
 
-mod drain;
-mod shelf;
-mod store;
+mod fenced_release;
+mod slot_store;
+mod staging_cache;
 mod waiter;
 
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+pub(crate) use fenced_release::FencedRelease;
+pub(crate) use slot_store::SlotStore;
+pub(crate) use staging_cache::StagingCache;
 use tracing::{Span, debug_span};
-
-pub(crate) use drain::Drain;
-pub(crate) use shelf::Shelf;
-pub(crate) use store::Store;
 use waiter::Waiter;
-pub(crate) use waiter::{AcquireJob, Grant, Portion};
+pub(crate) use waiter::{AcquireJob, AcquireKind, Grant};
 
-use super::{Actor, Backlog, Catalog, Credit, Fill, Load, Message, Outbox, Reading, Upload, Urgency, Wait};
+use super::{
+    Actor, Credit, Fill, Load, Message, Outbox, PriorityQueue, ReaderMessage, SharedState, UploaderMessage,
+    Urgency, Wait,
+};
 use crate::config::Role;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::io::plan::ExpertLayout;
 use crate::memory::slots::{Expert, Shortage, State};
-use crate::profile::Clock;
 
-/// Acquires and releases share one queue, so victims depend on their order and not on timing.
+/// Acquires and releases share one queue, so victims depend on the sequence of calls and not on timing.
 pub(crate) enum KeeperMessage {
     Submitted(AcquireJob),
     Hinted(Vec<Expert>, Credit),
-    Released { bank: usize, slots: Vec<u32>, drain: Option<Drain> },
+    Released { bank: usize, slots: Vec<u32>, fenced: Option<FencedRelease> },
     Read(Load, Result<()>),
     Filled(Fill, Result<()>),
 }
 
 pub(crate) struct LeaseKeeper {
-    catalog: Arc<Catalog>,
-    waiting: Backlog<Waiter>,
-    /// Oldest first.
+    shared: Arc<SharedState>,
+    waiting: PriorityQueue<Waiter>,
+    /// Hinted experts whose reads have not started, the oldest first.
     hints: Vec<Expert>,
     /// Whether anything has happened that could let a read or an upload start.
-    changed: bool,
-    /// Oldest first.
-    draining: VecDeque<Drain>,
-    /// Whether an upload waits for one of those.
-    awaits_drain: bool,
-    // The slots go before the staging, in the order of unwinding.
-    store: Store,
-    shelf: Shelf,
+    has_changed: bool,
+    /// The oldest first.
+    fenced_releases: VecDeque<FencedRelease>,
+    /// Whether an upload is ready to start but for a draining slot. Only then are the fences polled.
+    awaits_fence: bool,
+    // The slots are listed first because they are freed before the staging.
+    store: SlotStore,
+    staging: StagingCache,
 }
 
 impl LeaseKeeper {
-    pub fn new(catalog: Arc<Catalog>, store: Store, shelf: Shelf) -> Self {
+    pub fn new(shared: Arc<SharedState>, store: SlotStore, staging: StagingCache) -> Self {
         Self {
-            catalog,
-            waiting: Backlog::new(),
+            shared,
+            waiting: PriorityQueue::new(),
             hints: Vec::new(),
-            changed: false,
-            draining: VecDeque::new(),
-            awaits_drain: false,
+            has_changed: false,
+            fenced_releases: VecDeque::new(),
+            awaits_fence: false,
             store,
-            shelf,
+            staging,
         }
     }
 
@@ -68,25 +69,30 @@ impl LeaseKeeper {
         if request.job.is_abandoned() {
             return;
         }
-        let (layer, urgency) = (self.catalog.checkpoint.banks()[request.bank].layer(), request.job.urgency);
-        let span = debug_span!(parent: None, "acquire", ticket = request.job.ticket, layer, experts = request.experts.len());
-        let passing = request.portion != Portion::Whole && urgency == Urgency::Prefill;
-        let absent = |expert: &&Expert| !self.store.is_mapped(**expert) && self.shelf.holds(**expert);
-        let staged = request.experts.iter().filter(absent).count();
-        request.clock.start();
-        let claimed = span.in_scope(|| self.store.claim(&mut request, passing));
-        request.clock.stop(Role::LeaseKeeper, &self.catalog.profiler);
+        let layer = self.shared.checkpoint.banks()[request.bank].layer();
+        let ticket = request.job.ticket;
+        let span = debug_span!(parent: None, "acquire", ticket, layer, experts = request.experts.len());
+        let is_only_staged =
+            |expert: &&Expert| !self.store.has_slot(**expert) && self.staging.contains(**expert);
+        let staged = request.experts.iter().filter(is_only_staged).count();
+        self.shared.profiler.start(&mut request.timer);
+        let claimed = span.in_scope(|| self.store.claim(&mut request));
+        self.shared.profiler.stop(&mut request.timer, Role::LeaseKeeper);
         match claimed {
             Ok(claim) => {
-                let counters = &self.catalog.counters;
+                let counters = &self.shared.counters;
                 counters.expert_requests.fetch_add(claim.slots.len() as u64, Relaxed);
                 counters.expert_misses.fetch_add(claim.misses as u64, Relaxed);
                 counters.expert_staging_hits.fetch_add(staged.min(claim.misses) as u64, Relaxed);
-                // Of all the experts outside the slots, these are the likeliest to be wanted.
-                claim.victims.iter().filter(|_| !passing).for_each(|&victim| self.shelf.touch(victim));
-                self.waiting.push(urgency, Waiter { span, claim, passing, request });
+                if !request.is_scan() {
+                    // Of all the experts outside the slots, these are the likeliest to be wanted.
+                    for &victim in &claim.victims {
+                        self.staging.touch(victim);
+                    }
+                }
+                self.waiting.push(request.job.urgency, Waiter { span, claim, request });
             }
-            // Only the host can free those slots, and it may be waiting for this very acquire.
+            // It cannot wait: only the application can free those slots, and it may be waiting for this acquire.
             Err(Shortage { missing, evictable }) => request.job.fail(error!(
                 Capacity,
                 "layer {layer} must load {missing} experts, but leases and other acquires leave {evictable} slots \
@@ -95,114 +101,145 @@ impl LeaseKeeper {
         }
     }
 
-    /// Later hints push out earlier ones, and a hint's first experts are its best guesses.
+    /// Keeps the first experts of a hint, which are its best guesses. They push out those of earlier hints.
     fn hint(&mut self, experts: &[Expert]) {
-        let room = self.shelf.most_hinted();
-        self.hints.extend(experts.iter().filter(|&&expert| !self.store.is_mapped(expert)).take(room));
+        let room = self.staging.max_hinted();
+        self.hints.extend(experts.iter().filter(|&&expert| !self.store.has_slot(expert)).take(room));
         self.hints.drain(..self.hints.len().saturating_sub(room));
     }
 
-    fn fail_waiters(&self, expert: Expert, error: &Error) {
-        let needs_it = |waiter: &&Waiter| waiter.request.experts.binary_search(&expert).is_ok();
-        self.waiting.iter().filter(needs_it).for_each(|waiter| waiter.request.job.fail(error.clone()));
+    fn release(&mut self, bank: usize, slots: &[u32], fenced: Option<FencedRelease>) {
+        // Forget the old fences that have been reached, so that they do not pile up while no upload needs them.
+        while self.fenced_releases.front_mut().is_some_and(|oldest| oldest.try_end(&mut self.store)) {
+            self.fenced_releases.pop_front();
+        }
+        if let Some(fenced) = fenced {
+            fenced.begin(&mut self.store);
+            self.fenced_releases.push_back(fenced);
+        }
+        self.store.table_mut(bank).release(slots);
     }
 
-    /// Grants the leases that are ready, and gives up the pins of abandoned acquires.
-    fn settle(&mut self) -> bool {
+    /// Says whether any fence has been reached.
+    fn poll_fences(&mut self) -> bool {
+        let before = self.fenced_releases.len();
+        self.fenced_releases.retain_mut(|fenced| !fenced.try_end(&mut self.store));
+        self.fenced_releases.len() < before
+    }
+
+    fn fail_waiters(&self, expert: Expert, error: &Error) {
+        for waiter in self.waiting.iter() {
+            if waiter.request.experts.binary_search(&expert).is_ok() {
+                waiter.request.job.fail(error.clone());
+            }
+        }
+    }
+
+    /// Grants the leases that are ready, and gives up the claims of abandoned acquires. It says whether any
+    /// acquire has ended.
+    fn end_acquires(&mut self) -> bool {
         self.waiting.retain(|waiter| {
             let table = self.store.table_mut(waiter.request.bank);
             if !waiter.request.job.is_abandoned() {
-                let ready = waiter.states(table).all(|state| state == State::Ready);
-                if ready {
+                let is_ready = waiter.states(table).all(|state| state == State::Ready);
+                if is_ready {
                     waiter.grant(table);
                 }
-                return !ready;
+                return !is_ready;
             }
-            // After the completion, the host may count on these slots being evictable.
+            // After the completion the application may count on these slots being evictable, so it has to
+            // wait for their uploads.
             if waiter.states(table).any(|state| state == State::Filling) {
                 return true;
             }
             table.give_up(&waiter.claim);
-            let unwanted = waiter.request.experts.iter().filter(|&&expert| table.slot_of(expert).is_none());
-            unwanted.for_each(|&expert| self.shelf.withdraw(expert));
+            for &expert in &waiter.request.experts {
+                if table.slot_of(expert).is_none() {
+                    self.staging.withdraw(expert);
+                }
+            }
             false
         })
     }
 
-    /// A victim is overwritten only when every read of the acquire has succeeded, unless staging
-    /// cannot hold them all.
+    /// A failed read must evict nothing. So a victim is overwritten only when every read of the acquire has
+    /// succeeded, unless staging cannot hold them all.
     fn start_uploads(&mut self, outbox: &dyn Outbox) {
         for waiter in self.waiting.iter().filter(|waiter| !waiter.request.job.is_abandoned()) {
-            let (table, urgency) = (self.store.table_mut(waiter.request.bank), waiter.request.job.urgency);
-            let awaited: Vec<_> = waiter.awaited(table).collect();
-            let may_evict = awaited.len() > self.shelf.capacity()
-                || awaited.iter().all(|&(expert, _)| self.shelf.has_landed(expert));
-            for (expert, slot) in awaited {
-                self.shelf.demand(expert, urgency);
-                if self.shelf.has_landed(expert) && (may_evict || !table.holds_victim(slot)) {
-                    if table.is_draining(slot) {
-                        self.awaits_drain = true;
-                        continue;
-                    }
-                    if !waiter.passing {
-                        self.shelf.touch(expert);
-                    }
-                    let load = Load {
-                        span: waiter.span.clone(),
-                        clock: Clock::queued_now(),
-                        ..self.shelf.begin_upload(expert)
-                    };
-                    let fill = Fill { load, slot, planes: table.begin_fill(slot), urgency };
-                    outbox.send(Message::Uploader(Upload::Expert(fill)));
+            let table = self.store.table_mut(waiter.request.bank);
+            let urgency = waiter.request.job.urgency;
+            let unfilled: Vec<_> = waiter.unfilled(table).collect();
+            let may_overwrite_victims = unfilled.len() > self.staging.capacity()
+                || unfilled.iter().all(|&(expert, _)| self.staging.is_cached(expert));
+            for (expert, slot) in unfilled {
+                self.staging.demand(expert, urgency);
+                if !self.staging.is_cached(expert) || (table.holds_victim(slot) && !may_overwrite_victims) {
+                    continue;
                 }
+                if table.state(slot) == State::Draining {
+                    self.awaits_fence = true;
+                    continue;
+                }
+                if !waiter.request.is_scan() {
+                    self.staging.touch(expert);
+                }
+                let mut load = self.staging.begin_upload(expert);
+                load.span = waiter.span.clone();
+                load.timer = self.shared.profiler.timer();
+                let fill = Fill { load, slot, planes: table.begin_fill(slot), urgency };
+                outbox.send(Message::Uploader(UploaderMessage::Expert(fill)));
             }
         }
     }
 
-    /// Acquires get staging in turn, each all that it needs at once, so that none holds a part that
-    /// another is waiting for. Hints get what is left.
+    /// Acquires get staging in turn, and each gets all that it needs at once. Otherwise two could each hold
+    /// a part that the other is waiting for. An acquire that is larger than all the staging is the exception:
+    /// it takes what there is. Hints get what is left.
     fn start_reads(&mut self, outbox: &dyn Outbox) {
-        let (mut reserved, mut needy) = (HashSet::new(), Vec::new());
+        // The experts whose staging must not be taken for others.
+        let mut reserved = HashSet::new();
+        let mut needing_reads = Vec::new();
         for waiter in self.waiting.iter().filter(|waiter| !waiter.request.job.is_abandoned()) {
-            let awaited: Vec<_> =
-                waiter.awaited(self.store.table(waiter.request.bank)).map(|(e, _)| e).collect();
-            let supplied = awaited.iter().all(|&expert| self.shelf.holds(expert));
-            if supplied || awaited.len() > self.shelf.capacity() {
-                reserved.extend(&awaited);
+            let table = self.store.table(waiter.request.bank);
+            let experts: Vec<_> = waiter.unfilled(table).map(|(expert, _)| expert).collect();
+            let has_all_staging = experts.iter().all(|&expert| self.staging.contains(expert));
+            if has_all_staging || experts.len() > self.staging.capacity() {
+                reserved.extend(&experts);
             }
-            if !supplied {
-                needy.push((waiter, awaited));
+            if !has_all_staging {
+                needing_reads.push((waiter, experts));
             }
         }
-        let read = |shelf: &mut Shelf, expert: Expert, urgency, parent: &Span| {
-            let Catalog { checkpoint, files, counters, .. } = &*self.catalog;
+        let read = |staging: &mut StagingCache, expert: Expert, urgency, parent: &Span| {
+            let SharedState { checkpoint, files, counters, profiler, .. } = &*self.shared;
             counters.experts_read.fetch_add(1, Relaxed);
             let layout = ExpertLayout::new(&checkpoint.banks()[expert.bank], expert.id, files);
             let span = debug_span!(parent: parent, "load", expert = expert.id);
-            outbox.send(Message::Reader(Reading::Expert(shelf.begin_read(expert, urgency, layout, span))));
+            let load = staging.begin_read(expert, urgency, layout, profiler.timer(), span);
+            outbox.send(Message::Reader(ReaderMessage::Expert(load)));
         };
-        for (waiter, mut awaited) in needy {
-            let streams = awaited.len() > self.shelf.capacity();
-            reserved.extend(&awaited);
-            awaited.retain(|&expert| !self.shelf.holds(expert));
-            let room =
-                self.shelf.clear_room(awaited.len(), if streams { 1 } else { awaited.len() }, &reserved);
-            for &expert in awaited.iter().take(room) {
-                read(&mut self.shelf, expert, waiter.request.job.urgency, &waiter.span);
+        for (waiter, mut experts) in needing_reads {
+            let exceeds_staging = experts.len() > self.staging.capacity();
+            reserved.extend(&experts);
+            experts.retain(|&expert| !self.staging.contains(expert));
+            let min_buffers = if exceeds_staging { 1 } else { experts.len() };
+            let room = self.staging.make_room(experts.len(), min_buffers, &reserved);
+            for &expert in experts.iter().take(room) {
+                read(&mut self.staging, expert, waiter.request.job.urgency, &waiter.span);
             }
-            if room < awaited.len() {
+            if room < experts.len() {
                 return;
             }
         }
         reserved.extend(&self.hints);
         self.hints.retain(|&expert| {
-            if !self.store.is_mapped(expert) && !self.shelf.holds(expert) {
-                if !self.shelf.clear_room_for_hint(&reserved) {
+            if !self.store.has_slot(expert) && !self.staging.contains(expert) {
+                if !self.staging.make_room_for_hint(&reserved) {
                     return true;
                 }
-                read(&mut self.shelf, expert, Urgency::Hint, &Span::none());
+                read(&mut self.staging, expert, Urgency::Hint, &Span::none());
             }
-            self.shelf.touch(expert);
+            self.staging.touch(expert);
             false
         });
     }
@@ -212,56 +249,58 @@ impl Actor for LeaseKeeper {
     type Input = KeeperMessage;
 
     fn receive(&mut self, message: KeeperMessage) {
-        self.changed = true;
+        self.has_changed = true;
         match message {
             KeeperMessage::Submitted(request) => self.claim(request),
             KeeperMessage::Hinted(experts, _credit) => self.hint(&experts),
-            KeeperMessage::Released { bank, slots, drain } => {
-                self.store.table_mut(bank).unpin(&slots);
-                while self.draining.pop_front_if(Drain::is_over).is_some() {}
-                self.draining.extend(drain);
-            }
+            KeeperMessage::Released { bank, slots, fenced } => self.release(bank, &slots, fenced),
             KeeperMessage::Read(load, outcome) => {
-                // A withdrawn read is simply started again if it is wanted after all.
-                if let Some(error) =
-                    outcome.as_ref().err().filter(|error| error.kind() != ErrorKind::Cancelled)
+                // A withdrawn read fails nobody. It is started again if it is wanted after all.
+                if let Err(error) = &outcome
+                    && error.kind() != ErrorKind::Cancelled
                 {
                     self.fail_waiters(load.expert, error);
                 }
-                self.shelf.end_read(load, outcome.is_ok());
+                self.staging.end_read(load, outcome.is_ok());
             }
             KeeperMessage::Filled(Fill { load, slot, planes, .. }, outcome) => {
                 if let Err(error) = &outcome {
                     self.fail_waiters(load.expert, error);
                 }
                 self.store.table_mut(load.expert.bank).end_fill(slot, planes, outcome.is_ok());
-                self.shelf.end_upload(load);
+                self.staging.end_upload(load);
             }
         }
     }
 
     fn step(&mut self, outbox: &dyn Outbox) -> Result<bool> {
-        if self.awaits_drain {
-            let before = self.draining.len();
-            self.draining.retain_mut(|drain| !drain.is_over());
-            self.changed |= self.draining.len() < before;
+        if self.awaits_fence {
+            self.has_changed |= self.poll_fences();
         }
-        let changed = self.settle() | std::mem::take(&mut self.changed);
-        self.awaits_drain &= !changed;
-        if changed && !(self.waiting.is_empty() && self.hints.is_empty()) {
+        self.has_changed |= self.end_acquires();
+        if !self.has_changed {
+            return Ok(false);
+        }
+        self.has_changed = false;
+        // `start_uploads` sets it again if it still holds.
+        self.awaits_fence = false;
+        if !self.waiting.is_empty() || !self.hints.is_empty() {
             self.start_uploads(outbox);
             self.start_reads(outbox);
         }
-        Ok(changed)
+        Ok(true)
     }
 
     fn waits_for(&self) -> Wait<'_> {
-        if self.awaits_drain { Wait::Device } else { Wait::Messages }
+        if self.awaits_fence { Wait::Device } else { Wait::Messages }
     }
 
     fn unwind(&mut self) -> Result<()> {
-        // One stream that is stuck would cost the whole patience for each of its releases.
-        let outcome = self.draining.iter_mut().try_for_each(Drain::wait);
-        outcome.inspect_err(|_| std::mem::forget(std::mem::take(&mut self.draining)))
+        let outcome = self.fenced_releases.iter_mut().try_for_each(FencedRelease::wait);
+        if outcome.is_err() {
+            // Leak the rest without waiting. A stuck stream would otherwise cost the timeout once for each lease.
+            std::mem::forget(std::mem::take(&mut self.fenced_releases));
+        }
+        outcome
     }
 }

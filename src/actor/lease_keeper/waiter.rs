@@ -4,28 +4,36 @@ use std::sync::Arc;
 
 use tracing::Span;
 
-use crate::actor::Job;
+use crate::actor::{Job, Urgency};
 use crate::memory::slots::{Claim, Expert, Planes, SlotTable, State};
-use crate::profile::Clock;
+use crate::profile::StageTimer;
 
-/// Which part of a host's request an acquire is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Portion {
+pub(crate) enum AcquireKind {
+    /// One lease for all the ids.
     Whole,
-    /// The first wave: those of the ids that need no load. The policy sees all of them.
-    Residents,
-    /// A later wave, which the policy has seen already.
-    Wave,
+    /// The first wave, which leases only the experts that need no load. The policy sees all the ids.
+    ResidentWave,
+    /// Any other wave. The policy has seen its ids already.
+    LaterWave,
 }
 
 pub(crate) struct AcquireJob {
     pub bank: usize,
+    /// As the application gave them.
     pub ids: Vec<u32>,
     /// The distinct ones, ascending.
     pub experts: Vec<Expert>,
-    pub portion: Portion,
-    pub clock: Clock,
+    pub kind: AcquireKind,
+    pub timer: StageTimer,
     pub job: Job,
+}
+
+impl AcquireJob {
+    /// Whether it is a wave of a prefill, whose experts must not push out those of decode.
+    pub(super) fn is_scan(&self) -> bool {
+        self.kind != AcquireKind::Whole && self.job.urgency == Urgency::Prefill
+    }
 }
 
 /// The contents of a lease.
@@ -34,24 +42,22 @@ pub(crate) struct Grant {
     pub ids: Vec<u32>,
     /// A slot for each id.
     pub slots: Vec<u32>,
-    /// Each pinned slot and its memory, ascending.
+    /// Each distinct slot and its memory, ascending.
     pub held: Vec<(u32, Arc<Planes>)>,
 }
 
-/// An acquire whose slots are pinned.
+/// An acquire whose slots are claimed.
 pub(super) struct Waiter {
     pub span: Span,
     pub claim: Claim,
-    /// It is part of a prefill in waves, whose experts must not push out those of decode.
-    pub passing: bool,
     pub request: AcquireJob,
 }
 
 impl Waiter {
     /// Its experts whose slots have not begun to fill, each with its slot.
-    pub fn awaited<'a>(&'a self, table: &'a SlotTable) -> impl Iterator<Item = (Expert, u32)> + 'a {
+    pub fn unfilled<'a>(&'a self, table: &'a SlotTable) -> impl Iterator<Item = (Expert, u32)> + 'a {
         let pairs = self.request.experts.iter().copied().zip(self.claim.slots.iter().copied());
-        pairs.filter(|&(_, slot)| table.state(slot) == State::Awaiting)
+        pairs.filter(|&(_, slot)| table.state(slot).awaits_upload())
     }
 
     pub fn states<'a>(&'a self, table: &'a SlotTable) -> impl Iterator<Item = State> + 'a {
@@ -61,9 +67,9 @@ impl Waiter {
     /// All its slots must be ready.
     pub fn grant(&mut self, table: &mut SlotTable) {
         let AcquireJob { bank, ids, experts, job, .. } = &mut self.request;
-        let pinned = &self.claim.slots;
-        let slots = ids.iter().map(|&id| pinned[experts.partition_point(|expert| expert.id < id)]).collect();
-        let mut held: Vec<_> = pinned.iter().map(|&slot| (slot, table.share(slot))).collect();
+        let claimed = &self.claim.slots;
+        let slots = ids.iter().map(|&id| claimed[experts.partition_point(|expert| expert.id < id)]).collect();
+        let mut held: Vec<_> = claimed.iter().map(|&slot| (slot, table.share(slot))).collect();
         held.sort_unstable_by_key(|(slot, _)| *slot);
         table.confirm(&self.claim);
         job.grant(Grant { bank: *bank, ids: std::mem::take(ids), slots, held });

@@ -1,63 +1,75 @@
 //! Keeps drives from falling asleep between decode steps, with a small read now and then.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::hash::constants::split_mix;
 use crate::io::plan::Run;
 use crate::io::{Files, Read};
 use crate::memory::Buffer;
+use crate::time::Clock;
 
 /// An engine that has read nothing for this long is idle, and lets the drives sleep.
-const IN_USE_FOR: Duration = Duration::from_secs(30);
+const IDLE_AFTER: Duration = Duration::from_secs(30);
 
 pub(crate) struct KeepAlive {
-    /// Between two reads, which go to the drives in turn.
+    /// The time between two reads. They go to the drives in turn.
     interval: Duration,
     /// A file on each drive, with its size.
     drives: Vec<(usize, u64)>,
     /// `None` while a read has it.
     buffer: Option<Buffer>,
     reads: u64,
-    last_demand: Option<Instant>,
+    /// The last read for a request or a hint.
+    last_real_read: Option<Instant>,
+    /// The last read of any kind.
     last_read: Instant,
+    clock: Arc<dyn Clock>,
 }
 
 impl KeepAlive {
-    /// `buffer` holds a sector of any of the drives.
-    pub fn new(interval: Duration, drives: Vec<(usize, u64)>, buffer: Buffer) -> Self {
-        let interval = interval / drives.len().max(1) as u32;
+    /// Each drive gets a read every `interval`. `buffer` holds a sector of any of them.
+    pub fn new(interval: Duration, drives: Vec<(usize, u64)>, buffer: Buffer, clock: Arc<dyn Clock>) -> Self {
         Self {
-            interval,
+            interval: interval / drives.len().max(1) as u32,
             drives,
             buffer: Some(buffer),
             reads: 0,
-            last_demand: None,
-            last_read: Instant::now(),
+            last_real_read: None,
+            last_read: clock.now(),
+            clock,
         }
     }
 
-    pub(super) fn note_demand(&mut self) {
-        self.last_read = Instant::now();
-        self.last_demand = Some(self.last_read);
+    pub(super) fn note_real_read(&mut self) {
+        self.last_read = self.clock.now();
+        self.last_real_read = Some(self.last_read);
     }
 
+    /// When the next read should start, if there is to be one.
     pub(super) fn due(&self) -> Option<Instant> {
+        let idle_at = self.last_real_read? + IDLE_AFTER;
         let due = self.last_read + self.interval;
-        (self.buffer.is_some() && due < self.last_demand? + IN_USE_FOR).then_some(due)
+        (self.buffer.is_some() && due < idle_at).then_some(due)
     }
 
-    /// A read of a different sector each time, which no cache on the way can answer.
+    /// The next read, if it is due. It is of a different sector each time, so that no cache can answer it.
     pub(super) fn next_read(&mut self, files: &Files, tag: usize) -> Option<Read> {
-        self.last_read = Some(Instant::now()).filter(|&now| self.due().is_some_and(|due| due <= now))?;
+        let due = self.due()?;
+        let now = self.clock.now();
+        if now < due {
+            return None;
+        }
+        self.last_read = now;
         self.reads += 1;
         let (file, size) = self.drives[self.reads as usize % self.drives.len()];
         let run = Run::covering(file, split_mix(0, self.reads) % size, 1, files);
-        let file = files.open_for_read(file, true).ok()??;
+        let file = files.open_now(file).ok()?;
         Some(Read::new(file, run.offset, run.needed, self.buffer.take()?, tag))
     }
 
-    /// Whether the read worked does not matter.
-    pub(super) fn land(&mut self, buffer: Buffer) {
+    /// Takes the buffer back. Whether the read worked does not matter.
+    pub(super) fn complete(&mut self, buffer: Buffer) {
         self.buffer = Some(buffer);
     }
 }

@@ -1,86 +1,87 @@
 //! Keeps the disk's queue full, the most urgent work first. Rows arrive in small sector buffers and are
 //! packed into their batch; experts arrive straight in their staging.
+//!
+//! The disk serves its queue first come, first served, so whatever is in flight delays a decode step's rows.
+//! The reader therefore throttles other work, by keeping the queue short, when such rows are likely to come.
 
 mod keep_alive;
 mod task;
 
-use std::ops::Range;
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) use keep_alive::KeepAlive;
 use slab::Slab;
-pub(crate) use task::Reading;
-use task::{Task, pack_rows};
+pub(crate) use task::ReaderMessage;
+use task::{Piece, Task, pack_rows};
 
-use super::{Actor, Catalog, DeduperMessage, Message, Outbox, Urgency, Wait};
+use super::{Actor, DeduperMessage, Message, Outbox, SharedState, Urgency, Wait};
 use crate::config::Role;
 use crate::error::Result;
 use crate::io::plan::MergeLimits;
 use crate::io::{Disk, Read};
 use crate::memory::Buffer;
 
-/// After a decode step's rows, another's are likely to come, and the disk serves its queue in order. So
-/// for this many other reads the queue is kept short.
-const COURTEOUS_READS: usize = 4096;
-/// A short queue, which hints always keep to, is one part in this many of a full one.
-const SHORT_QUEUE: usize = 4;
+/// After a decode step's rows, another step's are likely to come. So this many other reads are throttled.
+const THROTTLED_READS: usize = 4096;
+/// A full queue is this many times as long as a throttled one.
+const THROTTLE_FACTOR: usize = 4;
 
 #[derive(Clone, Copy)]
 pub(crate) struct ReadLimits {
-    /// Reads in flight.
+    /// The most reads in flight.
     pub depth: usize,
     pub merge: MergeLimits,
     /// The longest read of an expert, a multiple of the files' staging unit.
     pub expert_read: usize,
-    /// Bytes of experts in a short queue.
+    /// The bytes of experts in flight, while they are throttled.
     pub expert_window: usize,
 }
 
 pub(crate) struct Reader {
-    catalog: Arc<Catalog>,
+    shared: Arc<SharedState>,
     disk: Box<dyn Disk>,
     limits: ReadLimits,
     /// One for each read that the queue can hold, if rows are read.
     sector_buffers: Vec<Buffer>,
     keep_alive: Option<KeepAlive>,
     tasks: Slab<Task>,
-    /// Tasks with reads still to start, the most urgent last.
+    /// The keys of the tasks with reads still to start, the most urgent last.
     starting: Vec<usize>,
+    /// How many tasks have arrived.
     arrivals: u64,
-    courteous_reads: usize,
-    /// `None` is the read that keeps the drive awake.
-    flying: Slab<Option<Flight>>,
-    expert_bytes_flying: usize,
+    throttled_reads_left: usize,
+    /// A read's tag is its key here.
+    in_flight: Slab<Purpose>,
+    expert_bytes_in_flight: usize,
     ended: Vec<(Read, Result<()>)>,
 }
 
 /// What a read in flight is for.
-struct Flight {
-    task: usize,
-    offset: u64,
-    part: usize,
-    /// Rows or bytes of that part.
-    range: Range<usize>,
+enum Purpose {
+    Task { key: usize, piece: Piece },
+    KeepAlive,
 }
 
-enum Next {
-    Read(Read),
+enum NextRead {
+    Ready(Read),
     /// Its file must wait for a descriptor.
     Later,
-    Done,
+    /// The task needs no more.
+    None,
 }
 
 impl Reader {
     pub fn new(
-        catalog: Arc<Catalog>,
+        shared: Arc<SharedState>,
         disk: Box<dyn Disk>,
         limits: ReadLimits,
         sector_buffers: Vec<Buffer>,
         keep_alive: Option<KeepAlive>,
     ) -> Self {
         Self {
-            catalog,
+            shared,
             disk,
             limits,
             sector_buffers,
@@ -88,73 +89,90 @@ impl Reader {
             tasks: Slab::new(),
             starting: Vec::new(),
             arrivals: 0,
-            courteous_reads: 0,
-            flying: Slab::with_capacity(limits.depth),
-            expert_bytes_flying: 0,
+            throttled_reads_left: 0,
+            in_flight: Slab::with_capacity(limits.depth),
+            expert_bytes_in_flight: 0,
             ended: Vec::with_capacity(limits.depth),
         }
     }
 
-    fn next_read(&mut self, key: usize) -> Next {
-        let (task, files) = (&mut self.tasks[key], &self.catalog.files);
-        task.clock().start();
-        let Some((run, covered)) = task.next_run(&self.catalog, &self.limits) else { return Next::Done };
-        let file = match files.open_for_read(run.file, self.flying.is_empty()) {
+    fn next_read(&mut self, key: usize) -> NextRead {
+        let task = &mut self.tasks[key];
+        let files = &self.shared.files;
+        self.shared.profiler.start(task.timer());
+        let Some((run, piece)) = task.plan_read(&self.shared, &self.limits) else { return NextRead::None };
+        // With nothing in flight, no descriptor would ever become free.
+        let opened = if self.in_flight.is_empty() {
+            files.open_now(run.file).map(Some)
+        } else {
+            files.open_within_budget(run.file)
+        };
+        let file = match opened {
             Ok(Some(file)) => file,
-            Ok(None) => return Next::Later,
+            Ok(None) => return NextRead::Later,
             Err(error) => {
                 task.error = Some(error);
-                return Next::Done;
+                return NextRead::None;
             }
         };
         let buffer = match &mut task.work {
-            Reading::Rows(_) => self.sector_buffers.pop().expect("every read in flight has a sector buffer"),
-            Reading::Expert(load) => {
-                self.expert_bytes_flying += run.needed;
+            ReaderMessage::Rows(_) => {
+                self.sector_buffers.pop().expect("every read in flight has a sector buffer")
+            }
+            ReaderMessage::Expert(load) => {
+                self.expert_bytes_in_flight += run.needed;
                 load.staging.split_to(run.needed.next_multiple_of(files.staging_unit()))
             }
         };
-        self.courteous_reads = match task.urgency() {
-            Urgency::Decode if !task.is_expert() => COURTEOUS_READS,
-            _ => self.courteous_reads.saturating_sub(1),
+        self.throttled_reads_left = match task.urgency() {
+            Urgency::Decode if !task.is_expert() => THROTTLED_READS,
+            _ => self.throttled_reads_left.saturating_sub(1),
         };
-        let range = task.started..task.started + covered;
-        (task.started, task.holds) = (range.end, task.holds + 1);
-        let tag = self.flying.insert(Some(Flight { task: key, offset: run.offset, part: task.part, range }));
-        Next::Read(Read::new(file, run.offset, run.needed, buffer, tag))
+        task.started = piece.range.end;
+        task.references += 1;
+        let tag = self.in_flight.insert(Purpose::Task { key, piece });
+        NextRead::Ready(Read::new(file, run.offset, run.needed, buffer, tag))
     }
 
     fn has_room_for(&self, task: &Task) -> bool {
         let ReadLimits { depth, expert_window, .. } = self.limits;
-        let (depth, window) = match task.urgency() {
+        let is_throttled = self.throttled_reads_left > 0;
+        let (max_reads, max_expert_bytes) = match task.urgency() {
             Urgency::Withdrawn => return true,
             Urgency::Hint if self.tasks.iter().any(|(_, other)| other.urgency() < Urgency::Hint) => {
                 return false;
             }
-            // A demand may arrive at any time, and finds these in its way.
-            Urgency::Hint => (depth.div_ceil(SHORT_QUEUE), expert_window.div_ceil(2)),
-            Urgency::Prefill if self.courteous_reads > 0 => (depth.div_ceil(SHORT_QUEUE), expert_window),
-            Urgency::Decode if self.courteous_reads > 0 => (depth, expert_window),
-            Urgency::Decode | Urgency::Prefill => (depth, expert_window * SHORT_QUEUE),
+            // Hints are always throttled, because a request may arrive at any time.
+            Urgency::Hint => (depth.div_ceil(THROTTLE_FACTOR), expert_window.div_ceil(2)),
+            Urgency::Prefill if is_throttled => (depth.div_ceil(THROTTLE_FACTOR), expert_window),
+            Urgency::Decode if is_throttled => (depth, expert_window),
+            Urgency::Decode | Urgency::Prefill => (depth, expert_window * THROTTLE_FACTOR),
         };
-        self.flying.len() < depth && !(task.is_expert() && self.expert_bytes_flying >= window)
+        self.in_flight.len() < max_reads
+            && (!task.is_expert() || self.expert_bytes_in_flight < max_expert_bytes)
     }
 
+    /// Says whether it did anything.
     fn start_reads(&mut self, outbox: &dyn Outbox) -> bool {
-        let (mut progressed, mut reads, mut bytes) = (false, 0, 0);
-        // Another thread may change an urgency meanwhile, so each is looked at once.
+        // The keys are cached because another thread may raise an urgency during the sort.
         self.starting.sort_by_cached_key(|&key| {
             let task = &self.tasks[key];
-            std::cmp::Reverse((task.urgency(), task.is_expert(), task.arrival))
+            Reverse((task.urgency(), task.is_expert(), task.arrival))
         });
-        while let Some(&key) = self.starting.last().filter(|&&key| self.has_room_for(&self.tasks[key])) {
+        let mut progressed = false;
+        let mut reads = 0;
+        let mut bytes = 0;
+        while let Some(&key) = self.starting.last()
+            && self.has_room_for(&self.tasks[key])
+        {
             match self.next_read(key) {
-                Next::Read(read) => {
-                    (reads, bytes) = (reads + 1, bytes + read.len() as u64);
+                NextRead::Ready(read) => {
+                    reads += 1;
+                    bytes += read.len() as u64;
                     self.disk.start(read);
                 }
-                Next::Later => break,
-                Next::Done => {
+                NextRead::Later => break,
+                NextRead::None => {
                     self.starting.pop();
                     self.release(key, outbox);
                 }
@@ -162,59 +180,67 @@ impl Reader {
             progressed = true;
         }
         if reads > 0 {
-            self.catalog.counters.reads.fetch_add(reads, Relaxed);
-            self.catalog.counters.bytes_read.fetch_add(bytes, Relaxed);
-            self.keep_alive.iter_mut().for_each(KeepAlive::note_demand);
+            self.shared.counters.reads.fetch_add(reads, Relaxed);
+            self.shared.counters.bytes_read.fetch_add(bytes, Relaxed);
+            if let Some(keep_alive) = &mut self.keep_alive {
+                keep_alive.note_real_read();
+            }
         }
-        // With nothing in flight, only an urgency that changed since the sort can have held work back.
-        progressed || (self.flying.is_empty() && !self.starting.is_empty())
+        // An urgency that rose after the sort can hold work back although nothing is in flight. No read's end
+        // would wake this thread then, so it asks for another step.
+        let is_stalled = self.in_flight.is_empty() && !self.starting.is_empty();
+        progressed || is_stalled
     }
 
-    fn keep_drive_awake(&mut self) {
-        if let Some(keep_alive) = self.keep_alive.as_mut().filter(|_| self.flying.is_empty())
-            && let Some(read) = keep_alive.next_read(&self.catalog.files, self.flying.vacant_key())
+    fn keep_drives_awake(&mut self) {
+        if self.in_flight.is_empty()
+            && let Some(keep_alive) = &mut self.keep_alive
+            && let Some(read) = keep_alive.next_read(&self.shared.files, self.in_flight.vacant_key())
         {
-            self.flying.insert(None);
-            self.catalog.counters.keep_alive_reads.fetch_add(1, Relaxed);
+            self.in_flight.insert(Purpose::KeepAlive);
+            self.shared.counters.keep_alive_reads.fetch_add(1, Relaxed);
             self.disk.start(read);
         }
     }
 
-    /// Returns the task that the read was for.
-    fn land(&mut self, Read { buffer, tag, .. }: Read, outcome: Result<()>) -> Option<usize> {
-        let Some(flight) = self.flying.remove(tag) else {
-            self.keep_alive.as_mut()?.land(buffer);
+    /// Puts a read's bytes where they belong. It returns the key of the task that the read was for.
+    fn complete(&mut self, Read { buffer, tag, .. }: Read, outcome: Result<()>) -> Option<usize> {
+        let Purpose::Task { key, piece } = self.in_flight.remove(tag) else {
+            self.keep_alive.as_mut()?.complete(buffer);
             return None;
         };
-        let task = &mut self.tasks[flight.task];
+        let task = &mut self.tasks[key];
         match &mut task.work {
-            Reading::Rows(batch) => {
-                pack_rows(batch, &self.catalog, (flight.part, flight.range), (buffer.host(), flight.offset));
+            ReaderMessage::Rows(batch) => {
+                pack_rows(batch, &self.shared, piece, buffer.host());
                 self.sector_buffers.push(buffer);
             }
-            Reading::Expert(_) => self.expert_bytes_flying -= flight.range.len(),
+            ReaderMessage::Expert(_) => self.expert_bytes_in_flight -= piece.range.len(),
         }
-        task.error = task.error.take().or(outcome.err());
-        Some(flight.task)
+        if let Err(error) = outcome {
+            task.error.get_or_insert(error);
+        }
+        Some(key)
     }
 
-    /// Drops one hold on a task, and passes the task on after the last.
+    /// Drops one reference to a task, and passes the task on after the last.
     fn release(&mut self, key: usize, outbox: &dyn Outbox) {
-        self.tasks[key].holds -= 1;
-        if self.tasks[key].holds > 0 {
+        self.tasks[key].references -= 1;
+        if self.tasks[key].references > 0 {
             return;
         }
-        self.tasks[key].clock().stop(Role::Reader, &self.catalog.profiler);
+        self.shared.profiler.stop(self.tasks[key].timer(), Role::Reader);
         let Task { work, error, .. } = self.tasks.remove(key);
         match work {
-            Reading::Rows(batch) => {
+            ReaderMessage::Rows(batch) => {
                 if let Some(error) = error {
                     batch.job().fail(error);
                 }
                 outbox.send(Message::Deduper(DeduperMessage::Read(batch)));
             }
-            Reading::Expert(mut load) => {
-                assert!(load.staging.reclaim(), "every piece of the staging has come back");
+            ReaderMessage::Expert(mut load) => {
+                let is_whole = load.staging.reclaim();
+                assert!(is_whole, "every piece of the staging has come back");
                 load.end(error.map_or(Ok(()), Err), outbox);
             }
         }
@@ -222,22 +248,26 @@ impl Reader {
 }
 
 impl Actor for Reader {
-    type Input = Reading;
+    type Input = ReaderMessage;
 
-    fn receive(&mut self, work: Reading) {
+    fn receive(&mut self, work: ReaderMessage) {
         self.arrivals += 1;
-        self.starting.push(self.tasks.insert(Task::new(work, self.arrivals)));
+        let key = self.tasks.insert(Task::new(work, self.arrivals));
+        self.starting.push(key);
     }
 
     fn step(&mut self, outbox: &dyn Outbox) -> Result<bool> {
-        let mut progressed = !self.starting.is_empty() && self.start_reads(outbox);
-        self.keep_drive_awake();
-        if !self.flying.is_empty() {
+        let mut progressed = false;
+        if !self.starting.is_empty() {
+            progressed = self.start_reads(outbox);
+        }
+        self.keep_drives_awake();
+        if !self.in_flight.is_empty() {
             self.disk.advance(&mut self.ended)?;
         }
         while let Some((read, outcome)) = self.ended.pop() {
-            if let Some(task) = self.land(read, outcome) {
-                self.release(task, outbox);
+            if let Some(key) = self.complete(read, outcome) {
+                self.release(key, outbox);
             }
             progressed = true;
         }
@@ -245,8 +275,8 @@ impl Actor for Reader {
     }
 
     fn waits_for(&self) -> Wait<'_> {
-        if !self.flying.is_empty() {
-            return Wait::Readable(self.disk.ready());
+        if !self.in_flight.is_empty() {
+            return Wait::Disk(self.disk.ready());
         }
         self.keep_alive.as_ref().and_then(KeepAlive::due).map_or(Wait::Messages, Wait::Until)
     }

@@ -1,121 +1,141 @@
-//! One batch or expert in the reader's hands.
+//! One batch or expert while the reader has it.
+//!
+//! A task is read one segment after another. For a batch, a segment is a plane of its wanted rows, and is
+//! measured in rows. For an expert, it is a run of its layout, and is measured in bytes.
 
 use std::ops::Range;
 
 use tracing::{Span, debug_span};
 
 use super::ReadLimits;
-use crate::actor::{Batch, Catalog, Load, Urgency};
+use crate::actor::{Batch, Load, SharedState, Urgency};
 use crate::codec::Dtype;
 use crate::error::{Error, error};
 use crate::io::plan::{Run, next_row_read};
-use crate::profile::Clock;
+use crate::profile::StageTimer;
 
-pub(crate) enum Reading {
+pub(crate) enum ReaderMessage {
     Rows(Batch),
     Expert(Load),
 }
 
+/// The part of a task that one read fetches.
+pub(super) struct Piece {
+    segment: usize,
+    /// The rows or bytes of that segment.
+    pub range: Range<usize>,
+    /// Where the read starts in its file.
+    file_offset: u64,
+}
+
 pub(super) struct Task {
-    _stage: Span,
-    pub work: Reading,
+    _span: Span,
+    pub work: ReaderMessage,
+    /// Its number among the reader's tasks.
     pub arrival: u64,
-    /// The plane of the rows, or the run of the expert, that is being asked for.
-    pub part: usize,
-    /// Rows or bytes of that part that have been asked for.
+    /// The segment whose reads are being started.
+    segment: usize,
+    /// The rows or bytes of that segment whose reads have been started.
     pub started: usize,
-    /// Reads in flight, and one more while the task has reads to start.
-    pub holds: usize,
+    /// One for each read in flight, and one more while the task has reads to start.
+    pub references: usize,
     pub error: Option<Error>,
 }
 
 impl Task {
-    pub fn new(work: Reading, arrival: u64) -> Self {
+    pub fn new(work: ReaderMessage, arrival: u64) -> Self {
         let parent = match &work {
-            Reading::Rows(batch) => &batch.part.span,
-            Reading::Expert(load) => &load.span,
+            ReaderMessage::Rows(batch) => &batch.part.span,
+            ReaderMessage::Expert(load) => &load.span,
         };
         Self {
-            _stage: debug_span!(parent: parent, "read"),
+            _span: debug_span!(parent: parent, "read"),
             work,
             arrival,
-            part: 0,
+            segment: 0,
             started: 0,
-            holds: 1,
+            references: 1,
             error: None,
         }
     }
 
     pub fn urgency(&self) -> Urgency {
         match &self.work {
-            Reading::Rows(batch) => batch.part.demand.urgency(),
-            Reading::Expert(load) => load.demand.urgency(),
+            ReaderMessage::Rows(batch) => batch.part.urgency.get(),
+            ReaderMessage::Expert(load) => load.urgency.get(),
         }
     }
 
-    pub fn clock(&mut self) -> &mut Clock {
+    pub fn timer(&mut self) -> &mut StageTimer {
         match &mut self.work {
-            Reading::Rows(batch) => &mut batch.part.clock,
-            Reading::Expert(load) => &mut load.clock,
+            ReaderMessage::Rows(batch) => &mut batch.part.timer,
+            ReaderMessage::Expert(load) => &mut load.timer,
         }
     }
 
     pub fn is_expert(&self) -> bool {
-        matches!(self.work, Reading::Expert(_))
+        matches!(self.work, ReaderMessage::Expert(_))
     }
 
-    /// The next read and the rows or bytes that it covers, or `None` if no more are needed.
-    pub fn next_run(&mut self, catalog: &Catalog, limits: &ReadLimits) -> Option<(Run, usize)> {
+    /// The next read and what it fetches, or `None` if no more are needed.
+    pub fn plan_read(&mut self, shared: &SharedState, limits: &ReadLimits) -> Option<(Run, Piece)> {
         if self.error.is_some() {
             return None;
         }
-        match &self.work {
-            Reading::Rows(Batch { space, part }) => {
-                let planes = &catalog.checkpoint.tables()[part.table].planes;
-                while self.part < planes.len()
-                    && (self.started == space.wanted.len()
-                        || catalog.resident.plane(part.table, self.part).is_some())
+        let (run, len) = match &self.work {
+            ReaderMessage::Rows(Batch { workspace, part }) => {
+                if part.job.is_abandoned() {
+                    return None;
+                }
+                let planes = &shared.checkpoint.tables()[part.table].planes;
+                let is_resident = |plane| shared.resident.plane(part.table, plane).is_some();
+                while self.segment < planes.len()
+                    && (self.started == workspace.wanted.len() || is_resident(self.segment))
                 {
-                    (self.part, self.started) = (self.part + 1, 0);
+                    self.segment += 1;
+                    self.started = 0;
                 }
-                let plane = planes.get(self.part).filter(|_| !part.job.is_abandoned())?;
-                Some(next_row_read(plane, &space.wanted[self.started..], &catalog.files, limits.merge))
+                let plane = planes.get(self.segment)?;
+                next_row_read(plane, &workspace.wanted[self.started..], &shared.files, limits.merge)
             }
-            Reading::Expert(load) => {
-                if load.layout.runs[self.part].needed == self.started {
-                    (self.part, self.started) = (self.part + 1, 0);
+            ReaderMessage::Expert(load) => {
+                if self.started == load.layout.runs[self.segment].needed {
+                    self.segment += 1;
+                    self.started = 0;
                 }
-                let run = load.layout.runs.get(self.part)?;
-                if load.demand.urgency() == Urgency::Withdrawn {
+                let run = load.layout.runs.get(self.segment)?;
+                if load.urgency.get() == Urgency::Withdrawn {
                     self.error = Some(error!(Cancelled, "the read was withdrawn"));
                     return None;
                 }
                 let needed = limits.expert_read.min(run.needed - self.started);
-                Some((Run { file: run.file, offset: run.offset + self.started as u64, needed }, needed))
+                (Run { file: run.file, offset: run.offset + self.started as u64, needed }, needed)
             }
-        }
+        };
+        let range = self.started..self.started + len;
+        Some((run, Piece { segment: self.segment, range, file_offset: run.offset }))
     }
 }
 
-/// Copies some wanted rows' bytes of one plane from `sectors`, which start at `offset` in their file,
-/// and those of the planes that are in memory.
+/// Copies a piece's rows from the sectors that were read for it into the batch's staging. The planes of
+/// those rows that are held in memory are copied too.
 pub(super) fn pack_rows(
-    Batch { space, part }: &mut Batch,
-    catalog: &Catalog,
-    (landed_plane, rows): (usize, Range<usize>),
-    (sectors, offset): (&[u8], u64),
+    Batch { workspace, part }: &mut Batch,
+    shared: &SharedState,
+    piece: Piece,
+    sectors: &[u8],
 ) {
-    let table = &catalog.checkpoint.tables()[part.table];
-    let (row_bytes, staging) = (table.row_bytes(Dtype::Raw), space.staging.host_mut());
-    for wanted in &space.wanted[rows] {
+    let table = &shared.checkpoint.tables()[part.table];
+    let row_bytes = table.row_bytes(Dtype::Raw);
+    let staging = workspace.staging.host_mut();
+    for wanted in &workspace.wanted[piece.range] {
         let mut row = &mut staging[wanted.staged as usize * row_bytes..][..row_bytes];
         for (index, plane) in table.planes.iter().enumerate() {
             let out = row.split_off_mut(..plane.bytes).expect("a row is its planes");
-            if index == landed_plane {
-                out.copy_from_slice(
-                    &sectors[(plane.locate(wanted.row).1 - offset) as usize..][..plane.bytes],
-                );
-            } else if let Some(resident) = catalog.resident.plane(part.table, index) {
+            if index == piece.segment {
+                let (_, offset) = plane.locate(wanted.row);
+                out.copy_from_slice(&sectors[(offset - piece.file_offset) as usize..][..plane.bytes]);
+            } else if let Some(resident) = shared.resident.plane(part.table, index) {
                 out.copy_from_slice(&resident[wanted.row as usize * plane.bytes..][..plane.bytes]);
             }
         }

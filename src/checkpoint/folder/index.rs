@@ -13,6 +13,7 @@ use super::header::{Checked, Header};
 use super::json::{self, MAX_MEMBERS, Members, Text};
 use crate::checkpoint::SourceFile;
 use crate::error::{Result, ensure, error};
+use crate::sys::thread::spawn_scoped;
 
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 const MAX_FILES: usize = 1 << 16;
@@ -189,7 +190,7 @@ fn in_parallel<T: Send + Sync>(count: usize, work: impl Fn(usize) -> T + Sync) -
     let cores = thread::available_parallelism().map_or(1, usize::from);
     thread::scope(|scope| {
         for _ in 1..cores.min(MAX_THREADS).min(count / FILES_PER_THREAD) {
-            let _ = thread::Builder::new().spawn_scoped(scope, worker);
+            let _ = spawn_scoped(scope, "us-headers", worker);
         }
         worker();
     });

@@ -181,10 +181,10 @@ impl Gguf {
         };
         source.check_extent(name, *offset, len)?;
         if let Some(end) = farthest {
-            source.check_apart((&records[end.index].name, end.offset), (name, *offset))?;
+            source.check_apart(&records[end.index].name, end.offset, name, *offset)?;
         }
         if let Some(next) = records.get(index + 1) {
-            source.check_apart((name, offset + len), (&next.name, next.offset))?;
+            source.check_apart(name, offset + len, &next.name, next.offset)?;
         }
         Ok(Tensor {
             dims: dims.clone(),

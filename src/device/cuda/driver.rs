@@ -10,6 +10,7 @@ use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction,
 use crate::error::{Result, error};
 
 pub(crate) const NOT_READY: u32 = 600;
+pub(crate) const STREAM_NON_BLOCKING: u32 = 1;
 
 /// Declares a table of calls.
 macro_rules! driver_calls {

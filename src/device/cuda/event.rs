@@ -1,57 +1,35 @@
-//! Events, and how they order our work with that on the host's streams.
+//! Events, and how they synchronise our work with that on the application's streams.
 
-use std::ffi::c_void;
-use std::ptr::{null_mut, with_exposed_provenance_mut};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, Weak};
 
 use cudarc::driver::sys::{CUevent, CUstream};
 
-use super::Gpu;
 use super::driver::{NOT_READY, call};
-use crate::device::Fence;
+use super::{Gpu, raw_stream};
+use crate::device::{Fence, Stream, StreamSync};
 use crate::error::{Result, ensure};
+use crate::lock::lock;
 
 const EVENT_DISABLE_TIMING: u32 = 2;
-/// What the default stream answers while a stream that takes turns with it is being captured.
+/// What the default stream answers while a stream that synchronises with it is being captured.
 const CAPTURE_IMPLICIT: u32 = 906;
 
-/// One of the host's CUDA streams.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct CudaStream(usize);
-
-impl CudaStream {
-    /// `handle` is a `CUstream` or `cudaStream_t`. Null is the default stream.
-    ///
-    /// # Safety
-    /// The stream must belong to the engine's context. It must outlive every call, request and lease
-    /// that it is given to.
-    pub unsafe fn from_raw(handle: *mut c_void) -> Self {
-        Self(handle.expose_provenance())
-    }
-
-    pub(super) fn handle(self) -> CUstream {
-        with_exposed_provenance_mut(self.0)
-    }
-}
-
-/// The event of a [`StreamOrder`], until the engine closes.
-type OrderEvent = Mutex<Option<Event>>;
+/// The event of an [`EventSync`]. It becomes `None` when the engine closes.
+type SyncEvent = Mutex<Option<Event>>;
 
 pub(super) struct EventPool {
     /// `None` once the engine has closed.
     idle: Mutex<Option<Vec<CUevent>>>,
-    /// A completion that nobody takes holds its event for longer than the engine holds its memory.
-    in_orders: Mutex<Vec<Weak<OrderEvent>>>,
+    /// The events of requests on a stream. A completion that nobody takes would keep its event until after
+    /// the engine's memory is freed, so closing takes them back.
+    in_requests: Mutex<Vec<Weak<SyncEvent>>>,
 }
 
 impl EventPool {
     pub fn new() -> Self {
-        Self { idle: Mutex::new(Some(Vec::new())), in_orders: Mutex::default() }
+        Self { idle: Mutex::new(Some(Vec::new())), in_requests: Mutex::default() }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(super) struct Event {
@@ -65,7 +43,7 @@ unsafe impl Send for Event {}
 unsafe impl Sync for Event {}
 
 impl Gpu {
-    pub(super) fn event(self: &Arc<Self>) -> Result<Event> {
+    pub fn event(self: &Arc<Self>) -> Result<Event> {
         let mut handle = lock(&self.events.idle).as_mut().and_then(Vec::pop).unwrap_or(null_mut());
         if handle.is_null() {
             let _current = self.enter()?;
@@ -76,15 +54,19 @@ impl Gpu {
     }
 
     /// From now on, an event is destroyed when it is dropped.
-    pub(super) fn destroy_idle_events(&self) {
+    pub fn destroy_idle_events(&self) {
         let idle = lock(&self.events.idle).take();
-        idle.into_iter().flatten().for_each(|handle| self.destroy_event(handle));
+        for handle in idle.into_iter().flatten() {
+            self.destroy_event(handle);
+        }
     }
 
-    /// Every transfer must have ended, so that no stream needs to wait any more.
-    pub(super) fn take_back_order_events(&self) {
-        let events = std::mem::take(&mut *lock(&self.events.in_orders));
-        events.iter().filter_map(Weak::upgrade).for_each(|event| *lock(&event) = None);
+    /// Every transfer must have ended, so that no stream needs to wait for these any more.
+    pub fn take_back_request_events(&self) {
+        let events = std::mem::take(&mut *lock(&self.events.in_requests));
+        for event in events.iter().filter_map(Weak::upgrade) {
+            *lock(&event) = None;
+        }
     }
 
     fn destroy_event(&self, handle: CUevent) {
@@ -93,12 +75,14 @@ impl Gpu {
         unsafe { (self.driver.cuEventDestroy_v2)(handle) };
     }
 
-    /// A graph would repeat what is meant to happen once, long after its memory and events are gone.
-    pub(super) fn refuse_capture(&self, stream: CudaStream, what: &str) -> Result<()> {
-        let (_current, mut capture) = (self.enter()?, 0);
-        // SAFETY: the host vouches for the stream, and the output is a local. Any other fault is for the
-        // next call to report.
-        let status = unsafe { (self.driver.cuStreamIsCapturing)(stream.handle(), &mut capture) };
+    /// Fails if `stream` is being captured. A graph would repeat `what` at every launch, long after its
+    /// memory and events are gone.
+    pub fn refuse_capture(&self, stream: Stream, what: &str) -> Result<()> {
+        let _current = self.enter()?;
+        let mut capture = 0;
+        // SAFETY: the application vouches for the stream, and the output is a local. Any other fault is for
+        // the next call to report.
+        let status = unsafe { (self.driver.cuStreamIsCapturing)(raw_stream(stream), &mut capture) };
         ensure!(
             capture == 0 && status != CAPTURE_IMPLICIT,
             Request,
@@ -107,30 +91,31 @@ impl Gpu {
         Ok(())
     }
 
-    /// An event at the end of what the stream holds now. Where none can be had, this waits for the stream.
-    fn mark(self: &Arc<Self>, stream: CudaStream) -> Result<Option<Event>> {
-        let marked = self.event().and_then(|event| event.record(stream.handle()).map(|()| event));
-        marked.map(Some).or_else(|_| self.synchronize(stream).map(|()| None))
+    /// Records an event at the end of what the stream holds now. If that fails, it waits for the stream
+    /// instead, and returns `None`.
+    fn mark(self: &Arc<Self>, stream: Stream) -> Result<Option<Event>> {
+        if let Ok(event) = self.event()
+            && event.record(raw_stream(stream)).is_ok()
+        {
+            return Ok(Some(event));
+        }
+        self.synchronize(stream)?;
+        Ok(None)
     }
 
-    /// `None` if the stream has passed this point already.
-    pub fn fence(self: &Arc<Self>, stream: CudaStream) -> Result<Option<Box<dyn Fence>>> {
+    pub fn fence(self: &Arc<Self>, stream: Stream) -> Result<Option<Box<dyn Fence>>> {
         self.refuse_capture(stream, "a lease's release")?;
         Ok(self.mark(stream)?.map(|event| Box::new(event) as Box<dyn Fence>))
     }
 
-    /// `None` if the request needs no ordering, because the stream has been waited for.
-    pub fn order_after(
-        self: &Arc<Self>,
-        stream: CudaStream,
-        completes_early: bool,
-    ) -> Result<Option<StreamOrder>> {
+    pub fn sync_with(self: &Arc<Self>, stream: Stream) -> Result<Option<Box<dyn StreamSync>>> {
         self.refuse_capture(stream, "a request on a stream")?;
         let Some(event) = self.mark(stream)? else { return Ok(None) };
-        let (event, mut in_orders) = (Arc::new(Mutex::new(Some(event))), lock(&self.events.in_orders));
-        in_orders.retain(|event| event.strong_count() > 0);
-        in_orders.push(Arc::downgrade(&event));
-        Ok(Some(StreamOrder { stream, event, completes_early }))
+        let event = Arc::new(Mutex::new(Some(event)));
+        let mut in_requests = lock(&self.events.in_requests);
+        in_requests.retain(|event| event.strong_count() > 0);
+        in_requests.push(Arc::downgrade(&event));
+        Ok(Some(Box::new(EventSync { stream, event })))
     }
 }
 
@@ -141,8 +126,8 @@ impl Event {
         unsafe { call!(self.gpu.driver, cuEventRecord(self.handle, stream)) }
     }
 
-    /// Makes `stream` wait for the latest record.
-    pub fn hold(&self, stream: CUstream) -> Result<()> {
+    /// Makes `stream` wait for the point at which this was last recorded.
+    fn block(&self, stream: CUstream) -> Result<()> {
         let _current = self.gpu.enter()?;
         // SAFETY: the event is ours, and the stream is ours or vouched for.
         unsafe { call!(self.gpu.driver, cuStreamWaitEvent(stream, self.handle, 0)) }
@@ -164,12 +149,23 @@ impl Event {
 }
 
 impl Fence for Event {
-    fn has_passed(&self) -> bool {
+    fn is_reached(&self) -> bool {
         let outcome = self.outcome();
+        // A failed query says nothing about the stream, so the only safe answer is to wait.
         if let Some(Err(_)) = outcome {
             self.synchronize();
         }
         outcome.is_some()
+    }
+
+    fn wait(&self) -> Result<()> {
+        ensure!(
+            self.gpu.poll_until(|| self.is_reached()),
+            Device,
+            "a stream did not pass a lease's release within {:?}; the slots' memory is leaked",
+            self.gpu.timeout
+        );
+        Ok(())
     }
 }
 
@@ -182,25 +178,36 @@ impl Drop for Event {
     }
 }
 
-/// Places a request's writes in a stream of the host's. Its event is recorded there at the submit, and
-/// then on our stream after each write, which has waited for it.
-pub(crate) struct StreamOrder {
-    stream: CudaStream,
-    event: Arc<OrderEvent>,
-    /// The request completes when its writes are enqueued. Its destination is then the host's to keep.
-    pub completes_early: bool,
+/// One event links the streams. It is recorded on the application's stream at the submit. Each write waits
+/// for it, and then records it again on our stream, so in the end it stands for all of them.
+struct EventSync {
+    stream: Stream,
+    event: Arc<SyncEvent>,
 }
 
-impl StreamOrder {
-    pub(super) fn with_event(&self, action: impl FnOnce(&Event) -> Result<()>) -> Result<()> {
+impl EventSync {
+    fn with_event(&self, action: impl FnOnce(&Event) -> Result<()>) -> Result<()> {
         lock(&self.event).as_ref().map_or(Ok(()), action)
     }
+}
 
-    /// Makes the host's stream wait for the writes. After an error they have finished.
-    pub fn hand_over(&self) -> Result<()> {
+impl StreamSync for EventSync {
+    fn before_write(&self, ours: Stream) -> Result<()> {
+        self.with_event(|event| event.block(raw_stream(ours)))
+    }
+
+    fn after_write(&self, ours: Stream) -> Result<()> {
+        self.with_event(|event| event.record(raw_stream(ours)))
+    }
+
+    fn hand_over(&self) -> Result<()> {
         self.with_event(|event| {
             let allowed = event.gpu.refuse_capture(self.stream, "the completion of a request on a stream");
-            allowed.and_then(|()| event.hold(self.stream.handle())).inspect_err(|_| event.synchronize())
+            let outcome = allowed.and_then(|()| event.block(raw_stream(self.stream)));
+            if outcome.is_err() {
+                event.synchronize();
+            }
+            outcome
         })
     }
 }

@@ -15,9 +15,9 @@ use crate::memory::Buffer;
 
 const WARP: u32 = 32;
 /// Up to this, each value has a thread, so that a row in host memory costs one trip over the bus.
-const MOST_THREADS_PER_ROW: u32 = 256;
+const MAX_THREADS_PER_ROW: u32 = 256;
 
-/// Mirrors the struct in expand_rows.cu.
+/// Matches the struct in expand_rows.cu.
 #[repr(C)]
 struct ExpandArguments {
     staged: u64,
@@ -38,7 +38,7 @@ struct ExpandArguments {
 pub(super) struct Expansion {
     pub rows: usize,
     pub index: usize,
-    /// A gate's count of lines, beyond which all is zeros, or 0 if there is none.
+    /// The address of a gate's count of lines, or 0 outside a gate. Lines beyond that count get zeros.
     pub tally: usize,
     pub out: usize,
     pub stride: usize,
@@ -59,13 +59,18 @@ pub(super) struct TableCodec {
 impl TableCodec {
     pub fn upload(gpu: &Arc<Gpu>, table: &Table) -> Result<Self> {
         let bytes: Vec<u8> = table.codec.value_table().iter().flat_map(|bits| bits.to_le_bytes()).collect();
-        let mut values = gpu.allocate(bytes.len())?;
+        let mut values = gpu.allocate_filled(bytes.len(), 0)?;
         if !bytes.is_empty() {
             // SAFETY: `blocking` makes the context current and waits for the copy.
             gpu.blocking(|stream| unsafe { gpu.copy(&bytes, &mut values, stream) })?;
         }
-        let (number, scale) = (table.codec.kernel_number(), table.codec.kernel_scale());
-        Ok(Self { number, scale, width: table.width(), row_bytes: table.row_bytes(Dtype::Raw), values })
+        Ok(Self {
+            number: table.codec.kernel_number(),
+            scale: table.codec.kernel_scale(),
+            width: table.width(),
+            row_bytes: table.row_bytes(Dtype::Raw),
+            values,
+        })
     }
 
     /// # Safety
@@ -86,9 +91,10 @@ impl TableCodec {
             value_bytes: work.dtype.value_bytes() as u32,
             scale: self.scale,
         };
-        let threads = arguments.width.next_multiple_of(WARP).min(MOST_THREADS_PER_ROW);
+        let threads = arguments.width.next_multiple_of(WARP).min(MAX_THREADS_PER_ROW);
         let mut parameters = [(&raw mut arguments).cast::<c_void>()];
-        let (blocks, parameters) = ((work.lines * work.heads) as u32, parameters.as_mut_ptr());
+        let parameters = parameters.as_mut_ptr();
+        let blocks = (work.lines * work.heads) as u32;
         // SAFETY: the caller keeps the memory, and the driver copies the arguments during the launch.
         unsafe {
             call!(

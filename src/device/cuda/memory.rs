@@ -6,20 +6,18 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUstream;
 
 use super::driver::call;
-use super::{CudaStream, Gpu};
+use super::{Gpu, raw_stream};
+use crate::config::Device;
+use crate::device::Stream;
 use crate::error::{Result, error};
-use crate::memory::{Buffer, DeviceMemory, HostPin, Pages};
+use crate::memory::{Buffer, DeviceMemory, Registration};
 
 const REGISTER_DEVICE_MAP: u32 = 2;
 
 impl Gpu {
-    /// Zeroed, like host pages.
-    pub fn allocate(self: &Arc<Self>, len: usize) -> Result<Buffer> {
-        self.allocate_filled(len, 0)
-    }
-
-    pub(super) fn allocate_filled(self: &Arc<Self>, len: usize, byte: u8) -> Result<Buffer> {
-        let (_current, mut address) = (self.enter()?, 0);
+    pub fn allocate_filled(self: &Arc<Self>, len: usize, byte: u8) -> Result<Buffer> {
+        let _current = self.enter()?;
+        let mut address = 0;
         // SAFETY: the context is current, and the output is a local.
         unsafe { call!(self.driver, cuMemAlloc_v2(&mut address, len.max(1))) }
             .map_err(|cause| error!(Device, "cannot allocate {len} bytes of device memory: {cause}"))?;
@@ -31,29 +29,31 @@ impl Gpu {
         Ok(Buffer::from_device(Box::new(memory)))
     }
 
-    /// Page-locks `pages` until the result is dropped, which must happen before they are unmapped.
-    pub fn pin(self: &Arc<Self>, pages: &Pages) -> Result<Box<dyn HostPin>> {
-        let (_current, start) = (self.enter()?, with_exposed_provenance_mut(pages.address()));
+    /// Page-locks `memory` until the result is dropped, which must happen before it is freed.
+    pub fn register(self: &Arc<Self>, memory: &mut [u8]) -> Result<Box<dyn Registration>> {
+        let _current = self.enter()?;
+        let len = memory.len();
+        let start = memory.as_mut_ptr().cast();
         // SAFETY: the context is current, and the range is mapped.
-        unsafe { call!(self.driver, cuMemHostRegister_v2(start, pages.len(), REGISTER_DEVICE_MAP)) }
-            .map_err(|cause| error!(Device, "cannot pin {} bytes of host memory: {cause}", pages.len()))?;
-        let mut pin = Pin { gpu: self.clone(), address: pages.address(), mapped: 0 };
+        unsafe { call!(self.driver, cuMemHostRegister_v2(start, len, REGISTER_DEVICE_MAP)) }
+            .map_err(|cause| error!(Device, "cannot register {len} bytes of host memory: {cause}"))?;
+        let mut registered = Registered { gpu: self.clone(), address: start.expose_provenance(), mapped: 0 };
         // SAFETY: the range has just been registered, and the output is our field.
-        unsafe { call!(self.driver, cuMemHostGetDevicePointer_v2(&mut pin.mapped, start, 0))? };
-        Ok(Box::new(pin))
+        unsafe { call!(self.driver, cuMemHostGetDevicePointer_v2(&mut registered.mapped, start, 0))? };
+        Ok(Box::new(registered))
     }
 
-    /// Copies a few bytes in the order of a stream of the host's. The driver has taken its own copy of
-    /// them when this returns, as they are not pinned.
-    pub fn write_on(&self, stream: CudaStream, from: Vec<u8>, to: &mut Buffer) -> Result<()> {
+    /// Enqueues a copy of a few bytes on a stream of the application's. They are not registered, so the
+    /// driver has taken its own copy of them when this returns.
+    pub fn write_on(&self, stream: Stream, from: Vec<u8>, to: &mut Buffer) -> Result<()> {
         let _current = self.enter()?;
         self.refuse_capture(stream, "an acquire on a stream")?;
         if from.is_empty() {
             return Ok(());
         }
-        // SAFETY: the context is current. The host vouches for the stream, and freeing the destination
+        // SAFETY: the context is current. The application vouches for the stream, and freeing the destination
         // waits for the device.
-        unsafe { self.copy(&from, to, stream.handle()) }
+        unsafe { self.copy(&from, to, raw_stream(stream)) }
     }
 
     /// # Safety
@@ -70,22 +70,22 @@ impl Gpu {
     }
 }
 
-struct Pin {
+struct Registered {
     gpu: Arc<Gpu>,
     address: usize,
     mapped: u64,
 }
 
-impl HostPin for Pin {
+impl Registration for Registered {
     fn mapped_address(&self) -> usize {
         self.mapped as usize
     }
 }
 
-impl Drop for Pin {
+impl Drop for Registered {
     fn drop(&mut self) {
         let _current = self.gpu.enter();
-        // SAFETY: registered by `Gpu::pin`. A copy in flight would still hold the buffer.
+        // SAFETY: registered by `Gpu::register`. A copy in flight would still hold the buffer.
         unsafe { (self.gpu.driver.cuMemHostUnregister)(with_exposed_provenance_mut(self.address)) };
     }
 }
@@ -97,8 +97,8 @@ struct GpuMemory {
 }
 
 impl DeviceMemory for GpuMemory {
-    fn ordinal(&self) -> usize {
-        self.gpu.ordinal
+    fn device(&self) -> Device {
+        Device::Cuda(self.gpu.ordinal)
     }
 
     fn address(&self) -> usize {
@@ -110,7 +110,8 @@ impl DeviceMemory for GpuMemory {
     }
 
     fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        let (to, from) = (out.as_mut_ptr().cast(), self.address + offset as u64);
+        let to = out.as_mut_ptr().cast();
+        let from = self.address + offset as u64;
         // SAFETY: `out` stays borrowed until the copy has ended, and the driver checks the source.
         self.gpu.blocking(|stream| unsafe {
             call!(self.gpu.driver, cuMemcpyDtoHAsync_v2(to, from, out.len(), stream))
@@ -121,7 +122,7 @@ impl DeviceMemory for GpuMemory {
 impl Drop for GpuMemory {
     fn drop(&mut self) {
         let _current = self.gpu.enter();
-        // SAFETY: allocated by `Gpu::allocate`. Work in flight would still hold a window onto it.
+        // SAFETY: allocated by `Gpu::allocate_filled`. Work in flight would still hold a window onto it.
         unsafe { (self.gpu.driver.cuMemFree_v2)(self.address) };
     }
 }

@@ -1,217 +1,101 @@
-//! A CUDA device: a context on it, our streams and our kernel.
+//! An NVIDIA GPU as an [`Accelerator`], through the CUDA driver.
 
-mod board;
+mod copy_queue;
 pub(crate) mod driver;
 mod event;
+mod gate;
+mod gpu;
 mod kernel;
-mod link;
 mod memory;
 
-use std::ffi::{CStr, CString};
-use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::ffi::c_void;
+use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
-use cudarc::driver::sys::{CUcontext, CUdevice, CUfunction, CUmodule, CUstream};
+use copy_queue::CudaCopyQueue;
+use cudarc::driver::sys::CUstream;
+use gate::CudaGate;
+use gpu::{Gpu, Lane};
 
-pub(crate) use board::{Board, GateKernel, Mismatch, Sighting};
-use driver::{Driver, call};
-pub use event::CudaStream;
-use event::EventPool;
-pub(crate) use event::StreamOrder;
-pub(super) use link::CudaLink;
+use super::{Accelerator, CopyQueue, DeviceGate, DeviceOptions, Fence, GateSpec, Stream, StreamSync};
+use crate::checkpoint::Table;
+use crate::error::Result;
+use crate::memory::{Buffer, Registration};
 
-use crate::error::{Result, ensure, error};
+/// One of the application's CUDA streams.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct CudaStream(usize);
 
-const PTX: &str = include_str!("expand_rows.ptx");
-pub(crate) const STREAM_NON_BLOCKING: u32 = 1;
-const CAPTURE_MODE_RELAXED: u32 = 2;
-const ATTRIBUTE_INTEGRATED: u32 = 18;
+impl CudaStream {
+    /// `handle` is a `CUstream` or `cudaStream_t`. Null is the default stream.
+    ///
+    /// # Safety
+    /// The stream must belong to the engine's context. It must outlive every call, request and lease
+    /// that it is given to.
+    pub unsafe fn from_raw(handle: *mut c_void) -> Self {
+        Self(handle.expose_provenance())
+    }
 
-/// A stream of ours. They are separate so that a decode step does not queue behind bulk copies.
-#[derive(Clone, Copy)]
-enum Lane {
-    Decode,
-    Prefill,
-    /// Copies that the caller waits for.
-    Blocking,
-}
-
-/// Every allocation, pin and event holds this, so the streams and context are released last.
-pub(crate) struct Gpu {
-    pub ordinal: usize,
-    driver: Driver,
-    device: CUdevice,
-    context: CUcontext,
-    /// The context is the device's primary one, to which we hold a reference. Otherwise it is the host's.
-    is_primary: bool,
-    module: CUmodule,
-    kernel: CUfunction,
-    streams: [CUstream; 3],
-    events: EventPool,
-    /// The engine's uploader waits for each transfer, so a stream that waits could hold up its thread.
-    uploads_block: AtomicBool,
-}
-
-// SAFETY: the driver's handles may be used from any thread that has made their context current.
-unsafe impl Send for Gpu {}
-// SAFETY: as for `Send`; the driver does its own locking.
-unsafe impl Sync for Gpu {}
-
-/// Restores the thread's previous context and capture mode on drop.
-struct Current<'a> {
-    driver: &'a Driver,
-    capture_mode: u32,
-}
-
-impl<'a> Current<'a> {
-    /// `context` must be alive.
-    fn push(driver: &'a Driver, context: CUcontext) -> Result<Self> {
-        let mut capture_mode = CAPTURE_MODE_RELAXED;
-        // SAFETY: the context is alive, and the mode is a local. In any other mode, asking about our own
-        // events would spoil a graph that some thread of the host is capturing.
-        unsafe {
-            call!(driver, cuCtxPushCurrent_v2(context))?;
-            (driver.cuThreadExchangeStreamCaptureMode)(&mut capture_mode);
-        }
-        Ok(Self { driver, capture_mode })
+    pub(crate) fn handle(self) -> Stream {
+        Stream(self.0)
     }
 }
 
-impl Drop for Current<'_> {
-    fn drop(&mut self) {
-        // SAFETY: undoes what `push` did on this thread.
-        unsafe {
-            (self.driver.cuThreadExchangeStreamCaptureMode)(&mut self.capture_mode);
-            (self.driver.cuCtxPopCurrent_v2)(&mut null_mut());
-        }
+fn raw_stream(stream: Stream) -> CUstream {
+    with_exposed_provenance_mut(stream.0)
+}
+
+pub(super) struct Cuda(Arc<Gpu>);
+
+impl Cuda {
+    pub fn open(ordinal: usize, options: DeviceOptions) -> Result<Self> {
+        Gpu::open(ordinal, options.context, options.timeout).map(Self)
     }
 }
 
-impl Gpu {
-    /// `host_context` is a `CUcontext` that outlives the result.
-    pub fn open(ordinal: usize, host_context: Option<usize>) -> Result<Arc<Self>> {
-        let driver = Driver::load()?;
-        let (mut count, mut device) = (0, 0);
-        let mut context = host_context.map_or(null_mut(), with_exposed_provenance_mut);
-        // SAFETY: each pointer is to a local of the type that the call writes.
-        unsafe {
-            call!(driver, cuInit(0))?;
-            call!(driver, cuDeviceGetCount(&mut count))?;
-            ensure!(
-                ordinal < count as usize,
-                Device,
-                "device is \"cuda:{ordinal}\", but the driver reports {count} devices"
-            );
-            call!(driver, cuDeviceGet(&mut device, ordinal as i32))?;
-            if host_context.is_none() {
-                call!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
-            }
-        }
-        // From here on, the drop releases whatever has been made.
-        let mut gpu = Self {
-            ordinal,
-            driver,
-            device,
-            context,
-            is_primary: host_context.is_none(),
-            module: null_mut(),
-            kernel: null_mut(),
-            streams: [null_mut(); 3],
-            events: EventPool::new(),
-            uploads_block: false.into(),
-        };
-        let ptx =
-            CString::new(PTX).map_err(|cause| error!(Device, "the built-in PTX is damaged: {cause}"))?;
-        let (current, mut owner) = (Current::push(&gpu.driver, context)?, 0);
-        // SAFETY: the context is current, the strings end in NUL, and the outputs are ours.
-        unsafe {
-            call!(gpu.driver, cuCtxGetDevice(&mut owner))?;
-            ensure!(
-                owner == device,
-                Config,
-                "device is \"cuda:{ordinal}\", but the given context is on device {owner}"
-            );
-            call!(gpu.driver, cuModuleLoadData(&mut gpu.module, ptx.as_ptr().cast()))?;
-            call!(gpu.driver, cuModuleGetFunction(&mut gpu.kernel, gpu.module, c"expand_rows".as_ptr()))?;
-            for stream in &mut gpu.streams {
-                call!(gpu.driver, cuStreamCreate(stream, STREAM_NON_BLOCKING))?;
-            }
-        }
-        drop(current);
-        Ok(Arc::new(gpu))
+impl Accelerator for Cuda {
+    fn pci_address(&self) -> Result<String> {
+        self.0.pci_address()
     }
 
-    fn enter(&self) -> Result<Current<'_>> {
-        Current::push(&self.driver, self.context)
+    fn is_integrated(&self) -> Result<bool> {
+        self.0.is_integrated()
     }
 
-    fn stream(&self, lane: Lane) -> CUstream {
-        self.streams[lane as usize]
+    fn free_bytes(&self) -> Result<u64> {
+        self.0.free_bytes()
     }
 
-    /// Runs `enqueue` on the blocking lane, and waits for the device even if it fails.
-    fn blocking(&self, enqueue: impl FnOnce(CUstream) -> Result<()>) -> Result<()> {
-        let (_current, stream) = (self.enter()?, self.stream(Lane::Blocking));
-        let enqueued = enqueue(stream);
-        // SAFETY: the stream is ours and its context is current.
-        enqueued.and(unsafe { call!(self.driver, cuStreamSynchronize(stream)) })
+    fn allocate(&self, len: usize) -> Result<Buffer> {
+        self.0.allocate_filled(len, 0)
     }
 
-    /// Waits for a stream of the host's.
-    pub fn synchronize(&self, stream: CudaStream) -> Result<()> {
-        let _current = self.enter()?;
-        // SAFETY: the host vouches for the stream, and its context is current.
-        unsafe { call!(self.driver, cuStreamSynchronize(stream.handle())) }
+    fn register(&self, memory: &mut [u8]) -> Result<Box<dyn Registration>> {
+        self.0.register(memory)
     }
 
-    /// Waits for all the work in the context, the host's too.
-    pub fn synchronize_all(&self) -> Result<()> {
-        let _current = self.enter()?;
-        // SAFETY: the context is current.
-        unsafe { call!(self.driver, cuCtxSynchronize()) }
+    fn copy_queue(
+        &self,
+        capacity: usize,
+        tables: &[Table],
+        warnings: &mut Vec<String>,
+    ) -> Result<Box<dyn CopyQueue>> {
+        Ok(Box::new(CudaCopyQueue::new(&self.0, capacity, tables, warnings)?))
     }
 
-    /// As sysfs spells it.
-    pub fn pci_address(&self) -> Result<String> {
-        let mut text = [0u8; 32];
-        // SAFETY: the driver writes at most the 31 bytes that it is offered.
-        unsafe { call!(self.driver, cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 31, self.device))? };
-        Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().to_lowercase())
+    fn fence(&self, stream: Stream) -> Result<Option<Box<dyn Fence>>> {
+        self.0.fence(stream)
     }
 
-    /// Whether its memory is the host's.
-    pub fn is_integrated(&self) -> Result<bool> {
-        let mut value = 0;
-        // SAFETY: the output is a local.
-        unsafe { call!(self.driver, cuDeviceGetAttribute(&mut value, ATTRIBUTE_INTEGRATED, self.device))? };
-        Ok(value != 0)
+    fn sync_with(&self, stream: Stream) -> Result<Option<Box<dyn StreamSync>>> {
+        self.0.sync_with(stream)
     }
 
-    pub fn free_bytes(&self) -> Result<u64> {
-        let (_current, mut free, mut total) = (self.enter()?, 0, 0);
-        // SAFETY: the context is current, and the outputs are locals.
-        unsafe { call!(self.driver, cuMemGetInfo_v2(&mut free, &mut total))? };
-        Ok(free as u64)
+    fn write_on(&self, stream: Stream, bytes: Vec<u8>, to: &mut Buffer) -> Result<()> {
+        self.0.write_on(stream, bytes, to)
     }
-}
 
-impl Drop for Gpu {
-    fn drop(&mut self) {
-        self.destroy_idle_events();
-        let current = self.enter();
-        // SAFETY: the handles are ours, and nothing else holds this value, so nothing uses them.
-        unsafe {
-            for stream in self.streams.into_iter().filter(|stream| !stream.is_null()) {
-                (self.driver.cuStreamDestroy_v2)(stream);
-            }
-            if !self.module.is_null() {
-                (self.driver.cuModuleUnload)(self.module);
-            }
-            drop(current);
-            if self.is_primary {
-                (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device);
-            }
-        }
+    fn gate(&self, spec: GateSpec<'_>) -> Result<Arc<dyn DeviceGate>> {
+        Ok(Arc::new(CudaGate::new(&self.0, spec)?))
     }
 }

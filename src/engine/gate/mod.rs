@@ -1,27 +1,29 @@
-//! Table rows for a CUDA graph, which cannot call back into the host.
+//! Table rows for a CUDA graph, which cannot call back into the CPU.
 
 mod server;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crossbeam::channel::bounded;
-use server::{Server, ServerThread, Shared, Step};
+use server::{GateState, Server, ServerThread, Step};
 
 use super::Engine;
+use super::validate::{Layout, contexts};
 use crate::actor::{Urgency, Workspace};
 use crate::codec::Dtype;
-use crate::device::CudaStream;
-use crate::device::cuda::{Board, GateKernel, Mismatch};
+use crate::config::Device;
+use crate::device::{CudaStream, DeviceGate, Doorbell, GateSpec, Mismatch};
 use crate::error::{Result, ensure, error};
 use crate::hash::{Context, Sequence};
-use crate::memory::{Buffer, Pages};
+use crate::lock::lock;
+use crate::memory::Buffer;
 use crate::request::CancelToken;
 
-const MOST_TOKENS: usize = 2048;
-/// How far the host may run ahead of its stream.
-const MOST_STEPS_AHEAD: usize = 64;
+const MAX_TOKENS: usize = 2048;
+/// How far the application may run ahead of its stream.
+const MAX_STEPS_AHEAD: usize = 64;
 
 /// What a [`Gate`] delivers.
 #[derive(Debug, Clone, Copy)]
@@ -53,7 +55,8 @@ impl<'a> GateOptions<'a> {
         self
     }
 
-    /// Never makes the stream wait, as where the driver cannot: a submit waits for the stream and the rows.
+    /// Makes each submit wait, for the stream and then for the rows, so that the stream never waits at the gate.
+    /// A gate does this by itself where the driver cannot make a stream wait.
     pub fn fill_before_launch(mut self) -> Self {
         self.may_wait = false;
         self
@@ -75,7 +78,7 @@ impl<'a> GateStep<'a> {
         Self { sequences, is_late: false, cancel: None }
     }
 
-    /// The new tokens are still on the GPU, and those of the sequences only keep their places. Before
+    /// The new tokens are still on the GPU, and those in the sequences are placeholders. Before
     /// the submit, enqueue on the same stream a copy of the real ones to [`Gate::late_tokens`].
     pub fn late_tokens(mut self) -> Self {
         self.is_late = true;
@@ -99,62 +102,77 @@ impl<'a> GateStep<'a> {
 /// submit came before it, it gets zeros. Dropping the gate waits for the work in its CUDA context, and
 /// so must not happen during a capture.
 pub struct Gate {
-    shared: Arc<Shared>,
-    /// Freeing its device memory waits for the replays too, so that comes before the server's end.
-    kernel: Arc<GateKernel>,
+    pub(crate) state: Arc<GateState>,
+    /// It is listed before the server because freeing its device memory waits for the replays, which need
+    /// the server to raise their flags.
+    on_device: Arc<dyn DeviceGate>,
     server: ServerThread,
-    /// The last step's number.
-    last: Mutex<u32>,
+    /// The number of the last step that was submitted.
+    last_step: Mutex<u32>,
+    device: Device,
     max_tokens: usize,
     line_bytes: usize,
 }
 
 impl Engine {
-    /// A gate on this engine's GPU. Its pinned memory, about the stored rows of its most tokens, is
+    /// A gate on this engine's GPU. It registers host memory for `max_tokens` tokens' stored rows, which is
     /// outside the budget.
     pub fn gate(&self, options: &GateOptions<'_>) -> Result<Gate> {
         let GateOptions { table: index, max_tokens, dtype, heads, timeout, may_wait } = *options;
-        let gpu = self.target.gpu_for("a graph gate")?;
-        self.crew.mailbox.check_running()?;
+        let accelerator = self.device.accelerator_for("a graph gate")?;
+        self.status().check_running()?;
         ensure!(
-            !self.crew.is_inline(),
+            !self.executor.is_inline(),
             Config,
             "pipeline {} has no threads and so no graph gate; use fused or staged",
             self.info.pipeline
         );
         ensure!(
-            (1..=MOST_TOKENS).contains(&max_tokens),
+            (1..=MAX_TOKENS).contains(&max_tokens),
             Request,
-            "a gate for {max_tokens} tokens is asked for, expected 1 to {MOST_TOKENS}"
+            "a gate for {max_tokens} tokens is asked for, expected 1 to {MAX_TOKENS}"
         );
         let (_, heads) = self.check_selection(Some(&[index]), heads, dtype)?;
         let credit =
             self.gates.take().ok_or_else(|| error!(Busy, "the engine has all the gates that it can have"))?;
 
-        let (table, pinned) = (&self.checkpoint().tables()[index], self.catalog.resident.rows(index));
-        let len = Workspace::staging_bytes(table, max_tokens, pinned.is_some());
-        let mut staging = self.target.register(Pages::new(len)?)?;
-        let kept = staging.split_to(0);
-        let space = Workspace::new(Urgency::Decode, max_tokens, max_tokens * table.heads(), staging, None);
-        let mapped = |buffer: &Buffer| buffer.mapped_address().expect("it is registered with this GPU");
-        let sources = (mapped(pinned.unwrap_or(&kept)), mapped(&kept) + space.fixed_index_offset(table));
-        let kernel = Arc::new(GateKernel::new(gpu, table, sources, heads.count, dtype)?);
+        let table = &self.checkpoint().tables()[index];
+        let pinned_rows = self.shared.resident.rows(index);
+        let staging_bytes = Workspace::staging_bytes(table, max_tokens, pinned_rows.is_some());
+        let mut staging = self.device.register(self.memory.allocate(staging_bytes)?)?;
+        let staging_start = staging.split_to(0);
+        let workspace =
+            Workspace::new(Urgency::Decode, max_tokens, max_tokens * table.heads(), staging, None);
+        let doorbell_memory = self.device.register(self.memory.allocate(Doorbell::bytes(max_tokens))?)?;
+        let doorbell = Arc::new(Doorbell::new(doorbell_memory));
+        let mapped =
+            |buffer: &Buffer| buffer.mapped_address().expect("it is registered with this accelerator");
+        let on_device = accelerator.gate(GateSpec {
+            table,
+            rows: mapped(pinned_rows.unwrap_or(&staging_start)),
+            index: mapped(&staging_start) + workspace.fixed_index_offset(table),
+            heads: heads.count,
+            dtype,
+            doorbell: doorbell.clone(),
+            may_wait,
+        })?;
         let line_bytes = heads.count * table.row_bytes(dtype);
 
-        let shared = Arc::new(Shared {
-            board: Board::new(gpu, max_tokens, may_wait)?,
-            catalog: self.catalog.clone(),
+        let state = Arc::new(GateState {
+            doorbell,
+            shared: self.shared.clone(),
             table: index,
             heads,
             dtype,
-            mailbox: self.crew.mailbox.clone(),
+            status: self.status().clone(),
             first_error: Mutex::default(),
             is_closed: false.into(),
-            _staging: kept,
+            _staging: staging_start,
         });
         let server =
-            Server::new(shared.clone(), &self.crew, space, credit, timeout).spawn(MOST_STEPS_AHEAD)?;
-        Ok(Gate { shared, kernel, server, last: Mutex::new(0), max_tokens, line_bytes })
+            Server::new(state.clone(), &self.executor, workspace, credit, timeout).spawn(MAX_STEPS_AHEAD)?;
+        let device = self.device.device();
+        Ok(Gate { state, on_device, server, last_step: Mutex::new(0), device, max_tokens, line_bytes })
     }
 }
 
@@ -175,105 +193,115 @@ impl Gate {
         tokens: usize,
         stride: Option<usize>,
     ) -> Result<()> {
-        self.shared.mailbox.check_process()?;
-        let (most, ordinal) = (self.max_tokens, self.shared.board.gpu().ordinal);
+        self.state.status.check_process()?;
+        let Self { max_tokens, device, .. } = *self;
         ensure!(
-            (1..=most).contains(&tokens),
+            (1..=max_tokens).contains(&tokens),
             Request,
-            "a graph for {tokens} tokens is asked for, expected 1 to {most}"
+            "a graph for {tokens} tokens is asked for, expected 1 to {max_tokens}"
         );
-        let layout = super::admit::Layout::new(tokens, self.line_bytes, stride, self.shared.dtype)?;
-        layout.check(destination, Some(ordinal))?;
+        let layout = Layout::new(tokens, self.line_bytes, stride, self.state.dtype)?;
+        layout.check(destination, device)?;
         ensure!(
-            destination.cuda_device().is_some(),
+            !destination.is_on_host(),
             Request,
-            "a gate's destination must be on cuda:{ordinal}, not on the host"
+            "a gate's destination must be on {device}, not on the host"
         );
         // SAFETY: the destination is long enough, and the caller keeps it and the gate.
-        unsafe {
-            self.shared.board.record(&self.kernel, stream, destination.address(), tokens, layout.stride)
-        }
+        unsafe { self.on_device.record(stream.handle(), destination, tokens, layout.stride) }
     }
 
     /// Starts on the rows for the next replay on `stream`. Call it before the launch, outside any capture.
     ///
-    /// The host may be up to 64 steps ahead of the stream, and may leave a step's launch out. If the
+    /// The application may be up to 64 steps ahead of the stream, and may leave a step's launch out. If the
     /// step is refused, a launch gets zeros. Before a gate moves to another stream, its replays on the
     /// last one must have finished.
     pub fn submit(&self, stream: CudaStream, step: &GateStep<'_>) -> Result<()> {
-        self.shared.mailbox.check_process()?;
-        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        self.state.status.check_process()?;
+        let mut last_step = lock(&self.last_step);
         ensure!(
-            self.server.backlog() < MOST_STEPS_AHEAD,
+            self.server.backlog() < MAX_STEPS_AHEAD,
             Busy,
-            "the gate is {MOST_STEPS_AHEAD} steps ahead of its stream"
+            "the gate is {MAX_STEPS_AHEAD} steps ahead of its stream"
         );
-        let checked = self.check_step(step);
-        *last = *last % Board::LAST_STEP + 1;
-        self.shared.board.announce(*last, stream)?;
+        // A step that is refused is announced too, so that its replay gets zeros.
+        let sequences = self.check_step(step);
+        let outcome = match &sequences {
+            Ok(_) => Ok(()),
+            Err(refusal) => Err(refusal.clone()),
+        };
+        *last_step = *last_step % Doorbell::LAST_STEP + 1;
+        self.on_device.announce(*last_step, stream.handle())?;
 
-        let (served, serving) = bounded::<()>(0);
-        let (outcome, cancel) = (checked.as_ref().map(drop).map_err(Clone::clone), step.cancel.cloned());
-        let step = Step { number: *last, sequences: checked, is_late: step.is_late, cancel, _served: served };
-        self.server.send(step)?;
+        let (served, wait_for_served) = bounded::<()>(0);
+        self.server.send(Step {
+            number: *last_step,
+            sequences,
+            is_late: step.is_late,
+            cancel: step.cancel.cloned(),
+            _served: served,
+        })?;
         if !self.waits_on_gpu() {
-            let _ = serving.recv();
+            let _ = wait_for_served.recv();
         }
         outcome
     }
 
     fn check_step(&self, step: &GateStep<'_>) -> Result<Vec<Context>> {
-        let sequences = super::admit::contexts(step.sequences, self.shared.table())?;
-        let (tokens, most) = (sequences.iter().map(Context::len).sum::<usize>(), self.max_tokens);
-        ensure!(tokens <= most, Request, "the step has {tokens} tokens, but the gate is for at most {most}");
+        let sequences = contexts(step.sequences, self.state.table())?;
+        let tokens: usize = sequences.iter().map(Context::len).sum();
+        let max_tokens = self.max_tokens;
+        ensure!(
+            tokens <= max_tokens,
+            Request,
+            "the step has {tokens} tokens, but the gate is for at most {max_tokens}"
+        );
         Ok(sequences)
     }
 
     /// The first reason, since this was last called, why a replay got zeros or only part of its step.
     /// It knows of every replay that has passed the gate.
     pub fn check(&self) -> Result<()> {
-        self.shared.mailbox.check_process()?;
-        for mismatch in self.shared.board.take_mismatches() {
-            self.shared.fail(match mismatch {
+        self.state.status.check_process()?;
+        for mismatch in self.state.doorbell.take_mismatches() {
+            self.state.fail(match mismatch {
                 Mismatch::TooFewLines => {
                     error!(Request, "a step had more tokens than the graph that was launched for it")
                 }
                 Mismatch::NoStep => server::no_submit(),
             });
         }
-        self.shared.first_error.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
+        lock(&self.state.first_error).take().map_or(Ok(()), Err)
     }
 
-    /// The host address of pinned memory for the gate's most tokens, as u32s. See [`GateStep::late_tokens`].
+    /// The address of page-locked host memory for the gate's `max_tokens` tokens, as u32s. See
+    /// [`GateStep::late_tokens`].
     pub fn late_tokens(&self) -> usize {
-        self.shared.board.token_address()
+        self.state.doorbell.token_address()
     }
 
     /// Whether the stream waits for the rows. If not, each submit does.
     pub fn waits_on_gpu(&self) -> bool {
-        self.shared.board.can_wait()
-    }
-
-    #[cfg(feature = "cli")]
-    pub(crate) fn board(&self) -> &Board {
-        &self.shared.board
+        self.on_device.stream_waits()
     }
 }
 
 impl Drop for Gate {
     fn drop(&mut self) {
-        if self.shared.mailbox.is_inherited() {
-            // A forked child may make no CUDA call.
-            return std::mem::forget((self.shared.clone(), self.kernel.clone()));
+        if self.state.status.is_inherited() {
+            // A forked child may not call the accelerator's driver.
+            std::mem::forget(self.state.clone());
+            std::mem::forget(self.on_device.clone());
+            return;
         }
         // The server goes on raising flags meanwhile.
-        let _ = self.shared.board.gpu().synchronize_all();
+        let _ = self.on_device.wait_for_replays();
     }
 }
 
 impl fmt::Debug for Gate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut gate = f.debug_struct("Gate");
-        gate.field("table", &self.shared.table).field("max_tokens", &self.max_tokens).finish_non_exhaustive()
+        gate.field("table", &self.state.table).field("max_tokens", &self.max_tokens).finish_non_exhaustive()
     }
 }

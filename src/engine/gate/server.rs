@@ -1,59 +1,64 @@
-//! A gate's thread. It has each step's rows staged when the stream gets to it, raises the flag whatever
-//! happens, and watches for replays that no submit came before.
+//! A gate's thread. It has each step's rows staged when the stream gets to that step, raises the flag
+//! whatever happens, and watches for replays that no submit came before.
 //!
-//! It shares nothing that a waiting stream could hold up: it has a workspace of its own, makes no CUDA
+//! It depends on nothing that a waiting stream could hold up: it has a workspace of its own, makes no driver
 //! call, and outlives the engine.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded};
 
 use crate::actor::{
-    Batch, Catalog, Credit, DeduperMessage, Finished, Heads, Input, Job, JobSink, Message, Output, RowOrder,
-    Urgency, Workspace,
+    Batch, Credit, DeduperMessage, Finished, Heads, Input, Job, JobSink, Message, Output, RowRequest, Share,
+    SharedState, Urgency, Workspace,
 };
 use crate::checkpoint::Table;
 use crate::codec::Dtype;
-use crate::device::cuda::{Board, Sighting};
+use crate::device::{Doorbell, DoorbellState};
 use crate::error::{Error, Result, ensure, error, panic_message};
 use crate::hash::Context;
+use crate::lock::lock;
 use crate::memory::Buffer;
 use crate::request::CancelToken;
-use crate::runtime::{Crew, Mailbox, Router};
-use crate::thread::spin_until;
+use crate::runtime::{Executor, Router, Status};
+use crate::sys::thread::{spawn, spin_until};
+use crate::time::Clock;
 
-/// How long a replay that no submit came before may wait.
-const WATCH: Duration = Duration::from_millis(50);
-/// The GPU's writes wake nobody, so they are polled for: without a pause at first, and then this often.
+/// How often an idle server polls the doorbell. A replay that no submit came before waits at most this long.
+const IDLE_POLL: Duration = Duration::from_millis(50);
+/// The GPU's writes wake nobody, so a server that expects one polls for it. It spins for this long first.
 const SPIN: Duration = Duration::from_micros(200);
-const POLL: Duration = Duration::from_micros(20);
+/// After spinning, it polls this often.
+const BUSY_POLL: Duration = Duration::from_micros(20);
+/// How often a server that waits for the actors checks whether the engine has stopped.
 const STOP_POLL: Duration = Duration::from_millis(1);
 
-pub(super) struct Shared {
-    pub board: Board,
-    pub catalog: Arc<Catalog>,
+/// What a gate and its server share.
+pub(crate) struct GateState {
+    pub doorbell: Arc<Doorbell>,
+    pub shared: Arc<SharedState>,
     pub table: usize,
     pub heads: Arc<Heads>,
     pub dtype: Dtype,
-    pub mailbox: Arc<Mailbox>,
+    pub status: Arc<Status>,
     pub first_error: Mutex<Option<Error>>,
     pub is_closed: AtomicBool,
-    /// Keeps the memory that the kernel reads, wherever its workspace is.
+    /// An empty window that keeps the staging alive for the kernel, even if a closing engine drops the workspace.
     pub _staging: Buffer,
 }
 
-impl Shared {
+impl GateState {
     pub fn table(&self) -> &Table {
-        &self.catalog.checkpoint.tables()[self.table]
+        &self.shared.checkpoint.tables()[self.table]
     }
 
     pub fn fail(&self, error: Error) {
-        self.first_error.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+        lock(&self.first_error).get_or_insert(error);
     }
 }
 
@@ -66,15 +71,21 @@ pub(super) struct Step {
     pub sequences: Result<Vec<Context>>,
     pub is_late: bool,
     pub cancel: Option<CancelToken>,
-    /// Its drop tells a submit that waits.
+    /// Nothing is sent on it. Its drop releases a submit that waits for this step.
     pub _served: Sender<()>,
+}
+
+enum Command {
+    Serve(Step),
+    Exit,
 }
 
 /// Where one step's completion goes.
 struct Reply {
     outcome: Sender<Result<()>>,
-    mailbox: Arc<Mailbox>,
-    _place: Arc<Credit>,
+    status: Arc<Status>,
+    /// The batch takes room in the inboxes until it ends, even if its gate is gone by then.
+    _credit: Arc<Credit>,
 }
 
 impl JobSink for Reply {
@@ -83,35 +94,39 @@ impl JobSink for Reply {
     }
 
     fn stop_cause(&self) -> Error {
-        self.mailbox.stop_cause()
+        self.status.stop_cause()
     }
 }
 
 /// Dropping it ends the thread.
 pub(super) struct ServerThread {
-    shared: Arc<Shared>,
-    steps: Sender<Option<Step>>,
+    state: Arc<GateState>,
+    commands: Sender<Command>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl ServerThread {
-    /// Steps that it has not begun.
+    /// How many steps it has not begun.
     pub fn backlog(&self) -> usize {
-        self.steps.len()
+        self.commands.len()
     }
 
     pub fn send(&self, step: Step) -> Result<()> {
-        self.steps.try_send(Some(step)).map_err(|_| error!(Stopped, "the gate's thread has ended"))
+        self.commands
+            .try_send(Command::Serve(step))
+            .map_err(|_| error!(Stopped, "the gate's thread has ended"))
     }
 }
 
 impl Drop for ServerThread {
     fn drop(&mut self) {
-        if self.shared.mailbox.is_inherited() {
-            return std::mem::forget((self.thread.take(), self.steps.clone()));
+        if self.state.status.is_inherited() {
+            std::mem::forget(self.thread.take());
+            std::mem::forget(self.commands.clone());
+            return;
         }
-        self.shared.is_closed.store(true, Release);
-        let _ = self.steps.try_send(None);
+        self.state.is_closed.store(true, Release);
+        let _ = self.commands.try_send(Command::Exit);
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
@@ -119,140 +134,177 @@ impl Drop for ServerThread {
 }
 
 pub(super) struct Server {
-    shared: Arc<Shared>,
+    state: Arc<GateState>,
     router: Arc<Router>,
-    /// The workspace rests here between steps.
-    home: (Sender<Box<Workspace>>, Receiver<Box<Workspace>>),
-    place: Arc<Credit>,
+    clock: Arc<dyn Clock>,
+    /// Holds the workspace between steps.
+    idle_workspace: Receiver<Box<Workspace>>,
+    /// The actors put it back through this.
+    return_workspace: Sender<Box<Workspace>>,
+    credit: Arc<Credit>,
     timeout: Duration,
 }
 
 impl Server {
     pub fn new(
-        shared: Arc<Shared>,
-        crew: &Crew,
-        space: Box<Workspace>,
-        place: Credit,
+        state: Arc<GateState>,
+        executor: &Executor,
+        workspace: Box<Workspace>,
+        credit: Credit,
         timeout: Duration,
     ) -> Self {
-        let home = bounded(1);
-        let _ = home.0.try_send(space);
-        Self { shared, router: crew.router.clone(), home, place: Arc::new(place), timeout }
+        let (return_workspace, idle_workspace) = bounded(1);
+        let _ = return_workspace.try_send(workspace);
+        Self {
+            state,
+            router: executor.router().clone(),
+            clock: executor.clock().clone(),
+            idle_workspace,
+            return_workspace,
+            credit: Arc::new(credit),
+            timeout,
+        }
     }
 
-    pub fn spawn(self, most_steps: usize) -> Result<ServerThread> {
-        let (shared, (steps, inbox)) = (self.shared.clone(), bounded(most_steps + 1));
-        let spawned = thread::Builder::new().name("us-gate".into()).spawn(move || self.run(&inbox));
+    pub fn spawn(self, max_steps: usize) -> Result<ServerThread> {
+        let state = self.state.clone();
+        // One more, for `Exit`.
+        let (commands, inbox) = bounded(max_steps + 1);
+        let spawned = spawn("us-gate", move || self.run(&inbox));
         let thread = spawned.map_err(|cause| error!(Io, "cannot start a gate's thread: {cause}"))?;
-        Ok(ServerThread { shared, steps, thread: Some(thread) })
+        Ok(ServerThread { state, commands, thread: Some(thread) })
     }
 
-    /// It ends at `None`.
-    fn run(&self, steps: &Receiver<Option<Step>>) {
-        crate::thread::prepare_thread();
-        let (mut was_busy, mut last) = (false, 0);
+    fn run(&self, commands: &Receiver<Command>) {
+        let mut was_busy = false;
+        let mut last_served = 0;
         loop {
-            let next = spin_until(if was_busy { SPIN } else { Duration::ZERO }, || steps.try_recv().ok());
-            let next = next.map_or_else(|| steps.recv_timeout(WATCH), Ok);
-            was_busy = next.is_ok();
-            match next {
-                Ok(Some(step)) => {
-                    let done = std::mem::replace(&mut last, step.number);
-                    self.serve(step, done);
+            let spin = if was_busy { SPIN } else { Duration::ZERO };
+            let command = match spin_until(spin, || commands.try_recv().ok()) {
+                Some(command) => Ok(command),
+                None => commands.recv_timeout(IDLE_POLL),
+            };
+            was_busy = command.is_ok();
+            match command {
+                Ok(Command::Serve(step)) => {
+                    let number = step.number;
+                    self.serve(step, last_served);
+                    last_served = number;
                 }
-                Err(RecvTimeoutError::Timeout) => _ = self.watch(last),
-                Ok(None) | Err(RecvTimeoutError::Disconnected) => return,
+                Err(RecvTimeoutError::Timeout) => {
+                    self.poll_doorbell(last_served);
+                }
+                Ok(Command::Exit) | Err(RecvTimeoutError::Disconnected) => return,
             }
         }
     }
 
-    /// The step after `done` whose submit the stream has reached, if that is still to be raised.
-    fn watch(&self, done: u32) -> Option<u32> {
-        let (step, cause) = match self.shared.board.look() {
-            Sighting::Nothing => return None,
-            Sighting::Step(step) if Board::is_later(step, done) => return Some(step),
-            Sighting::Step(step) => {
+    /// Returns the step that the stream has reached, if that is later than `last_served` and needs its flag.
+    ///
+    /// If the stream waits for anything else, the application has misused the gate. This then records an
+    /// error and lets the replay through with zeros.
+    fn poll_doorbell(&self, last_served: u32) -> Option<u32> {
+        let (step, cause) = match self.state.doorbell.poll() {
+            DoorbellState::Idle | DoorbellState::Raised { .. } => return None,
+            DoorbellState::Submitted(step) if Doorbell::is_later(step, last_served) => return Some(step),
+            DoorbellState::Submitted(step) => {
                 (step, error!(Request, "a gate's steps arrived out of order; keep them on one stream"))
             }
-            Sighting::UnannouncedReplay => (0, no_submit()),
+            DoorbellState::UnannouncedReplay => (0, no_submit()),
         };
-        self.shared.fail(cause);
-        self.shared.board.raise(step, 0);
+        self.state.fail(cause);
+        self.state.doorbell.raise(step, 0);
         None
     }
 
-    fn serve(&self, Step { number, sequences, is_late, cancel, _served }: Step, done: u32) {
-        // Until then an earlier replay may be reading the staging, and late tokens have not arrived.
-        let reached = loop {
-            if let Some(reached) = spin_until(SPIN, || self.watch(done)) {
-                break reached;
+    /// Waits until the stream reaches a step after `last_served`, and returns that step. It returns `None` if
+    /// the gate is closed first.
+    fn wait_for_stream(&self, last_served: u32) -> Option<u32> {
+        let is_closed = || self.state.is_closed.load(Acquire);
+        let is_quiet =
+            || matches!(self.state.doorbell.poll(), DoorbellState::Idle | DoorbellState::Raised { .. });
+        loop {
+            if let Some(reached) = spin_until(SPIN, || self.poll_doorbell(last_served)) {
+                return Some(reached);
             }
-            while self.shared.board.look() == Sighting::Nothing && !self.shared.is_closed.load(Acquire) {
-                thread::sleep(POLL);
+            while is_quiet() && !is_closed() {
+                thread::sleep(BUSY_POLL);
             }
-            if self.shared.is_closed.load(Acquire) {
-                return;
+            if is_closed() {
+                return None;
             }
-        };
-        // The stream is at a later submit, so this step's launch was left out.
-        if reached != number {
+        }
+    }
+
+    fn serve(&self, step: Step, last_served: u32) {
+        let Step { number, sequences, is_late, cancel, _served } = step;
+        // Until the stream is at this step, an earlier replay may be reading the staging, and late tokens have
+        // not arrived. If it is at a later step, this one's launch was left out.
+        if self.wait_for_stream(last_served) != Some(number) {
             return;
         }
         let staged = catch_unwind(AssertUnwindSafe(|| self.stage(sequences?, is_late, cancel)));
         let staged = staged
             .unwrap_or_else(|panic| Err(error!(Stopped, "the gate panicked: {}", panic_message(&*panic))));
         let lines = staged.unwrap_or_else(|error| {
-            self.shared.fail(error);
+            self.state.fail(error);
             0
         });
-        self.shared.board.raise(number, lines);
+        self.state.doorbell.raise(number, lines);
     }
 
-    /// Returns the number of tokens.
+    /// Has the actors put a step's rows in staging, and returns its number of tokens.
     fn stage(
         &self,
         mut sequences: Vec<Context>,
         is_late: bool,
         cancel: Option<CancelToken>,
     ) -> Result<usize> {
-        let Shared { board, catalog, table, heads, dtype, .. } = &*self.shared;
-        self.shared.mailbox.check_running()?;
+        let state = &*self.state;
+        state.status.check_running()?;
         if is_late {
-            let (mut tokens, vocab_size) = (board.tokens(), self.shared.table().vocab_size());
-            sequences
-                .iter_mut()
-                .try_for_each(|sequence| sequence.replace_new_tokens(&mut tokens, vocab_size))?;
+            let mut tokens = state.doorbell.tokens();
+            for sequence in &mut sequences {
+                sequence.replace_new_tokens(&mut tokens, state.table().vocab_size())?;
+            }
         }
         let positions = sequences.iter().map(Context::len).sum();
         if positions == 0 {
             return Ok(0);
         }
-        let deadline = Instant::now().checked_add(self.timeout);
+        let deadline = self.clock.now().checked_add(self.timeout);
         // A step that timed out may still have it.
-        let space = self.receive(&self.home.1, deadline)?;
+        let workspace = self.receive(&self.idle_workspace, deadline)?;
 
         let (outcome, outcomes) = bounded(1);
-        let reply = Reply { outcome, mailbox: self.shared.mailbox.clone(), _place: self.place.clone() };
-        let job = Arc::new(Job::new(0, Urgency::Decode, cancel, positions, None, Arc::new(reply)));
-        let input = Input::Tokens { sequences, heads: heads.clone() };
-        let order = Arc::new(RowOrder { input, positions, tables: vec![*table], dtype: *dtype });
-        let output = Output::Gate(self.home.0.clone());
-        let batch =
-            Batch::hashed(space, (*table, catalog.checkpoint.tables()), (order, 0..positions), output, job);
+        let reply = Reply { outcome, status: state.status.clone(), _credit: self.credit.clone() };
+        let input = Input::Tokens { sequences, heads: state.heads.clone() };
+        let share = Share {
+            request: Arc::new(RowRequest { input, positions, tables: vec![state.table], dtype: state.dtype }),
+            table: state.table,
+            positions: 0..positions,
+            output: Output::Gate(self.return_workspace.clone()),
+            job: Arc::new(Job::new(0, Urgency::Decode, cancel, positions, None, Arc::new(reply))),
+        };
+        let batch = Batch::hashed(workspace, share, &state.shared);
         self.router.submit(Message::Deduper(DeduperMessage::Hashed(batch)));
-        self.receive(&outcomes, deadline)?.map(|()| positions)
+        let outcome = self.receive(&outcomes, deadline)?;
+        outcome.map(|()| positions)
     }
 
-    /// A closing engine frees device memory, which waits for the stream, before it drops its batches.
+    /// Receives from `from`, and keeps checking whether the engine has stopped.
+    ///
+    /// A plain `recv` could deadlock. A closing engine frees device memory, which blocks until the stream has
+    /// passed this gate, and only after that does it drop the batch that this is waiting for.
     fn receive<T>(&self, from: &Receiver<T>, deadline: Option<Instant>) -> Result<T> {
         let mut received = spin_until(SPIN.min(self.timeout), || from.try_recv().ok());
         loop {
             if let Some(received) = received {
                 return Ok(received);
             }
-            self.shared.mailbox.check_running()?;
+            self.state.status.check_running()?;
             ensure!(
-                deadline.is_none_or(|deadline| Instant::now() < deadline),
+                deadline.is_none_or(|deadline| self.clock.now() < deadline),
                 Io,
                 "a gate's rows did not arrive within {:?}",
                 self.timeout

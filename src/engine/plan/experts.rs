@@ -35,7 +35,7 @@ impl SlotGroup {
 #[derive(Default)]
 pub(in crate::engine) struct ExpertPlan {
     pub groups: Vec<SlotGroup>,
-    /// For each bank.
+    /// For each bank, an index into `groups`.
     pub group_of: Vec<usize>,
     pub slot_bytes: usize,
     /// The most experts that one token needs from a bank.
@@ -44,6 +44,7 @@ pub(in crate::engine) struct ExpertPlan {
     pub loads: usize,
     /// Experts that the host cache holds besides.
     pub cached: usize,
+    /// The staging for one expert.
     pub load_bytes: usize,
     /// What the policy keeps track of, unless it is LRU.
     pub forecast: Option<Vec<BankShape>>,
@@ -57,17 +58,19 @@ impl ExpertPlan {
         config: &ExpertConfig,
         alignment: Alignment,
     ) -> Result<Self> {
+        let is_routed = |bank: usize| bank < routed;
         let own_slots = |bank: &ExpertBank| config.slots.min(bank.experts() as usize);
         let top_k = |bank: &ExpertBank| own_slots(bank).min(bank.top_k().unwrap_or(1) as usize);
-        let (mut groups, mut group_of) = (Vec::<SlotGroup>::new(), Vec::new());
+        let mut groups = Vec::<SlotGroup>::new();
+        let mut group_of = Vec::new();
         for (index, bank) in banks.iter().enumerate() {
-            let takes_it = |group: &SlotGroup| {
+            let can_share = |group: &SlotGroup| {
                 let first = group.banks[0];
                 config.sharing == Sharing::Pool
-                    && (first < routed) == (index < routed)
+                    && is_routed(first) == is_routed(index)
                     && are_alike(&banks[first], bank)
             };
-            let group = groups.iter().position(takes_it).unwrap_or_else(|| {
+            let group = groups.iter().position(can_share).unwrap_or_else(|| {
                 groups.push(SlotGroup { banks: Vec::new(), capacity: 0, spare: 0 });
                 groups.len() - 1
             });
@@ -86,8 +89,9 @@ impl ExpertPlan {
             banks.iter().map(|bank| ExpertLayout::staging_bytes(bank, alignment)).fold(1, usize::max);
         let top_k = banks.iter().map(top_k).fold(1, usize::max);
 
-        let (budget, least_staging) = ((config.cache_mib * MIB) as usize, top_k.saturating_mul(load_bytes));
-        let needed = slot_bytes.saturating_add(least_staging);
+        let budget = (config.cache_mib * MIB) as usize;
+        let min_staging = top_k.saturating_mul(load_bytes);
+        let needed = slot_bytes.saturating_add(min_staging);
         let spare = match groups.iter().map(|group| group.spare).sum() {
             0usize => String::new(),
             spare => format!(" and {spare} spare ones"),
@@ -96,7 +100,7 @@ impl ExpertPlan {
             needed <= budget,
             Capacity,
             "experts.cache_mib is {}, but {} slots in each of {routed} layers{spare} take {slot_bytes} bytes, and \
-             staging for {top_k} experts takes {least_staging}; raise it to {} or use fewer slots",
+             staging for {top_k} experts takes {min_staging}; raise it to {} or use fewer slots",
             config.cache_mib,
             config.slots,
             needed.div_ceil(MIB as usize)

@@ -6,16 +6,16 @@ mod rows;
 use std::collections::BTreeSet;
 
 pub(super) use experts::{ExpertPlan, SLOT_ARRAY_ALIGNMENT};
-pub(super) use rows::RowPlan;
+pub(super) use rows::{BatchPlan, RowPlan};
 
 use super::{MemoryPlan, SlotArray};
 use crate::actor::{Urgency, Workspace};
 use crate::checkpoint::{Checkpoint, ExpertBank, Table};
 use crate::config::{Backend, Config, Device, Role};
-use crate::device::cuda::Gpu;
+use crate::device::Accelerator;
 use crate::error::Result;
 use crate::io::Alignment;
-use crate::memory::available::available_host_memory;
+use crate::memory::HostMemory;
 use crate::memory::budget::{Ledger, Limit};
 use crate::policy::Forecast;
 
@@ -53,6 +53,13 @@ impl<'a> Served<'a> {
     }
 }
 
+/// Who allocates the expert slots. The application's memory is in neither of a plan's ledgers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum SlotOwner {
+    Engine,
+    Application,
+}
+
 pub(super) struct Plan {
     pub rows: RowPlan,
     pub experts: ExpertPlan,
@@ -63,8 +70,13 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    /// Slots in the host engine's own memory are in neither ledger.
-    pub fn new(served: Served<'_>, config: &Config, alignment: Alignment, own_slots: bool) -> Result<Self> {
+    pub fn new(
+        served: Served<'_>,
+        config: &Config,
+        alignment: Alignment,
+        slot_owner: SlotOwner,
+        memory: &dyn HostMemory,
+    ) -> Result<Self> {
         let tables = served.tables;
         let mut rows = RowPlan::new(tables, config, alignment)?;
         let experts = match &config.experts {
@@ -74,39 +86,40 @@ impl Plan {
             _ => ExpertPlan::default(),
         };
 
-        let (mut host, mut device) = (Ledger::default(), Ledger::default());
+        let mut host = Ledger::default();
+        let mut device = Ledger::default();
         let reads = config.pipeline.queues().reads * config.pipeline.replicas(Role::Reader);
         host.add("row staging", rows.batches.iter().map(|batch| batch.staging_bytes).sum());
         host.add("row lists", rows.batches.iter().map(|batch| batch.rows * Workspace::BYTES_PER_ROW).sum());
         host.add("row cache", rows.cache_bytes);
-        host.add("reads in flight", reads * rows.sector_buffer_bytes);
+        let keep_alive_bytes = if config.io.keep_alive_ms > 0 { alignment.staging_unit() } else { 0 };
+        host.add("reads in flight", reads * rows.sector_buffer_bytes + keep_alive_bytes);
         host.add("expert staging", experts.loads * experts.load_bytes);
         host.add("expert host cache", experts.cached * experts.load_bytes);
         host.add("routing history", experts.forecast.as_deref().map_or(0, Forecast::bytes));
-        let slot_bytes = if own_slots { experts.slot_bytes } else { 0 };
+        let slot_bytes = if slot_owner == SlotOwner::Engine { experts.slot_bytes } else { 0 };
         if config.device == Device::Host {
             host.add("expert slots", slot_bytes);
         } else {
             device.add("expert slots", slot_bytes);
-            let mirrored = rows.batches.iter().filter(|batch| batch.class != Urgency::Hint);
-            device.add("row staging", mirrored.map(|batch| batch.staging_bytes).sum());
+            let uploaded = rows.batches.iter().filter(|batch| batch.pool != Urgency::Hint);
+            device.add("row staging", uploaded.map(|batch| batch.staging_bytes).sum());
             device.add(
                 "decoding tables",
                 tables.iter().map(|table| size_of_val(table.codec.value_table())).sum(),
             );
         }
 
-        let available = available_host_memory;
-        // A seed must replay alike on any machine.
-        #[cfg(test)]
-        let available = || (!crate::sim::is_active()).then(available)?;
-        let available = available().map(Limit::share_of);
+        // What is optional comes last, and gets the room that is left.
+        let available = memory.available().map(Limit::share_of);
         let limits = [config.memory.host_budget, available.as_ref().map(|available| available.bytes)];
         let room = |host: &Ledger| {
             limits.into_iter().flatten().min().unwrap_or(u64::MAX).saturating_sub(host.total())
         };
-        let for_planes =
-            config.memory.host_budget.map_or(UNBUDGETED_PLANE_BYTES, |_| u64::MAX).min(room(&host));
+        let mut for_planes = room(&host);
+        if config.memory.host_budget.is_none() {
+            for_planes = for_planes.min(UNBUDGETED_PLANE_BYTES);
+        }
         rows.hold_small_planes(tables, for_planes as usize, alignment);
         let held = if config.backend == Backend::Pinned { "pinned tables" } else { "resident scales" };
         host.add(held, rows.fills(tables).map(|(_, bytes)| bytes).fold(0, usize::saturating_add));
@@ -119,25 +132,25 @@ impl Plan {
         Ok(Self { rows, experts, host, device, available })
     }
 
-    /// Everything but the GPU's free memory, which is known only once it has been opened.
-    pub fn admit(&self, config: &Config) -> Result<()> {
-        self.host.admit("host", Limit::named("memory.host_budget", config.memory.host_budget).as_ref())?;
-        self.host.admit("host", self.available.as_ref())?;
-        self.device
-            .admit("device", Limit::named("memory.device_budget", config.memory.device_budget).as_ref())
+    /// Checks every limit but the accelerator's free memory, which is known only once that has been opened.
+    pub fn check_limits(&self, config: &Config) -> Result<()> {
+        let host_budget = Limit::named("memory.host_budget", config.memory.host_budget);
+        let device_budget = Limit::named("memory.device_budget", config.memory.device_budget);
+        self.host.check("host", host_budget.as_ref())?;
+        self.host.check("host", self.available.as_ref())?;
+        self.device.check("device", device_budget.as_ref())
     }
 
-    pub fn admit_on(&self, gpu: &Gpu) -> Result<()> {
-        if !gpu.is_integrated()? {
-            return self
-                .device
-                .admit("device", Limit::named("the GPU's free memory", Some(gpu.free_bytes()?)).as_ref());
+    pub fn check_fits_on(&self, accelerator: &dyn Accelerator) -> Result<()> {
+        if !accelerator.is_integrated()? {
+            let free = Limit::named("the GPU's free memory", Some(accelerator.free_bytes()?));
+            return self.device.check("device", free.as_ref());
         }
-        // The driver takes such a GPU's memory from the host's, unseen by cgroups, and does not count the
-        // page cache as free.
+        // Its memory comes out of host memory, but cgroups do not see that. The driver's own figure is no
+        // use either, because it does not count the page cache as free.
         let mut both = self.host.clone();
         both.add("device memory", self.device.total() as usize);
-        both.admit("unified", self.available.as_ref())
+        both.check("unified", self.available.as_ref())
     }
 
     pub fn describe(&self, served: Served<'_>, config: &Config) -> MemoryPlan {
@@ -155,7 +168,7 @@ impl Plan {
             host: self.host.items().to_vec(),
             device: self.device.items().to_vec(),
             usable_host_bytes: self.available.as_ref().map(|limit| limit.bytes),
-            refusal: self.admit(config).err(),
+            refusal: self.check_limits(config).err(),
             slot_arrays: arrays.collect(),
         }
     }

@@ -15,7 +15,8 @@ const DEFAULT_CACHE_BYTES: usize = 256 << 20;
 const HINT_BATCHES: usize = 2;
 
 pub(in crate::engine) struct BatchPlan {
-    pub class: Urgency,
+    /// The kind of work that it is set aside for.
+    pub pool: Urgency,
     pub tokens: usize,
     pub rows: usize,
     pub staging_bytes: usize,
@@ -26,40 +27,42 @@ pub(in crate::engine) struct RowPlan {
     /// The buffer of one row read, or 0 if no rows are read.
     pub sector_buffer_bytes: usize,
     pub cache_bytes: usize,
-    /// For each table, in bytes.
+    /// The bytes that are held of each table.
     pub held: Vec<Held<usize>>,
 }
 
 impl RowPlan {
     pub fn new(tables: &[Table], config: &Config, alignment: Alignment) -> Result<Self> {
-        let (queues, pinned) = (config.pipeline.queues(), config.backend == Backend::Pinned);
-        let widest_row = tables.iter().map(|table| table.row_bytes(Dtype::Raw)).max().filter(|_| !pinned);
-        let sector_buffer_bytes = widest_row.map_or(0, |row| {
-            alignment
-                .room_for(row)
-                .max((config.io.max_row_read as usize).next_multiple_of(alignment.staging_unit()))
-        });
-        let classes = [
-            (Urgency::Decode, config.rows.decode_tokens.min(config.rows.batch_tokens), queues.decode_batches),
-            (Urgency::Prefill, config.rows.batch_tokens, queues.prefill_batches),
-            (
-                Urgency::Hint,
-                config.rows.batch_tokens,
-                if pinned || config.rows.cache_mib == Some(0) { 0 } else { HINT_BATCHES },
-            ),
+        let is_pinned = config.backend == Backend::Pinned;
+        let sector_buffer_bytes = match tables.iter().map(|table| table.row_bytes(Dtype::Raw)).max() {
+            Some(widest_row) if !is_pinned => {
+                let merged_read =
+                    (config.io.max_row_read as usize).next_multiple_of(alignment.staging_unit());
+                alignment.room_for(widest_row).max(merged_read)
+            }
+            _ => 0,
+        };
+        let queues = config.pipeline.queues();
+        let batch_tokens = config.rows.batch_tokens;
+        let has_cache = !is_pinned && config.rows.cache_mib != Some(0);
+        let pools = [
+            (Urgency::Decode, config.rows.decode_tokens.min(batch_tokens), queues.decode_batches),
+            (Urgency::Prefill, batch_tokens, queues.prefill_batches),
+            (Urgency::Hint, batch_tokens, if has_cache { HINT_BATCHES } else { 0 }),
         ];
-        let batch = |class, tokens: usize| {
+        // A batch must suit any of the tables. Without tables there are no batches.
+        let batch = |pool, tokens: usize| {
             let rows = tokens * tables.iter().map(Table::heads).max()?;
             let staging_bytes =
-                tables.iter().map(|table| Workspace::staging_bytes(table, tokens, pinned)).max()?;
-            Some(BatchPlan { class, tokens, rows, staging_bytes })
+                tables.iter().map(|table| Workspace::staging_bytes(table, tokens, is_pinned)).max()?;
+            Some(BatchPlan { pool, tokens, rows, staging_bytes })
         };
-        let batches = classes
-            .into_iter()
-            .flat_map(|(class, tokens, count)| (0..count).filter_map(move |_| batch(class, tokens)))
-            .collect();
+        let mut batches = Vec::new();
+        for (pool, tokens, count) in pools {
+            batches.extend((0..count).filter_map(|_| batch(pool, tokens)));
+        }
         let held = |table: &Table| {
-            if !pinned {
+            if !is_pinned {
                 return Ok(Held::Planes(vec![None; table.planes.len()]));
             }
             ensure!(
@@ -83,6 +86,7 @@ impl RowPlan {
 
     /// Holds the planes other than a table's widest, as far as `room` goes, so that a row costs one read.
     pub fn hold_small_planes(&mut self, tables: &[Table], mut room: usize, alignment: Alignment) {
+        // The fills run one at a time, so only the largest of their bounce buffers needs room.
         let mut scratch = 0;
         for (table, held) in tables.iter().zip(&mut self.held) {
             let Held::Planes(held) = held else { continue };
@@ -93,7 +97,9 @@ impl RowPlan {
                 let needed =
                     BulkRead::new(std::slice::from_ref(plane)).scratch_bytes(bytes, alignment).max(scratch);
                 if bytes + needed <= room {
-                    (held[index], room, scratch) = (Some(bytes), room - bytes, needed);
+                    held[index] = Some(bytes);
+                    room -= bytes;
+                    scratch = needed;
                 }
             }
         }
@@ -101,11 +107,10 @@ impl RowPlan {
 
     /// The default cache gives way to a budget, and to a machine with little memory.
     pub fn add_default_cache(&mut self, room: usize) {
-        self.cache_bytes =
-            Some(room.min(DEFAULT_CACHE_BYTES)).filter(|&bytes| bytes >= RowCache::LEAST_BYTES).unwrap_or(0);
+        self.cache_bytes = if room < RowCache::MIN_BYTES { 0 } else { room.min(DEFAULT_CACHE_BYTES) };
     }
 
-    /// Every fill, in the order of the tables and their planes, with its bytes.
+    /// Each read that fills held memory, with its bytes: table after table, and plane after plane.
     pub fn fills<'a>(&'a self, tables: &'a [Table]) -> impl Iterator<Item = (BulkRead<'a>, usize)> {
         tables.iter().zip(&self.held).flat_map(|(table, held)| match held {
             Held::Rows(bytes) => vec![(BulkRead::new(&table.planes), *bytes)],

@@ -13,7 +13,7 @@ use crate::checkpoint::{Checkpoint, Table};
 use crate::codec::{DecoderKind, Dtype, Isa};
 use crate::error::{Result, error};
 use crate::hash::Sequence;
-use crate::memory::Pages;
+use crate::sys::Mapping;
 
 const FREETOKEN_DEPTH: usize = 64;
 const FREETOKEN_BLOCK: usize = 4096;
@@ -31,7 +31,7 @@ pub enum Method {
 
 enum Reader {
     Mmap(Mapped),
-    Pread(Pages),
+    Pread(Mapping),
     FreeToken(Box<Queue>),
 }
 
@@ -80,7 +80,7 @@ impl<'a> Baseline<'a> {
         let max_read = |block: usize| widest.next_multiple_of(block) + block;
         let (block, reader) = match method {
             Method::Mmap(budget) => (1, Reader::Mmap(Mapped::new(drive, budget)?)),
-            Method::Pread => (drive.direct()?, Reader::Pread(Pages::new(max_read(drive.direct()?))?)),
+            Method::Pread => (drive.direct()?, Reader::Pread(Mapping::new(max_read(drive.direct()?))?)),
             Method::FreeToken => {
                 let block = drive.direct()?.max(FREETOKEN_BLOCK);
                 (block, Reader::FreeToken(Queue::new(&drive.files, FREETOKEN_DEPTH, max_read(block))?.into()))

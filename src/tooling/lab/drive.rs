@@ -14,8 +14,8 @@ use super::queue::{Queue, Span};
 use crate::checkpoint::{Checkpoint, Extent, SourceFile};
 use crate::error::{Error, Result, error};
 use crate::hash::constants::split_mix;
-use crate::io::file::open_direct;
-use crate::memory::Pages;
+use crate::io::{DirectFile, Storage, SystemStorage};
+use crate::sys::Mapping;
 
 /// Random reads of one size, at a fixed queue depth.
 #[derive(Debug, Clone, Copy)]
@@ -75,8 +75,8 @@ impl Drive {
         let mut alignment = Ok(1);
         for (index, source) in sources.iter().enumerate() {
             let is_read = parts.iter().any(|part| part.file == index);
-            match is_read.then(|| open_direct(source)).transpose()? {
-                Some(Ok((file, needed))) => {
+            match is_read.then(|| SystemStorage.open_direct(source)).transpose()? {
+                Some(Ok(DirectFile { file, alignment: needed })) => {
                     alignment = alignment.map(|largest: usize| largest.max(needed));
                     files.push(file);
                     continue;
@@ -173,7 +173,7 @@ impl Drive {
 
     /// Times `count` direct reads of one sector, one at a time, and sleeps for `pause` before each.
     pub fn single_reads(&self, count: usize, pause: Duration) -> Result<Vec<Duration>> {
-        let mut sector = Pages::new(self.direct()?)?;
+        let mut sector = Mapping::new(self.direct()?)?;
         let spans = self.scattered(sector.len())?.take(count);
         let time = |span: Span| {
             std::thread::sleep(pause);

@@ -4,11 +4,14 @@ use std::path::PathBuf;
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
-use crate::device::cuda::Gpu;
+use crate::config::Device;
+use crate::device::{DeviceOptions, open_accelerator};
 use crate::error::Result;
-use crate::memory::Pages;
-use crate::memory::available::available_host_memory;
-use crate::runtime::numa::{Machine, block_device_path, node_of_device};
+use crate::runtime::Placement;
+use crate::sys::Mapping;
+use crate::sys::available::available_host_memory;
+use crate::sys::topology::{block_device_path, cpus_by_node, node_of_device};
+use crate::time::Timeouts;
 
 /// The bytes that this process could still allocate, and the name of what limits them.
 pub fn available_memory() -> Option<(u64, String)> {
@@ -20,7 +23,7 @@ pub fn lockable_bytes() -> Option<u64> {
     let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok().filter(|&(soft, _)| soft != RLIM_INFINITY)?;
     // CAP_IPC_LOCK lifts the limit, so try to lock more than it allows. The pages are never touched, so
     // trying costs no memory.
-    let beyond = Pages::new(limit.saturating_add(1 << 20) as usize).and_then(|pages| pages.lock());
+    let beyond = Mapping::new(limit.saturating_add(1 << 20) as usize).and_then(|pages| pages.lock());
     beyond.is_err().then_some(limit)
 }
 
@@ -37,7 +40,7 @@ pub fn node_of(folder: &std::path::Path) -> Option<usize> {
 
 /// The node that an engine would choose, given the one nearest its GPU or drive.
 pub fn chosen_node(nearest: Option<usize>) -> Result<usize> {
-    Ok(Machine::detect().place(None, nearest)?.node)
+    Ok(Placement::choose(&cpus_by_node(), None, nearest)?.node)
 }
 
 /// What the driver says of a GPU.
@@ -53,7 +56,9 @@ pub struct GpuFacts {
 
 /// Opens `cuda:0` as an engine would.
 pub fn first_gpu() -> Result<GpuFacts> {
-    let gpu = Gpu::open(0, None)?;
+    let options =
+        DeviceOptions { device: Device::Cuda(0), context: None, timeout: Timeouts::default().device };
+    let gpu = open_accelerator(options)?.expect("a GPU is an accelerator");
     Ok(GpuFacts {
         pci_address: gpu.pci_address()?,
         free_bytes: gpu.free_bytes()?,

@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use io_uring::{IoUring, opcode, types};
 
 use crate::error::{Result, error};
-use crate::memory::Pages;
+use crate::sys::Mapping;
 
 /// Why io_uring cannot be used here, if it cannot.
 pub fn io_uring_refusal() -> Option<String> {
@@ -40,7 +40,7 @@ pub(super) struct Queue {
     ring: IoUring,
     /// `None` once the ring has failed with reads in flight. The kernel may still write to the memory
     /// then, so it has been leaked.
-    memory: Option<Pages>,
+    memory: Option<Mapping>,
     depth: usize,
     slot_bytes: usize,
     is_registered: bool,
@@ -56,7 +56,7 @@ impl Queue {
         let descriptors: Vec<RawFd> = files.iter().map(File::as_raw_fd).collect();
         ring.submitter().register_files(&descriptors).map_err(refused)?;
         let slot_bytes = max_read_bytes.next_multiple_of(4096);
-        let mut memory = Pages::new(depth * slot_bytes)?;
+        let mut memory = Mapping::new(depth * slot_bytes)?;
         let whole = libc::iovec { iov_base: memory.bytes_mut().as_mut_ptr().cast(), iov_len: memory.len() };
         // SAFETY: the memory is dropped after the ring, or leaked.
         let is_registered = unsafe { ring.submitter().register_buffers(&[whole]) }.is_ok();

@@ -5,7 +5,7 @@ use std::hint::black_box;
 use crate::codec::{Codec, DecoderKind, Dtype, Isa};
 use crate::error::Result;
 use crate::hash::constants::split_mix;
-use crate::memory::Pages;
+use crate::sys::Mapping;
 
 /// Rows of one FP8 codec, and room for their BF16 values.
 pub struct Fp8Rows {
@@ -13,8 +13,8 @@ pub struct Fp8Rows {
     isa: Isa,
     width: usize,
     /// As long as `out`, so that a plain copy can fill that from it.
-    stored: Pages,
-    out: Pages,
+    stored: Mapping,
+    out: Mapping,
 }
 
 impl Fp8Rows {
@@ -29,8 +29,8 @@ impl Fp8Rows {
     }
 
     fn new(codec: Codec, width: usize, rows: usize, isa: Isa) -> Result<Self> {
-        let mut stored = Pages::new(rows * width * 2)?;
-        let out = Pages::new(rows * width * 2)?;
+        let mut stored = Mapping::new(rows * width * 2)?;
+        let out = Mapping::new(rows * width * 2)?;
         for (at, byte) in stored.bytes_mut().iter_mut().enumerate() {
             let random = split_mix(0, at as u64) as u8;
             let is_code = at % codec.row_bytes(width) < width;

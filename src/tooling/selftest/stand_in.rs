@@ -10,8 +10,8 @@ use cudarc::driver::sys::{
 };
 
 use crate::config::Device;
-use crate::device::cuda::driver::{Driver, NOT_READY, call, driver_calls};
-use crate::device::cuda::{CudaStream, STREAM_NON_BLOCKING};
+use crate::device::CudaStream;
+use crate::device::cuda::driver::{Driver, NOT_READY, STREAM_NON_BLOCKING, call, driver_calls};
 use crate::engine::{Gate, OpenOptions};
 use crate::error::{Result, ensure};
 use crate::memory::Buffer;

@@ -7,9 +7,11 @@ use anyhow::Result;
 use super::Timing;
 use super::experts::check_lease;
 use super::rig::{Model, Rig, compare};
+use crate::device::DoorbellState;
+use crate::sys::thread::spin_until;
 use crate::{
-    Acquire, Config, Device, Dtype, Engine, Error, GateOptions, GateStep, Gather, OpenOptions, Pipeline,
-    RawBank, RawCheckpoint, RawPlane, Sequence,
+    Acquire, Config, Device, Dtype, Engine, Error, Gate, GateOptions, GateStep, Gather, OpenOptions,
+    Pipeline, RawBank, RawCheckpoint, RawPlane, Sequence,
 };
 
 const PLANE_BYTES: usize = 1 << 20;
@@ -93,8 +95,7 @@ fn gate_step(rig: &Rig, config: &Config, interval: Interval) -> Result<Option<f6
         let started = Instant::now();
         gate.submit(stream.raw(), &GateStep::new(&[Sequence::new(&[], &token)]))?;
         stream.replay(&graph)?;
-        let watched =
-            (interval == Interval::FromFlag).then(|| gate.board().time_replay(Duration::from_millis(20)));
+        let watched = (interval == Interval::FromFlag).then(|| time_replay(&gate));
         stream.synchronize()?;
         Ok(watched.unwrap_or(Some(started.elapsed())))
     })?;
@@ -166,4 +167,18 @@ fn expert_ratio(rig: &Rig) -> Result<f64> {
     let last = on_device.acquire(&Acquire::new(0, &ids[experts - slots..]))?;
     check_lease(&model, &model.checkpoint.expert_banks()[0], &last)?;
     Ok(ratios[ratios.len() / 2])
+}
+
+/// Times the next replay, from the raising of its flag until its rows are decoded. It returns `None` if the
+/// stream was not waiting by then, or if this thread missed the flag.
+fn time_replay(gate: &Gate) -> Option<Duration> {
+    const TIMEOUT: Duration = Duration::from_millis(20);
+    let doorbell = &gate.state.doorbell;
+    let was_replay_waiting = spin_until(TIMEOUT, || match doorbell.poll() {
+        DoorbellState::Raised { is_replay_waiting } => Some(is_replay_waiting),
+        _ => None,
+    })?;
+    let raised = Instant::now();
+    let took = spin_until(TIMEOUT, || (doorbell.poll() == DoorbellState::Idle).then(|| raised.elapsed()))?;
+    was_replay_waiting.then_some(took)
 }

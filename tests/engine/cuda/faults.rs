@@ -231,7 +231,7 @@ fn what_the_driver_refuses_has_a_fallback() {
         claims.note(Engine::open(&model.checkpoint, &pinned(config)));
     }
     assert!(
-        claims.errors.iter().all(|error| error.to_string().contains("cannot pin")),
+        claims.errors.iter().all(|error| error.to_string().contains("cannot register")),
         "{:?}",
         claims.errors
     );

@@ -4,6 +4,7 @@
 mod application;
 mod faults;
 mod selftest;
+mod timeouts;
 
 use std::path::PathBuf;
 use std::process::Command;

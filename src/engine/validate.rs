@@ -1,18 +1,19 @@
-//! Checks a request for rows in full, so that a bad one is refused before anything is written.
+//! Validates a request for rows in full, so that a bad one is refused before anything is written.
 
 use std::sync::Arc;
 
 use super::Engine;
-use crate::actor::{Heads, Input, RowOrder};
+use crate::actor::{Heads, Input, RowRequest};
 use crate::checkpoint::Table;
 use crate::codec::Dtype;
+use crate::config::Device;
 use crate::error::{Result, ensure, error};
 use crate::hash::{Context, Sequence};
 use crate::memory::Buffer;
 use crate::request::{Destination, Gather, Priority, Rows, Scheduling};
 
 pub(super) struct CheckedRows<'a> {
-    pub order: RowOrder,
+    pub request: RowRequest,
     pub layout: Layout,
     pub priority: Priority,
     pub scheduling: Scheduling<'a>,
@@ -22,36 +23,39 @@ pub(super) struct CheckedRows<'a> {
 /// Where lines of rows lie in a destination.
 pub(super) struct Layout {
     pub stride: usize,
-    /// The least length of a destination.
+    /// The destination's minimum length.
     pub len: usize,
     value_bytes: usize,
 }
 
 impl Layout {
     pub fn new(lines: usize, line_bytes: usize, stride: Option<usize>, dtype: Dtype) -> Result<Self> {
-        let (stride, value_bytes) = (stride.unwrap_or(line_bytes), dtype.value_bytes());
+        let stride = stride.unwrap_or(line_bytes);
+        let value_bytes = dtype.value_bytes();
         ensure!(
             stride >= line_bytes && stride.is_multiple_of(value_bytes),
             Request,
             "the stride is {stride} bytes, expected a multiple of {value_bytes} that is at least {line_bytes}"
         );
-        let len = lines
-            .checked_sub(1)
-            .map_or(0, |before_last| before_last.saturating_mul(stride).saturating_add(line_bytes));
+        // The last line needs no padding after it.
+        let len = if lines == 0 { 0 } else { (lines - 1).saturating_mul(stride).saturating_add(line_bytes) };
         Ok(Self { stride, len, value_bytes })
     }
 
-    /// `gpu` is the engine's.
-    pub fn check(&self, destination: &Buffer, gpu: Option<usize>) -> Result<()> {
-        let (len, address) = (destination.len(), destination.address());
+    /// Checks that an engine on `device` can write these lines to `destination`. Any can write to the host.
+    pub fn check(&self, destination: &Buffer, device: Device) -> Result<()> {
+        let len = destination.len();
         ensure!(len >= self.len, Request, "the destination has {len} bytes, expected at least {}", self.len);
-        let Some(ordinal) = destination.cuda_device() else { return Ok(()) };
-        let engine = gpu.map_or("host".into(), |gpu| format!("cuda:{gpu}"));
+        if destination.is_on_host() {
+            return Ok(());
+        }
         ensure!(
-            gpu == Some(ordinal),
+            destination.device() == device,
             Request,
-            "the destination is on cuda:{ordinal}, but the engine is on {engine}"
+            "the destination is on {}, but the engine is on {device}",
+            destination.device()
         );
+        let address = destination.address();
         ensure!(
             address.is_multiple_of(self.value_bytes),
             Request,
@@ -64,7 +68,8 @@ impl Layout {
 
 impl Engine {
     fn check_tables(&self, chosen: Option<&[usize]>, dtype: Dtype) -> Result<Vec<usize>> {
-        let (all, family) = (self.checkpoint().tables(), self.checkpoint().family());
+        let all = self.checkpoint().tables();
+        let family = self.checkpoint().family();
         ensure!(
             self.config.rows.enabled,
             Request,
@@ -90,7 +95,7 @@ impl Engine {
         dtype: Dtype,
     ) -> Result<(Vec<usize>, Arc<Heads>)> {
         let tables = self.check_tables(tables, dtype)?;
-        // The tables of one checkpoint share their heads and vocabulary.
+        // The first table stands for all: a model's tables have the same heads and vocabulary.
         let first = &self.checkpoint().tables()[tables[0]];
         ensure!(first.is_hashed(), Request, "table {} has no hash, so it takes only row ids", tables[0]);
         let select = |heads| Ok(Arc::new(Heads::new(&first.hash, &selection("head", heads, first.heads())?)));
@@ -105,9 +110,9 @@ impl Engine {
         let (tables, heads) = self.check_selection(gather.tables, gather.heads, gather.dtype)?;
         let sequences = contexts(gather.sequences, &self.checkpoint().tables()[tables[0]])?;
         let positions = sequences.iter().map(Context::len).sum();
-        let order =
-            RowOrder { input: Input::Tokens { sequences, heads }, positions, tables, dtype: gather.dtype };
-        self.lay_out(order, gather.destination, gather.scheduling)
+        let request =
+            RowRequest { input: Input::Tokens { sequences, heads }, positions, tables, dtype: gather.dtype };
+        self.lay_out(request, gather.destination, gather.scheduling)
     }
 
     pub(super) fn check_rows<'a>(&self, rows: &Rows<'a>) -> Result<CheckedRows<'a>> {
@@ -120,30 +125,31 @@ impl Engine {
                 rows.table
             ));
         }
-        let order = RowOrder {
+        let request = RowRequest {
             input: Input::RowIds(rows.ids.to_vec()),
             positions: rows.ids.len(),
             tables,
             dtype: rows.dtype,
         };
-        self.lay_out(order, rows.destination, rows.scheduling)
+        self.lay_out(request, rows.destination, rows.scheduling)
     }
 
     fn lay_out<'a>(
         &self,
-        order: RowOrder,
+        request: RowRequest,
         destination: Destination,
         scheduling: Scheduling<'a>,
     ) -> Result<CheckedRows<'a>> {
         let tables = self.checkpoint().tables();
-        let line_bytes = order.tables.iter().map(|&table| order.tile_width(&tables[table])).sum();
-        let layout = Layout::new(order.positions, line_bytes, destination.stride, order.dtype)?;
-        let priority = scheduling
-            .priority_for(order.positions, order.positions_in(self.config.rows.decode_tokens, tables));
-        Ok(CheckedRows { order, layout, priority, scheduling, destination })
+        let line_bytes = request.tables.iter().map(|&table| request.tile_width(&tables[table])).sum();
+        let layout = Layout::new(request.positions, line_bytes, destination.stride, request.dtype)?;
+        let decode_positions = request.positions_in(self.config.rows.decode_tokens, tables);
+        let priority = scheduling.priority_for(request.positions, decode_positions);
+        Ok(CheckedRows { request, layout, priority, scheduling, destination })
     }
 }
 
+/// Validates the sequences' tokens, and copies what hashing needs of them.
 pub(super) fn contexts(sequences: &[Sequence<'_>], table: &Table) -> Result<Vec<Context>> {
     let context = |(index, sequence)| {
         Context::new(sequence, table.vocab_size())

@@ -1,12 +1,14 @@
-//! A checked request for rows. A position is a token, or a row id.
+//! A validated request for rows. A position is a token, or a row id.
 
 use std::sync::Arc;
 
+use super::workspace::Lookup;
 use crate::checkpoint::Table;
 use crate::codec::Dtype;
 use crate::hash::{Context, NgramHash};
+use crate::memory::row_cache::RowKey;
 
-pub(crate) struct RowOrder {
+pub(crate) struct RowRequest {
     pub input: Input,
     pub positions: usize,
     pub tables: Vec<usize>,
@@ -28,30 +30,31 @@ pub(crate) struct Heads {
 pub(super) struct OrderHeads {
     /// Each head, ascending, with its column in the output.
     pub columns: Vec<(usize, usize)>,
-    /// Tells this choice from every other in the cache, if 32 bits can: 0 for all the order's heads,
-    /// and else a bit for each.
+    /// Tells this choice of heads from every other in the cache. It is 0 for all of the order's heads, and
+    /// otherwise has a bit for each chosen one. `None` if that takes more than 32 bits.
     pub choice: Option<u32>,
 }
 
 impl Heads {
-    /// `heads` are distinct, and in the order of the output.
+    /// `heads` are distinct, and listed as they are to appear in the output.
     pub fn new(hash: &NgramHash, heads: &[usize]) -> Self {
         let of_order = (0..hash.orders()).map(|order| {
             let all = hash.heads_of(order);
             let mut columns: Vec<_> =
                 heads.iter().copied().zip(0..).filter(|(head, _)| all.contains(head)).collect();
             columns.sort_unstable();
-            let add = |bits: u32, &(head, _): &(usize, usize)| {
+            let add_bit = |bits: u32, &(head, _): &(usize, usize)| {
                 Some(bits | 1u32.checked_shl((head - all.start) as u32)?)
             };
-            let choice = if columns.len() == all.len() { Some(0) } else { columns.iter().try_fold(0, add) };
+            let choice =
+                if columns.len() == all.len() { Some(0) } else { columns.iter().try_fold(0, add_bit) };
             OrderHeads { columns, choice }
         });
         Self { count: heads.len(), of_order: of_order.collect() }
     }
 }
 
-impl RowOrder {
+impl RowRequest {
     /// Rows for each position and table.
     pub fn columns(&self) -> usize {
         match &self.input {
@@ -81,6 +84,7 @@ impl RowOrder {
         }
     }
 
+    /// The row that a key's value selects for this head.
     pub(super) fn row(&self, table: &Table, head: usize, value: u64) -> u64 {
         match self.input {
             Input::Tokens { .. } => table.hash.row(head, value),
@@ -88,12 +92,14 @@ impl RowOrder {
         }
     }
 
-    /// What sets keys of this table and order apart in the cache, if they can be cached.
-    pub(super) fn scope(&self, table: usize, order: u32) -> Option<u64> {
+    /// The name of a lookup's rows in the cache, or `None` if they cannot be cached.
+    pub(super) fn cache_key(&self, table: usize, lookup: &Lookup) -> Option<RowKey> {
+        // Kind 0 is a row id, and the others are n-grams.
         let (kind, choice) = match &self.input {
-            Input::Tokens { heads, .. } => (1 + order, heads.of_order[order as usize].choice?),
+            Input::Tokens { heads, .. } => (1 + lookup.order, heads.of_order[lookup.order as usize].choice?),
             Input::RowIds(_) => (0, 0),
         };
-        Some((table as u64) << 40 | u64::from(kind) << 32 | u64::from(choice))
+        let scope = (table as u64) << 40 | u64::from(kind) << 32 | u64::from(choice);
+        Some(RowKey { value: lookup.value, scope })
     }
 }

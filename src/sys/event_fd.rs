@@ -4,18 +4,21 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, ppoll};
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::eventfd::{self, EfdFlags};
 use nix::sys::time::TimeSpec;
 
 use crate::error::{Result, error};
 
-/// An eventfd that is readable from `raise` until `clear`.
-#[derive(Debug)]
-pub(crate) struct Signal(EventFd);
+/// Longer timeouts are cut to this, so that they cannot overflow the kernel's type.
+const MAX_SLEEP: Duration = Duration::from_secs(3600);
 
-impl Signal {
+/// A descriptor that is readable from `raise` until `clear`.
+#[derive(Debug)]
+pub(crate) struct EventFd(eventfd::EventFd);
+
+impl EventFd {
     pub fn new() -> Result<Self> {
-        EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
+        eventfd::EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .map(Self)
             .map_err(|cause| error!(Io, "cannot create an eventfd: {cause}"))
     }
@@ -42,7 +45,7 @@ pub(crate) fn wait_readable(
     timeout: Option<Duration>,
 ) -> bool {
     let mut fds = [first, second.unwrap_or(first)].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-    let timeout = timeout.map(|timeout| TimeSpec::from(timeout.min(Duration::from_secs(3600))));
-    let count = 1 + usize::from(second.is_some());
+    let timeout = timeout.map(|timeout| TimeSpec::from(timeout.min(MAX_SLEEP)));
+    let count = if second.is_some() { 2 } else { 1 };
     ppoll(&mut fds[..count], timeout, None).is_ok() && fds[0].any() == Some(true)
 }

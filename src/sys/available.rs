@@ -92,25 +92,25 @@ impl Mount {
         Some(Self { version, top: paths.next()?, point: paths.next()? })
     }
 
-    /// The path from `top` down to this process's cgroup, if the mount shows it.
-    fn descent<'a>(&self, memberships: &'a str) -> Option<&'a Path> {
-        let descent = self.version.own_cgroup(memberships)?.strip_prefix(&self.top).ok()?;
+    /// This process's cgroup, relative to `top`, if the mount shows it.
+    fn relative_path<'a>(&self, memberships: &'a str) -> Option<&'a Path> {
+        let relative_path = self.version.own_cgroup(memberships)?.strip_prefix(&self.top).ok()?;
         // A cgroup outside our namespace is written with "..".
-        descent.components().all(|part| part != Component::ParentDir).then_some(descent)
+        relative_path.components().all(|part| part != Component::ParentDir).then_some(relative_path)
     }
 
     /// One figure for this process's cgroup and for each ancestor, where they have a limit.
     fn headrooms(&self, root: &Path, memberships: &str) -> Vec<Available> {
         let point = root.join(self.point.strip_prefix("/").unwrap_or(&self.point));
-        let lineage = self.descent(memberships).into_iter().flat_map(Path::ancestors).enumerate();
-        lineage
-            .filter_map(|(generation, descent)| {
-                let folder = point.join(descent);
+        let ancestors = self.relative_path(memberships).into_iter().flat_map(Path::ancestors).enumerate();
+        ancestors
+            .filter_map(|(depth, relative_path)| {
+                let folder = point.join(relative_path);
                 // Older kernels let a version 1 cgroup leave its children out of its account.
-                if generation > 0 && read(&folder.join("memory.use_hierarchy")).trim() == "0" {
+                if depth > 0 && read(&folder.join("memory.use_hierarchy")).trim() == "0" {
                     return None;
                 }
-                let name: PathBuf = self.top.components().chain(descent.components()).collect();
+                let name: PathBuf = self.top.components().chain(relative_path.components()).collect();
                 let source = format!("the headroom of cgroup {}", name.display());
                 Some(Available { bytes: self.version.headroom(&folder)?, source })
             })

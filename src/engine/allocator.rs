@@ -2,37 +2,41 @@
 
 use super::plan::{ExpertPlan, RowPlan, SLOT_ARRAY_ALIGNMENT, Served};
 use super::{OpenOptions, SlotArray};
-use crate::actor::{Shelf, Store};
+use crate::actor::{SlotStore, StagingCache};
 use crate::checkpoint::Table;
 use crate::config::Config;
-use crate::device::Target;
+use crate::device::DeviceContext;
 use crate::error::{Result, ensure};
 use crate::io::Files;
 use crate::memory::resident::{Held, Resident};
 use crate::memory::row_cache::RowCache;
 use crate::memory::slots::{Planes, SlotTable};
-use crate::memory::{Buffer, Pages};
+use crate::memory::{Buffer, HostMemory, Pages};
 use crate::policy::Forecast;
 use crate::request::CancelToken;
-use crate::runtime::numa::Placement;
+use crate::runtime::Placement;
 
-pub(super) struct Stores<'a> {
+pub(super) struct Allocator<'a> {
     pub config: &'a Config,
-    pub target: &'a Target,
+    pub memory: &'a dyn HostMemory,
+    pub device: &'a mut DeviceContext,
     pub placement: &'a Placement,
     /// Whether the memory for rows is touched now, and not in the middle of a request.
     pub populates: bool,
-    pub warnings: Vec<String>,
+    pub warnings: &'a mut Vec<String>,
 }
 
-impl Stores<'_> {
-    /// Memory that only the actors see.
-    pub fn pages(&mut self, len: usize) -> Result<Pages> {
-        self.placed_pages(len).inspect(Pages::keep_from_children)
+impl Allocator<'_> {
+    /// Memory that only the actors see, and that a forked child therefore does not need.
+    pub fn pages(&mut self, len: usize) -> Result<Box<dyn Pages>> {
+        let pages = self.pages_on_node(len)?;
+        pages.exclude_from_forks();
+        Ok(pages)
     }
 
-    fn placed_pages(&mut self, len: usize) -> Result<Pages> {
-        let (pages, node) = (Pages::new(len)?, self.placement.node);
+    fn pages_on_node(&mut self, len: usize) -> Result<Box<dyn Pages>> {
+        let pages = self.memory.allocate(len)?;
+        let node = self.placement.node;
         if self.placement.binds_memory
             && let Err(cause) = pages.prefer_node(node)
         {
@@ -42,7 +46,7 @@ impl Stores<'_> {
     }
 
     /// Memory that requests for rows pass through.
-    pub fn row_pages(&mut self, len: usize) -> Result<Pages> {
+    pub fn row_pages(&mut self, len: usize) -> Result<Box<dyn Pages>> {
         let mut pages = self.pages(len)?;
         if self.populates {
             pages.populate();
@@ -50,7 +54,7 @@ impl Stores<'_> {
         Ok(pages)
     }
 
-    /// Reads what the plan holds of the tables. After a failure nothing of them stays mapped.
+    /// Reads what the plan holds of the tables. After a failure nothing of them stays allocated.
     pub fn resident(
         &mut self,
         tables: &[Table],
@@ -58,8 +62,9 @@ impl Stores<'_> {
         files: &Files,
         options: &mut OpenOptions<'_>,
     ) -> Result<Resident> {
-        let (mut done, total) = (0, plan.fills(tables).map(|(_, bytes)| bytes as u64).sum());
-        let mut advance = |bytes: usize| {
+        let total = plan.fills(tables).map(|(_, bytes)| bytes as u64).sum();
+        let mut done = 0;
+        let mut progress = |bytes: usize| {
             done += bytes as u64;
             if let Some(report) = &mut options.progress {
                 report(done, total);
@@ -72,16 +77,16 @@ impl Stores<'_> {
             Ok(())
         };
         let mut fills = plan.fills(tables);
-        let mut fill_next = |pinned: bool| -> Result<Buffer> {
+        let mut fill_next = |is_pinned: bool| -> Result<Buffer> {
             let (fill, len) = fills.next().expect("everything that is held has a fill");
             let mut pages = self.pages(len)?;
-            // A GPU's driver locks the pages for itself, outside RLIMIT_MEMLOCK.
-            if pinned && self.config.memory.lock && self.target.cuda_device().is_none() {
+            // An accelerator's driver locks the pages when they are registered, outside RLIMIT_MEMLOCK.
+            if is_pinned && self.config.memory.lock && self.device.accelerator().is_none() {
                 pages.lock()?;
             }
-            fill.run(pages.bytes_mut(), files, &mut advance)?;
+            fill.run(pages.bytes_mut(), files, self.memory, &mut progress)?;
             files.verify()?;
-            if pinned { self.target.register(pages) } else { Ok(Buffer::from_pages(pages, None)) }
+            if is_pinned { self.device.register(pages) } else { Ok(Buffer::from_pages(pages, None)) }
         };
         let held = plan.held.iter().map(|held| match held {
             Held::Rows(_) => fill_next(true).map(Held::Rows),
@@ -94,46 +99,62 @@ impl Stores<'_> {
     }
 
     pub fn row_cache(&mut self, len: usize) -> Result<Option<RowCache>> {
-        (len > 0).then(|| Ok(RowCache::new(Buffer::from_pages(self.row_pages(len)?, None)))).transpose()
+        if len == 0 {
+            return Ok(None);
+        }
+        Ok(Some(RowCache::new(Buffer::from_pages(self.row_pages(len)?, None))))
     }
 
-    pub fn shelf(&mut self, plan: &ExpertPlan) -> Result<Shelf> {
-        let buffers =
-            (0..plan.loads + plan.cached).map(|_| Ok(self.target.staging(self.pages(plan.load_bytes)?)));
-        Ok(Shelf::new(buffers.collect::<Result<_>>()?, plan.top_k, plan.cached > 0))
+    pub fn expert_staging(&mut self, plan: &ExpertPlan) -> Result<StagingCache> {
+        let mut buffers = Vec::new();
+        for _ in 0..plan.loads + plan.cached {
+            let pages = self.pages(plan.load_bytes)?;
+            buffers.push(self.device.staging(pages, self.warnings));
+        }
+        Ok(StagingCache::new(buffers, plan.top_k, plan.cached > 0))
     }
 
-    /// Fills in the addresses of `arrays`.
+    /// Cuts the slots out of the application's memory if that is `supplied`, and else out of new memory.
+    /// It fills in the addresses of `arrays`.
     pub fn slots(
         &mut self,
         served: Served<'_>,
         plan: &ExpertPlan,
         arrays: &mut [SlotArray],
         supplied: Option<Vec<Buffer>>,
-    ) -> Result<Store> {
+    ) -> Result<SlotStore> {
         let memory = match supplied {
-            Some(memory) => self.check_slot_memory(&memory, arrays).map(|()| memory)?,
+            Some(memory) => {
+                self.check_slot_memory(&memory, arrays)?;
+                memory
+            }
             None => self.slot_memory(plan.slot_bytes, arrays)?,
         };
-        arrays.iter_mut().zip(&memory).for_each(|(array, memory)| array.address = memory.address());
+        for (array, memory) in arrays.iter_mut().zip(&memory) {
+            array.address = memory.address();
+        }
         let mut memory = memory.into_iter();
-        let tables = plan.groups.iter().map(|group| {
+        let mut tables = Vec::new();
+        for group in &plan.groups {
             let mut slots: Vec<Planes> = (0..group.slots()).map(|_| Vec::new()).collect();
             for (plane, mut array) in served.banks[group.banks[0]].planes().iter().zip(&mut memory) {
-                slots.iter_mut().for_each(|slot| slot.push(array.split_to(plane.bytes())));
+                for slot in &mut slots {
+                    slot.push(array.split_to(plane.bytes()));
+                }
             }
-            SlotTable::new(slots, group.spare)
-        });
-        Ok(Store::new(tables.collect(), plan.group_of.clone(), plan.forecast.as_deref().map(Forecast::new)))
+            tables.push(SlotTable::new(slots, group.spare));
+        }
+        Ok(SlotStore::new(tables, plan.group_of.clone(), plan.forecast.as_deref().map(Forecast::new)))
     }
 
     fn slot_memory(&mut self, len: usize, arrays: &[SlotArray]) -> Result<Vec<Buffer>> {
         if arrays.is_empty() {
             return Ok(Vec::new());
         }
-        let mut all = match self.target.allocate_on_gpu(len)? {
+        let mut all = match self.device.allocate_on_accelerator(len)? {
             Some(memory) => memory,
-            None => Buffer::from_pages(self.placed_pages(len)?, None),
+            // A forked child keeps these, because it may still read a lease.
+            None => Buffer::from_pages(self.pages_on_node(len)?, None),
         };
         Ok(arrays
             .iter()
@@ -151,7 +172,7 @@ impl Stores<'_> {
         );
         for (index, (buffer, array)) in memory.iter().zip(arrays).enumerate() {
             ensure!(
-                buffer.len() >= array.bytes && buffer.cuda_device() == self.target.cuda_device(),
+                buffer.len() >= array.bytes && buffer.device() == self.device.device(),
                 Config,
                 "buffer {index} of the slot memory has {} bytes on {}, expected at least {} on {}",
                 buffer.len(),

@@ -1,0 +1,329 @@
+//! Runs the actors, on worker threads or on whichever caller is waiting, and stops them.
+
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::{Receiver, Sender, bounded};
+
+use super::scheduler::{Scheduler, Thread};
+use super::{ActorSet, CompletionQueue, Placement, Router, Status};
+use crate::config::Pipeline;
+use crate::error::{Error, Result, error};
+use crate::lock::lock;
+use crate::time::Clock;
+
+/// Once an inline engine has stopped, another caller's submit can complete a request, by discarding its
+/// message. That does not wake the caller who is driving, so that one polls this often.
+const STOPPED_POLL: Duration = Duration::from_millis(1);
+/// One pass over the actors takes a batch as far as the disk. A caller makes at most this many after its
+/// deadline, so that a poll gets work done and still returns soon.
+const MAX_LATE_PASSES: u32 = 16;
+
+pub(crate) struct ExecutorOptions {
+    pub scheduler: Arc<dyn Scheduler>,
+    pub clock: Arc<dyn Clock>,
+    pub placement: Placement,
+    /// How long closing waits for the workers.
+    pub timeout: Duration,
+}
+
+pub(crate) struct Executor {
+    context: Arc<Context>,
+    /// The actors of an inline pipeline. Whoever holds the lock drives them.
+    inline: Option<Mutex<ActorSet>>,
+    workers: Vec<Box<dyn Thread>>,
+    timeout: Duration,
+    /// Gets the outcome of the workers' unwinding. `None` once closing has asked for it.
+    unwound: Option<Receiver<Result<()>>>,
+}
+
+/// What every thread that drives actors needs.
+struct Context {
+    router: Arc<Router>,
+    completions: Arc<CompletionQueue>,
+    scheduler: Arc<dyn Scheduler>,
+    clock: Arc<dyn Clock>,
+    /// How long a thread with nothing to do keeps polling before it sleeps.
+    spin: Duration,
+}
+
+/// Holds the actors that no worker is running. Each worker takes its own from here, and brings them back
+/// when it stops. The last to let go of this unwinds them all, so the sequence is the same with any threads.
+struct Unwinder {
+    actors: Mutex<ActorSet>,
+    router: Arc<Router>,
+    unwound: Sender<Result<()>>,
+}
+
+impl Drop for Unwinder {
+    fn drop(&mut self) {
+        let outcome = lock(&self.actors).unwind();
+        self.router.close();
+        let _ = self.unwound.send(outcome);
+    }
+}
+
+impl Context {
+    fn status(&self) -> &Status {
+        &self.completions.status
+    }
+
+    /// A worker's life.
+    fn work(&self, actors: &mut ActorSet, thread: usize) {
+        while !self.status().is_stopped() {
+            if !self.step(actors, self.spin) {
+                self.sleep(actors, thread, None, || self.status().is_stopped());
+            }
+        }
+    }
+
+    /// Steps the actors until one does something or `spin` has passed, and says whether one did. An actor's
+    /// error stops the engine, and counts as something.
+    fn step(&self, actors: &mut ActorSet, spin: Duration) -> bool {
+        self.scheduler.spin_until(spin, &mut || {
+            actors.step(&self.router).unwrap_or_else(|cause| {
+                tracing::error!("{cause}");
+                self.stop(error!(Stopped, "the engine has failed: {cause}"));
+                true
+            })
+        })
+    }
+
+    /// Sleeps until an actor may have work, or `timeout` has passed. Call it only after a step that did
+    /// nothing. `is_interrupted` is asked at the last moment.
+    fn sleep(
+        &self,
+        actors: &ActorSet,
+        thread: usize,
+        timeout: Option<Duration>,
+        is_interrupted: impl FnOnce() -> bool,
+    ) {
+        let wait = actors.waits_for(&*self.clock);
+        let timeout = [timeout, wait.timeout].into_iter().flatten().min();
+        self.router.wakers[thread].sleep_unless(
+            || is_interrupted() || actors.has_messages(),
+            wait.disk,
+            timeout,
+        );
+    }
+
+    fn stop(&self, cause: Error) {
+        self.status().stop(cause);
+        self.completions.changed.notify_all();
+        self.router.wake_all();
+    }
+
+    fn spin_within(&self, time_left: Option<Duration>) -> Duration {
+        time_left.map_or(self.spin, |left| left.min(self.spin))
+    }
+
+    /// Runs an inline pipeline's actors on this thread, until `poll` is ready or the deadline has passed.
+    fn drive<T>(
+        &self,
+        actors: &mut ActorSet,
+        deadline: Option<Instant>,
+        poll: &mut impl FnMut() -> Poll<T>,
+    ) -> Poll<T> {
+        let mut late_passes = 0;
+        let mut spin = Duration::ZERO;
+        loop {
+            let progressed = self.step(actors, spin);
+            let has_spun = !spin.is_zero();
+            spin = Duration::ZERO;
+            let is_stopped = self.status().is_stopped();
+            if is_stopped {
+                // The set remembers any leak, for `close` to report.
+                let _ = actors.unwind();
+                self.router.close();
+            }
+            if let Poll::Ready(found) = poll() {
+                return Poll::Ready(found);
+            }
+            let time_left = self.clock.time_until(deadline);
+            if time_left == Some(Duration::ZERO) {
+                late_passes += 1;
+                if !progressed || late_passes == MAX_LATE_PASSES {
+                    return Poll::Pending;
+                }
+            } else if progressed {
+                continue;
+            } else if !has_spun && !self.spin.is_zero() && actors.has_work_in_flight() {
+                spin = self.spin_within(time_left);
+            } else {
+                let timeout = if is_stopped { Some(STOPPED_POLL) } else { time_left };
+                self.sleep(actors, 0, timeout, || self.status().is_stopped() != is_stopped);
+            }
+        }
+    }
+}
+
+impl Executor {
+    pub fn start(
+        pipeline: &Pipeline,
+        actors: ActorSet,
+        router: Arc<Router>,
+        options: ExecutorOptions,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self> {
+        let ExecutorOptions { scheduler, clock, placement, timeout } = options;
+        let completions = Arc::new(CompletionQueue::new(pipeline.queues(), scheduler.notifier()));
+        // A thread that spins must not keep a core from one that has work, or from the caller.
+        let has_spare_core = scheduler.parallelism() > pipeline.thread_count();
+        let spin = if has_spare_core { pipeline.spin() } else { Duration::ZERO };
+        let context = Arc::new(Context { router, completions, scheduler, clock, spin });
+        let mut executor = Self { context, inline: None, workers: Vec::new(), timeout, unwound: None };
+        if pipeline.threads().is_empty() {
+            executor.inline = Some(Mutex::new(actors));
+        } else {
+            executor.start_workers(pipeline, actors, &placement, warnings)?;
+        }
+        Ok(executor)
+    }
+
+    fn start_workers(
+        &mut self,
+        pipeline: &Pipeline,
+        actors: ActorSet,
+        placement: &Placement,
+        warnings: &mut Vec<String>,
+    ) -> Result<()> {
+        let (sender, receiver) = bounded(1);
+        self.unwound = Some(receiver);
+        let router = self.context.router.clone();
+        let unwinder = Arc::new(Unwinder { actors: Mutex::new(actors), router, unwound: sender });
+        let threads =
+            pipeline.threads().iter().flat_map(|thread| std::iter::repeat_n(thread, thread.replicas));
+        for (index, thread) in threads.enumerate() {
+            let unwinder = unwinder.clone();
+            let context = self.context.clone();
+            let body = Box::new(move || {
+                let mut actors = lock(&unwinder.actors).split_off(index);
+                context.work(&mut actors, index);
+                lock(&unwinder.actors).merge(actors);
+            });
+            let name = match thread.actors[..] {
+                [role] => format!("us-{role}"),
+                _ => format!("us-worker-{index}"),
+            };
+            let affinity = placement.affinity(thread.pin, index);
+            self.workers.push(self.context.scheduler.spawn(&name, affinity, body, warnings)?);
+        }
+        Ok(())
+    }
+
+    pub fn router(&self) -> &Arc<Router> {
+        &self.context.router
+    }
+
+    pub fn completions(&self) -> &Arc<CompletionQueue> {
+        &self.context.completions
+    }
+
+    pub fn clock(&self) -> &Arc<dyn Clock> {
+        &self.context.clock
+    }
+
+    pub fn is_inline(&self) -> bool {
+        self.inline.is_some()
+    }
+
+    /// In an inline pipeline, does the work that needs no waiting.
+    pub fn advance(&self) {
+        if self.is_inline() {
+            let _ = self.wait_until(Some(self.clock().now()), || Poll::<()>::Pending);
+        }
+    }
+
+    /// Waits until `poll` is ready, and drives an inline pipeline meanwhile. It returns `Pending` once the
+    /// deadline has passed, and at once in a forked child.
+    pub fn wait_until<T>(&self, deadline: Option<Instant>, mut poll: impl FnMut() -> Poll<T>) -> Poll<T> {
+        let context = &*self.context;
+        if context.status().is_inherited() {
+            return Poll::Pending;
+        }
+        let changed = &context.completions.changed;
+        loop {
+            let seen = changed.generation();
+            if let Poll::Ready(found) = poll() {
+                return Poll::Ready(found);
+            }
+            if let Some(mut actors) = self.try_become_driver() {
+                let outcome = context.drive(&mut actors, deadline, &mut poll);
+                drop(actors);
+                // Any other caller that is waiting has to take over.
+                changed.notify_all();
+                return outcome;
+            }
+            let time_left = context.clock.time_until(deadline);
+            if time_left == Some(Duration::ZERO) {
+                return Poll::Pending;
+            }
+            let spin = context.spin_within(time_left);
+            if !context.scheduler.spin_until(spin, &mut || changed.generation() != seen) {
+                changed.sleep(seen, context.clock.time_until(deadline));
+            }
+        }
+    }
+
+    /// An inline pipeline's actors, unless another caller is driving them.
+    fn try_become_driver(&self) -> Option<MutexGuard<'_, ActorSet>> {
+        match self.inline.as_ref()?.try_lock() {
+            Ok(actors) => Some(actors),
+            Err(TryLockError::Poisoned(actors)) => Some(actors.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    /// Stops admitting, and has the actors unwind.
+    pub fn shut_down(&self) {
+        if !self.context.status().is_inherited() {
+            self.context.stop(error!(Stopped, "the engine was closed"));
+            self.advance();
+        }
+    }
+
+    /// Stops admitting, unwinds the actors and ends the threads. The error says what was leaked.
+    pub fn close(&mut self) -> Result<()> {
+        if self.context.status().is_inherited() {
+            std::mem::forget(self.inline.take());
+            std::mem::forget(std::mem::take(&mut self.workers));
+            std::mem::forget(self.unwound.take());
+            std::mem::forget(self.context.clone());
+            return Ok(());
+        }
+        self.shut_down();
+        let mut outcome = Ok(());
+        if let Some(actors) = &self.inline {
+            outcome = lock(actors).unwind();
+        }
+        if let Some(unwound) = self.unwound.take() {
+            let timeout = self.timeout;
+            let stuck = || {
+                error!(Stopped, "a worker did not stop within {timeout:?}; its thread and memory are leaked")
+            };
+            if !self.join_workers() {
+                return Err(stuck());
+            }
+            outcome = unwound.try_recv().map_err(|_| stuck())?;
+        }
+        self.context.router.close();
+        self.context.completions.discard();
+        outcome
+    }
+
+    /// Says whether they all ended in time.
+    fn join_workers(&mut self) -> bool {
+        let clock = &self.context.clock;
+        let deadline = clock.now() + self.timeout;
+        self.workers.drain(..).all(|worker| worker.join(deadline.saturating_duration_since(clock.now())))
+    }
+}
+
+impl Drop for Executor {
+    fn drop(&mut self) {
+        if let Err(leak) = self.close() {
+            tracing::error!("{leak}");
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! The simulator's disk. Each read takes a random time, and may be interrupted, cut short or failed. Its
+//! buffer holds rubbish from its start until it succeeds.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use super::world::{Faults, Operation, World, random_max_delay, world};
+use crate::checkpoint::SourceFile;
+use crate::config::ReaderKind;
+use crate::error::{Result, error};
+use crate::io::{DirectFile, Disk, DiskOptions, OpenedDisk, Read, Storage};
+use crate::sys::EventFd;
+use crate::sys::file::read_at;
+
+pub(super) const RUBBISH: u8 = 0xDB;
+/// The message of the error with which a disk breaks as a whole.
+pub(super) const BROKEN: &str = "the simulated disk is broken";
+
+/// A read, as the disk saw it start.
+#[derive(Debug)]
+pub(super) struct LoggedRead {
+    pub len: usize,
+    /// How many were in its queue before it.
+    pub ahead: usize,
+}
+
+pub(super) struct DiskState {
+    /// What reads must be aligned to. With 1, the engine is to read through the page cache.
+    pub alignment: usize,
+    pub max_latency: Duration,
+    pub log: Vec<LoggedRead>,
+    pub open_queues: usize,
+    /// When the next read ends, under the descriptor of each queue that has any in flight.
+    next_ends: BTreeMap<RawFd, Instant>,
+}
+
+impl DiskState {
+    pub fn new(random: &mut Rng) -> Self {
+        Self {
+            alignment: [1, 512, 4096][random.usize(..3)],
+            max_latency: random_max_delay(random),
+            log: Vec::new(),
+            open_queues: 0,
+            next_ends: BTreeMap::new(),
+        }
+    }
+
+    pub fn next_end(&self, queue: RawFd) -> Option<Instant> {
+        self.next_ends.get(&queue).copied()
+    }
+}
+
+pub(super) struct SimulatedStorage;
+
+impl Storage for SimulatedStorage {
+    /// The file is really buffered, and the simulated disk checks the alignment.
+    fn open_direct(&self, source: &SourceFile) -> Result<io::Result<DirectFile>> {
+        Ok(Ok(DirectFile { file: source.reopen_buffered()?, alignment: world(|world| world.disk.alignment) }))
+    }
+
+    fn open_disk(&self, options: &DiskOptions) -> Result<OpenedDisk> {
+        let disk = SimulatedDisk {
+            depth: options.depth,
+            queued: Vec::new(),
+            in_flight: Vec::new(),
+            name: EventFd::new()?,
+        };
+        world(|world| world.disk.open_queues += 1);
+        Ok(OpenedDisk { disk: Box::new(disk), kind: ReaderKind::IoUring, warning: None })
+    }
+}
+
+struct SimulatedDisk {
+    depth: usize,
+    /// As in io_uring, nothing happens to these until the next `advance`.
+    queued: Vec<Read>,
+    /// Each with the time at which its attempt ends.
+    in_flight: Vec<(Instant, Read)>,
+    /// It is never raised. The simulated scheduler knows this queue by its number.
+    name: EventFd,
+}
+
+/// What the kernel answers to the read's next attempt.
+fn attempt(read: &mut Read, world: &mut World) -> io::Result<usize> {
+    let alignment = world.disk.alignment;
+    let attempt = read.next_attempt();
+    let figures = [attempt.offset as usize, attempt.out.len(), attempt.out.as_ptr().addr()];
+    world.require(figures.iter().all(|figure| figure.is_multiple_of(alignment)), "a direct read is aligned");
+    let len = match world.random.u8(..16) {
+        0 => return Err(io::Error::from_raw_os_error(libc::EINTR)),
+        1 => world.random.usize(alignment..=attempt.out.len()),
+        _ => attempt.out.len(),
+    };
+    if !world.fails(Operation::Read) {
+        return read_at(attempt.file, &mut attempt.out[..len], attempt.offset);
+    }
+    // Either the file has been truncated, or the drive has failed.
+    if world.random.bool() { Ok(0) } else { Err(io::Error::from_raw_os_error(libc::EIO)) }
+}
+
+impl Disk for SimulatedDisk {
+    fn start(&mut self, mut read: Read) {
+        let ahead = self.queued.len() + self.in_flight.len();
+        read.next_attempt().out.fill(RUBBISH);
+        world(|world| {
+            world.require(ahead < self.depth, "the reads in flight fit the disk's queue");
+            world.disk.log.push(LoggedRead { len: read.len(), ahead });
+        });
+        self.queued.push(read);
+    }
+
+    fn advance(&mut self, ended: &mut Vec<(Read, Result<()>)>) -> Result<()> {
+        world(|world| {
+            if matches!(world.faults, Faults::OneIn(_)) && world.random.u32(..4000) == 0 {
+                world.failed.push(Operation::Read);
+                return Err(error!(Io, "{BROKEN}"));
+            }
+            let now = world.now;
+            for (_, mut read) in self.in_flight.extract_if(.., |(end, _)| *end <= now) {
+                let result = attempt(&mut read, world);
+                match read.record(result) {
+                    Some(outcome) => ended.push((read, outcome)),
+                    None => self.queued.push(read),
+                }
+            }
+            for read in self.queued.drain(..) {
+                self.in_flight.push((world.soon(world.disk.max_latency), read));
+            }
+            let name = self.name.fd().as_raw_fd();
+            match self.in_flight.iter().map(|(end, _)| *end).min() {
+                Some(end) => world.disk.next_ends.insert(name, end),
+                None => world.disk.next_ends.remove(&name),
+            };
+            Ok(())
+        })
+    }
+
+    fn ready(&self) -> BorrowedFd<'_> {
+        self.name.fd()
+    }
+
+    fn close(&mut self) -> Result<()> {
+        // The kernel still writes, even after a cancel.
+        for (_, read) in &mut self.in_flight {
+            read.next_attempt().out.fill(RUBBISH);
+        }
+        world(|world| world.disk.open_queues -= 1);
+        Ok(())
+    }
+}
