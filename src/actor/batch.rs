@@ -9,7 +9,7 @@ use tracing::{Span, debug_span};
 use super::workspace::Key;
 use super::{HasherMessage, Input, Job, Message, Outbox, RowRequest, SharedState, SharedUrgency, Workspace};
 use crate::checkpoint::Table;
-use crate::hash::{Context, NgramHash};
+use crate::hash::{CheckedSequence, NgramHash};
 use crate::memory::Tile;
 use crate::profile::StageTimer;
 
@@ -115,7 +115,7 @@ impl Batch {
 }
 
 /// Adds a key for each of the share's positions and each order of n-gram that is asked for.
-fn add_ngram_keys(hash: &NgramHash, sequences: &[Context], share: &Share, keys: &mut Vec<Key>) {
+fn add_ngram_keys(hash: &NgramHash, sequences: &[CheckedSequence], share: &Share, keys: &mut Vec<Key>) {
     let Range { start, end } = share.positions;
     // The sequences' positions follow each other. This is where the current one's begin.
     let mut first = 0;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::workspace::Lookup;
 use crate::checkpoint::Table;
 use crate::codec::Dtype;
-use crate::hash::{Context, NgramHash};
+use crate::hash::{CheckedSequence, NgramHash};
 use crate::memory::row_cache::RowKey;
 
 pub(crate) struct RowRequest {
@@ -16,7 +16,7 @@ pub(crate) struct RowRequest {
 }
 
 pub(crate) enum Input {
-    Tokens { sequences: Vec<Context>, heads: Arc<Heads> },
+    Tokens { sequences: Vec<CheckedSequence>, heads: Arc<Heads> },
     RowIds(Vec<u64>),
 }
 

@@ -15,7 +15,7 @@ use serde::{Deserialize, Deserializer};
 
 pub use experts::{ExpertConfig, Policy, Sharing};
 pub use pipeline::Pipeline;
-pub(crate) use pipeline::{Pin, Queues, Role};
+pub(crate) use pipeline::{AffinityScope, Queues, Role};
 use toml_file::{Fault, TomlFile};
 
 use crate::codec::DecoderKind;

@@ -45,7 +45,7 @@ impl fmt::Display for Role {
 /// A thread's CPU affinity: the cores of the NUMA node, one of them, or the inherited mask.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Pin {
+pub(crate) enum AffinityScope {
     #[default]
     Node,
     Core,
@@ -66,8 +66,8 @@ pub(crate) struct Thread {
     pub actors: Vec<Role>,
     #[serde(default = "one")]
     pub replicas: usize,
-    #[serde(default)]
-    pub pin: Pin,
+    #[serde(default, rename = "pin")]
+    pub affinity: AffinityScope,
 }
 
 fn one() -> usize {

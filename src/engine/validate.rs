@@ -8,7 +8,7 @@ use crate::checkpoint::Table;
 use crate::codec::Dtype;
 use crate::config::Device;
 use crate::error::{Result, ensure, error};
-use crate::hash::{Context, Sequence};
+use crate::hash::{CheckedSequence, Sequence};
 use crate::memory::Buffer;
 use crate::request::{Destination, Gather, Priority, Rows, Scheduling};
 
@@ -108,8 +108,8 @@ impl Engine {
 
     pub(super) fn check_gather<'a>(&self, gather: &Gather<'a>) -> Result<CheckedRows<'a>> {
         let (tables, heads) = self.check_selection(gather.tables, gather.heads, gather.dtype)?;
-        let sequences = contexts(gather.sequences, &self.checkpoint().tables()[tables[0]])?;
-        let positions = sequences.iter().map(Context::len).sum();
+        let sequences = check_sequences(gather.sequences, &self.checkpoint().tables()[tables[0]])?;
+        let positions = sequences.iter().map(CheckedSequence::len).sum();
         let request =
             RowRequest { input: Input::Tokens { sequences, heads }, positions, tables, dtype: gather.dtype };
         self.lay_out(request, gather.destination, gather.scheduling)
@@ -150,12 +150,12 @@ impl Engine {
 }
 
 /// Validates the sequences' tokens, and copies what hashing needs of them.
-pub(super) fn contexts(sequences: &[Sequence<'_>], table: &Table) -> Result<Vec<Context>> {
-    let context = |(index, sequence)| {
-        Context::new(sequence, table.vocab_size())
+pub(super) fn check_sequences(sequences: &[Sequence<'_>], table: &Table) -> Result<Vec<CheckedSequence>> {
+    let check = |(index, sequence)| {
+        CheckedSequence::new(sequence, table.vocab_size())
             .map_err(|cause| error!(Request, "sequence {index}: {cause}"))
     };
-    sequences.iter().enumerate().map(context).collect()
+    sequences.iter().enumerate().map(check).collect()
 }
 
 /// The chosen indices out of `count`, or all of them.

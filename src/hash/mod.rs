@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use sequence::Sequence;
-pub(crate) use sequence::{Context, MAX_NGRAM};
+pub(crate) use sequence::{CheckedSequence, MAX_NGRAM};
 
 use crate::error::Result;
 
@@ -77,19 +77,19 @@ impl NgramHash {
     }
 
     /// Whether the position's rows are zeros that need no read.
-    pub fn is_blank(&self, context: &Context, position: usize) -> bool {
-        matches!(self.lookback, Lookback::Compressed { .. }) && context.back(position, 0).is_none()
+    pub fn is_blank(&self, checked: &CheckedSequence, position: usize) -> bool {
+        matches!(self.lookback, Lookback::Compressed { .. }) && checked.back(position, 0).is_none()
     }
 
     /// For each order, the hash of the n-gram that ends at `position`. [`Self::row`] turns that one
     /// value into the row of each of the order's heads.
-    pub fn mixes(&self, context: &Context, position: usize) -> [u64; MAX_NGRAM - 1] {
+    pub fn mixes(&self, checked: &CheckedSequence, position: usize) -> [u64; MAX_NGRAM - 1] {
         let mut mixes = [0; MAX_NGRAM - 1];
         let mut mix = 0;
         // Whether a boundary or a masked token hides the tokens from here back.
         let mut hidden = false;
         for (distance, multiplier) in self.multipliers.iter().enumerate() {
-            let token = if hidden { None } else { context.back(position, distance) };
+            let token = if hidden { None } else { checked.back(position, distance) };
             let seen = match &self.lookback {
                 Lookback::Boundary { eos } => {
                     let seen = token.unwrap_or(*eos);
@@ -115,10 +115,10 @@ impl NgramHash {
     }
 
     pub fn row_ids(&self, sequence: &Sequence<'_>) -> Result<Vec<u64>> {
-        let context = Context::new(sequence, self.vocab_size)?;
-        let mut rows = Vec::with_capacity(context.len() * self.heads());
-        for position in 0..context.len() {
-            let mixes = self.mixes(&context, position);
+        let checked = CheckedSequence::new(sequence, self.vocab_size)?;
+        let mut rows = Vec::with_capacity(checked.len() * self.heads());
+        for position in 0..checked.len() {
+            let mixes = self.mixes(&checked, position);
             rows.extend((0..self.heads()).map(|head| self.row(head, mixes[self.order_of(head)])));
         }
         Ok(rows)

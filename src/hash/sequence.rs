@@ -37,14 +37,14 @@ impl<'a> Sequence<'a> {
 
 /// A checked copy of a [`Sequence`], with no more history than a hash can see.
 #[derive(Debug)]
-pub(crate) struct Context {
+pub(crate) struct CheckedSequence {
     /// The history, then the new tokens. A masked token is `None`.
     tokens: Vec<Option<u32>>,
     /// How many of `tokens` are history.
     history: usize,
 }
 
-impl Context {
+impl CheckedSequence {
     pub fn new(sequence: &Sequence<'_>, vocab_size: u32) -> Result<Self> {
         let Sequence { history, tokens, mask } = *sequence;
         if let Some(mask) = mask {

@@ -29,7 +29,7 @@ pub(crate) struct ExecutorOptions {
 }
 
 pub(crate) struct Executor {
-    context: Arc<Context>,
+    runner: Arc<Runner>,
     /// The actors of an inline pipeline. Whoever holds the lock drives them.
     inline: Option<Mutex<ActorSet>>,
     workers: Vec<Box<dyn Thread>>,
@@ -38,8 +38,8 @@ pub(crate) struct Executor {
     unwound: Option<Receiver<Result<()>>>,
 }
 
-/// What every thread that drives actors needs.
-struct Context {
+/// Runs actors on the calling thread. The workers and the callers of an inline pipeline share it.
+struct Runner {
     router: Arc<Router>,
     completions: Arc<CompletionQueue>,
     scheduler: Arc<dyn Scheduler>,
@@ -64,7 +64,7 @@ impl Drop for Unwinder {
     }
 }
 
-impl Context {
+impl Runner {
     fn status(&self) -> &Status {
         &self.completions.status
     }
@@ -171,8 +171,8 @@ impl Executor {
         // A thread that spins must not keep a core from one that has work, or from the caller.
         let has_spare_core = scheduler.parallelism() > pipeline.thread_count();
         let spin = if has_spare_core { pipeline.spin() } else { Duration::ZERO };
-        let context = Arc::new(Context { router, completions, scheduler, clock, spin });
-        let mut executor = Self { context, inline: None, workers: Vec::new(), timeout, unwound: None };
+        let runner = Arc::new(Runner { router, completions, scheduler, clock, spin });
+        let mut executor = Self { runner, inline: None, workers: Vec::new(), timeout, unwound: None };
         if pipeline.threads().is_empty() {
             executor.inline = Some(Mutex::new(actors));
         } else {
@@ -190,38 +190,38 @@ impl Executor {
     ) -> Result<()> {
         let (sender, receiver) = bounded(1);
         self.unwound = Some(receiver);
-        let router = self.context.router.clone();
+        let router = self.runner.router.clone();
         let unwinder = Arc::new(Unwinder { actors: Mutex::new(actors), router, unwound: sender });
         let threads =
             pipeline.threads().iter().flat_map(|thread| std::iter::repeat_n(thread, thread.replicas));
         for (index, thread) in threads.enumerate() {
             let unwinder = unwinder.clone();
-            let context = self.context.clone();
+            let runner = self.runner.clone();
             let body = Box::new(move || {
                 let mut actors = lock(&unwinder.actors).split_off(index);
-                context.work(&mut actors, index);
+                runner.work(&mut actors, index);
                 lock(&unwinder.actors).merge(actors);
             });
             let name = match thread.actors[..] {
                 [role] => format!("us-{role}"),
                 _ => format!("us-worker-{index}"),
             };
-            let affinity = placement.affinity(thread.pin, index);
-            self.workers.push(self.context.scheduler.spawn(&name, affinity, body, warnings)?);
+            let affinity = placement.affinity(thread.affinity, index);
+            self.workers.push(self.runner.scheduler.spawn(&name, affinity, body, warnings)?);
         }
         Ok(())
     }
 
     pub fn router(&self) -> &Arc<Router> {
-        &self.context.router
+        &self.runner.router
     }
 
     pub fn completions(&self) -> &Arc<CompletionQueue> {
-        &self.context.completions
+        &self.runner.completions
     }
 
     pub fn clock(&self) -> &Arc<dyn Clock> {
-        &self.context.clock
+        &self.runner.clock
     }
 
     pub fn is_inline(&self) -> bool {
@@ -238,30 +238,30 @@ impl Executor {
     /// Waits until `poll` is ready, and drives an inline pipeline meanwhile. It returns `Pending` once the
     /// deadline has passed, and at once in a forked child.
     pub fn wait_until<T>(&self, deadline: Option<Instant>, mut poll: impl FnMut() -> Poll<T>) -> Poll<T> {
-        let context = &*self.context;
-        if context.status().is_inherited() {
+        let runner = &*self.runner;
+        if runner.status().is_inherited() {
             return Poll::Pending;
         }
-        let changed = &context.completions.changed;
+        let changed = &runner.completions.changed;
         loop {
             let seen = changed.generation();
             if let Poll::Ready(found) = poll() {
                 return Poll::Ready(found);
             }
             if let Some(mut actors) = self.try_become_driver() {
-                let outcome = context.drive(&mut actors, deadline, &mut poll);
+                let outcome = runner.drive(&mut actors, deadline, &mut poll);
                 drop(actors);
                 // Any other caller that is waiting has to take over.
                 changed.notify_all();
                 return outcome;
             }
-            let time_left = context.clock.time_until(deadline);
+            let time_left = runner.clock.time_until(deadline);
             if time_left == Some(Duration::ZERO) {
                 return Poll::Pending;
             }
-            let spin = context.spin_within(time_left);
-            if !context.scheduler.spin_until(spin, &mut || changed.generation() != seen) {
-                changed.sleep(seen, context.clock.time_until(deadline));
+            let spin = runner.spin_within(time_left);
+            if !runner.scheduler.spin_until(spin, &mut || changed.generation() != seen) {
+                changed.sleep(seen, runner.clock.time_until(deadline));
             }
         }
     }
@@ -277,19 +277,19 @@ impl Executor {
 
     /// Stops admitting, and has the actors unwind.
     pub fn shut_down(&self) {
-        if !self.context.status().is_inherited() {
-            self.context.stop(error!(Stopped, "the engine was closed"));
+        if !self.runner.status().is_inherited() {
+            self.runner.stop(error!(Stopped, "the engine was closed"));
             self.advance();
         }
     }
 
     /// Stops admitting, unwinds the actors and ends the threads. The error says what was leaked.
     pub fn close(&mut self) -> Result<()> {
-        if self.context.status().is_inherited() {
+        if self.runner.status().is_inherited() {
             std::mem::forget(self.inline.take());
             std::mem::forget(std::mem::take(&mut self.workers));
             std::mem::forget(self.unwound.take());
-            std::mem::forget(self.context.clone());
+            std::mem::forget(self.runner.clone());
             return Ok(());
         }
         self.shut_down();
@@ -307,14 +307,14 @@ impl Executor {
             }
             outcome = unwound.try_recv().map_err(|_| stuck())?;
         }
-        self.context.router.close();
-        self.context.completions.discard();
+        self.runner.router.close();
+        self.runner.completions.discard();
         outcome
     }
 
     /// Says whether they all ended in time.
     fn join_workers(&mut self) -> bool {
-        let clock = &self.context.clock;
+        let clock = &self.runner.clock;
         let deadline = clock.now() + self.timeout;
         self.workers.drain(..).all(|worker| worker.join(deadline.saturating_duration_since(clock.now())))
     }

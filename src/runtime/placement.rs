@@ -1,6 +1,6 @@
 //! Chooses the NUMA node for an engine's threads and memory, within the inherited affinity mask.
 
-use crate::config::Pin;
+use crate::config::AffinityScope;
 use crate::error::{Result, error};
 use crate::sys::thread::Affinity;
 use crate::sys::topology::CpusByNode;
@@ -36,11 +36,13 @@ impl Placement {
 
     /// The CPUs for a pipeline's thread with this index. Threads that want one core each take the node's
     /// cores in turn.
-    pub fn affinity(&self, setting: Pin, thread: usize) -> Affinity {
-        match setting {
-            Pin::None => Affinity::Inherited,
-            Pin::Core if !self.cpus.is_empty() => Affinity::Core(self.cpus[thread % self.cpus.len()]),
-            Pin::Core | Pin::Node => self.whole_node(),
+    pub fn affinity(&self, scope: AffinityScope, thread: usize) -> Affinity {
+        match scope {
+            AffinityScope::None => Affinity::Inherited,
+            AffinityScope::Core if !self.cpus.is_empty() => {
+                Affinity::Core(self.cpus[thread % self.cpus.len()])
+            }
+            AffinityScope::Core | AffinityScope::Node => self.whole_node(),
         }
     }
 
@@ -70,7 +72,7 @@ mod tests {
     fn threads_take_the_cores_in_turn() {
         let placement = Placement::choose(&CpusByNode::from([(0, vec![2, 10])]), None, None).unwrap();
         assert!(!placement.binds_memory);
-        let cores = [0, 1, 2].map(|thread| placement.affinity(Pin::Core, thread));
+        let cores = [0, 1, 2].map(|thread| placement.affinity(AffinityScope::Core, thread));
         assert!(matches!(cores, [Affinity::Core(2), Affinity::Core(10), Affinity::Core(2)]), "{cores:?}");
     }
 }

@@ -142,6 +142,7 @@ impl<'a> Keys<'a> {
 }
 
 fn span<T: Display + PartialEq>(range: &RangeInclusive<T>) -> String {
-    let (low, high) = (range.start(), range.end());
+    let low = range.start();
+    let high = range.end();
     if low == high { low.to_string() } else { format!("{low} to {high}") }
 }

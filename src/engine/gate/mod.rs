@@ -10,13 +10,13 @@ use crossbeam::channel::bounded;
 use server::{GateState, Server, ServerThread, Step};
 
 use super::Engine;
-use super::validate::{Layout, contexts};
+use super::validate::{Layout, check_sequences};
 use crate::actor::{Urgency, Workspace};
 use crate::codec::Dtype;
 use crate::config::Device;
 use crate::device::{CudaStream, DeviceGate, Doorbell, GateSpec, Mismatch};
 use crate::error::{Result, ensure, error};
-use crate::hash::{Context, Sequence};
+use crate::hash::{CheckedSequence, Sequence};
 use crate::lock::lock;
 use crate::memory::Buffer;
 use crate::request::CancelToken;
@@ -247,9 +247,9 @@ impl Gate {
         outcome
     }
 
-    fn check_step(&self, step: &GateStep<'_>) -> Result<Vec<Context>> {
-        let sequences = contexts(step.sequences, self.state.table())?;
-        let tokens: usize = sequences.iter().map(Context::len).sum();
+    fn check_step(&self, step: &GateStep<'_>) -> Result<Vec<CheckedSequence>> {
+        let sequences = check_sequences(step.sequences, self.state.table())?;
+        let tokens: usize = sequences.iter().map(CheckedSequence::len).sum();
         let max_tokens = self.max_tokens;
         ensure!(
             tokens <= max_tokens,

@@ -21,7 +21,7 @@ use crate::checkpoint::Table;
 use crate::codec::Dtype;
 use crate::device::{Doorbell, DoorbellState};
 use crate::error::{Error, Result, ensure, error, panic_message};
-use crate::hash::Context;
+use crate::hash::CheckedSequence;
 use crate::lock::lock;
 use crate::memory::Buffer;
 use crate::request::CancelToken;
@@ -68,7 +68,7 @@ pub(super) fn no_submit() -> Error {
 
 pub(super) struct Step {
     pub number: u32,
-    pub sequences: Result<Vec<Context>>,
+    pub sequences: Result<Vec<CheckedSequence>>,
     pub is_late: bool,
     pub cancel: Option<CancelToken>,
     /// Nothing is sent on it. Its drop releases a submit that waits for this step.
@@ -256,7 +256,7 @@ impl Server {
     /// Has the actors put a step's rows in staging, and returns its number of tokens.
     fn stage(
         &self,
-        mut sequences: Vec<Context>,
+        mut sequences: Vec<CheckedSequence>,
         is_late: bool,
         cancel: Option<CancelToken>,
     ) -> Result<usize> {
@@ -268,7 +268,7 @@ impl Server {
                 sequence.replace_new_tokens(&mut tokens, state.table().vocab_size())?;
             }
         }
-        let positions = sequences.iter().map(Context::len).sum();
+        let positions = sequences.iter().map(CheckedSequence::len).sum();
         if positions == 0 {
             return Ok(0);
         }

@@ -11,7 +11,7 @@ pub(crate) use decode::decode;
 use crate::checkpoint::{Checkpoint, ExpertBank, Extent};
 use crate::codec::Dtype;
 use crate::error::{Result, error};
-use crate::hash::{Context, Sequence};
+use crate::hash::{CheckedSequence, Sequence};
 
 /// Reads a checkpoint in the simplest way, however slow.
 pub struct Oracle {
@@ -49,13 +49,13 @@ impl Oracle {
         let tables = self.checkpoint.tables();
         let hashed = tables
             .iter()
-            .map(|table| Ok((table.row_ids(sequence)?, Context::new(sequence, table.vocab_size())?)));
+            .map(|table| Ok((table.row_ids(sequence)?, CheckedSequence::new(sequence, table.vocab_size())?)));
         let hashed = hashed.collect::<Result<Vec<_>>>()?;
         let mut out = Vec::new();
-        for position in 0..hashed.first().map_or(0, |(_, context)| context.len()) {
-            for (index, (table, (ids, context))) in tables.iter().zip(&hashed).enumerate() {
+        for position in 0..hashed.first().map_or(0, |(_, checked)| checked.len()) {
+            for (index, (table, (ids, checked))) in tables.iter().zip(&hashed).enumerate() {
                 for &row in &ids[position * table.heads()..][..table.heads()] {
-                    if table.hash.is_blank(context, position) {
+                    if table.hash.is_blank(checked, position) {
                         out.resize(out.len() + table.row_bytes(dtype), 0);
                     } else {
                         out.extend(self.row(index, row, dtype)?);
