@@ -95,6 +95,6 @@ fn only_device_knows_the_cuda_driver() {
 }
 
 #[test]
-fn the_core_is_the_same_in_every_build() {
+fn the_core_has_no_hook_for_tests_or_tooling() {
     assert_only_in(None, &["cfg(test)", "cfg(any(test", "cfg!(test)", "\"cli\"", "simulat"]);
 }

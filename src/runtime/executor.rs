@@ -1,4 +1,4 @@
-//! Runs the actors, on worker threads or on whichever caller is waiting, and stops them.
+//! Starts the actors, on worker threads or for the callers to drive. Callers wait here, and close it.
 
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::task::Poll;
@@ -6,19 +6,13 @@ use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, Sender, bounded};
 
+use super::runner::Runner;
 use super::scheduler::{Scheduler, Thread};
-use super::{ActorSet, CompletionQueue, Placement, Router, Status};
+use super::{ActorSet, CompletionQueue, Placement, Router};
 use crate::config::Pipeline;
-use crate::error::{Error, Result, error};
+use crate::error::{Result, error};
 use crate::lock::lock;
 use crate::time::Clock;
-
-/// Once an inline engine has stopped, another caller's submit can complete a request, by discarding its
-/// message. That does not wake the caller who is driving, so that one polls this often.
-const STOPPED_POLL: Duration = Duration::from_millis(1);
-/// One pass over the actors takes a batch as far as the disk. A caller makes at most this many after its
-/// deadline, so that a poll gets work done and still returns soon.
-const MAX_LATE_PASSES: u32 = 16;
 
 pub(crate) struct ExecutorOptions {
     pub scheduler: Arc<dyn Scheduler>,
@@ -38,16 +32,6 @@ pub(crate) struct Executor {
     unwound: Option<Receiver<Result<()>>>,
 }
 
-/// Runs actors on the calling thread. The workers and the callers of an inline pipeline share it.
-struct Runner {
-    router: Arc<Router>,
-    completions: Arc<CompletionQueue>,
-    scheduler: Arc<dyn Scheduler>,
-    clock: Arc<dyn Clock>,
-    /// How long a thread with nothing to do keeps polling before it sleeps.
-    spin: Duration,
-}
-
 /// Holds the actors that no worker is running. Each worker takes its own from here, and brings them back
 /// when it stops. The last to let go of this unwinds them all, so the sequence is the same with any threads.
 struct Unwinder {
@@ -61,100 +45,6 @@ impl Drop for Unwinder {
         let outcome = lock(&self.actors).unwind();
         self.router.close();
         let _ = self.unwound.send(outcome);
-    }
-}
-
-impl Runner {
-    fn status(&self) -> &Status {
-        &self.completions.status
-    }
-
-    /// A worker's life.
-    fn work(&self, actors: &mut ActorSet, thread: usize) {
-        while !self.status().is_stopped() {
-            if !self.step(actors, self.spin) {
-                self.sleep(actors, thread, None, || self.status().is_stopped());
-            }
-        }
-    }
-
-    /// Steps the actors until one does something or `spin` has passed, and says whether one did. An actor's
-    /// error stops the engine, and counts as something.
-    fn step(&self, actors: &mut ActorSet, spin: Duration) -> bool {
-        self.scheduler.spin_until(spin, &mut || {
-            actors.step(&self.router).unwrap_or_else(|cause| {
-                tracing::error!("{cause}");
-                self.stop(error!(Stopped, "the engine has failed: {cause}"));
-                true
-            })
-        })
-    }
-
-    /// Sleeps until an actor may have work, or `timeout` has passed. Call it only after a step that did
-    /// nothing. `is_interrupted` is asked at the last moment.
-    fn sleep(
-        &self,
-        actors: &ActorSet,
-        thread: usize,
-        timeout: Option<Duration>,
-        is_interrupted: impl FnOnce() -> bool,
-    ) {
-        let wait = actors.waits_for(&*self.clock);
-        let timeout = [timeout, wait.timeout].into_iter().flatten().min();
-        self.router.wakers[thread].sleep_unless(
-            || is_interrupted() || actors.has_messages(),
-            wait.disk,
-            timeout,
-        );
-    }
-
-    fn stop(&self, cause: Error) {
-        self.status().stop(cause);
-        self.completions.changed.notify_all();
-        self.router.wake_all();
-    }
-
-    fn spin_within(&self, time_left: Option<Duration>) -> Duration {
-        time_left.map_or(self.spin, |left| left.min(self.spin))
-    }
-
-    /// Runs an inline pipeline's actors on this thread, until `poll` is ready or the deadline has passed.
-    fn drive<T>(
-        &self,
-        actors: &mut ActorSet,
-        deadline: Option<Instant>,
-        poll: &mut impl FnMut() -> Poll<T>,
-    ) -> Poll<T> {
-        let mut late_passes = 0;
-        let mut spin = Duration::ZERO;
-        loop {
-            let progressed = self.step(actors, spin);
-            let has_spun = !spin.is_zero();
-            spin = Duration::ZERO;
-            let is_stopped = self.status().is_stopped();
-            if is_stopped {
-                // The set remembers any leak, for `close` to report.
-                let _ = actors.unwind();
-                self.router.close();
-            }
-            if let Poll::Ready(found) = poll() {
-                return Poll::Ready(found);
-            }
-            let time_left = self.clock.time_until(deadline);
-            if time_left == Some(Duration::ZERO) {
-                late_passes += 1;
-                if !progressed || late_passes == MAX_LATE_PASSES {
-                    return Poll::Pending;
-                }
-            } else if progressed {
-                continue;
-            } else if !has_spun && !self.spin.is_zero() && actors.has_work_in_flight() {
-                spin = self.spin_within(time_left);
-            } else {
-                let timeout = if is_stopped { Some(STOPPED_POLL) } else { time_left };
-                self.sleep(actors, 0, timeout, || self.status().is_stopped() != is_stopped);
-            }
-        }
     }
 }
 

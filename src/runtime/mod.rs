@@ -6,6 +6,7 @@ mod executor;
 mod handshake;
 mod placement;
 mod router;
+mod runner;
 pub(crate) mod scheduler;
 mod status;
 
