@@ -55,6 +55,11 @@ impl Heads {
 }
 
 impl RowRequest {
+    /// The units of work that its job counts: one for each position and table.
+    pub fn units(&self) -> usize {
+        self.positions * self.tables.len()
+    }
+
     /// Rows for each position and table.
     pub fn columns(&self) -> usize {
         match &self.input {

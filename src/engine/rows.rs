@@ -65,7 +65,7 @@ impl Engine {
         if self.info.cache_bytes == 0 {
             return Ok(());
         }
-        let units = request.positions * request.tables.len();
+        let units = request.units();
         let job = Job::new(0, Urgency::Hint, scheduling.cancel.cloned(), units, None, Arc::new(credit));
         let row_job = RowJob::new(None, request, self.shared.profiler.timer(), job);
         self.send(Message::Hasher(HasherMessage::Submitted(row_job)), false);
@@ -89,7 +89,7 @@ impl Engine {
             Err(error) => return Err(Rejected { error, buffer }),
         };
         let CheckedRows { request, layout, priority, scheduling, .. } = checked;
-        let units = request.positions * request.tables.len();
+        let units = request.units();
         let sink = self.executor.completions().clone();
         let mut job =
             Job::new(ticket, priority.into(), scheduling.cancel.cloned(), units, Some(&mut buffer), sink);

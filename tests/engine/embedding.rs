@@ -59,7 +59,6 @@ fn an_idle_engine_uses_no_cpu() {
     assert_library_threads_come_to_rest();
 }
 
-/// A thread blocks its signals as its first act, so this waits for any that has not run yet.
 pub fn assert_library_threads_block_signals() {
     use libc::{
         SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGIO, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH,
@@ -67,11 +66,11 @@ pub fn assert_library_threads_block_signals() {
     let standard =
         [SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGIO, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH];
     let signals: Vec<_> = standard.into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX()).collect();
-    wait_until("every thread of the library blocks the application's signals", || {
-        library_threads().iter().all(|thread| signals.iter().all(|&signal| thread.blocks(signal)))
-    });
-    // The application's crash handler and profiler must still hear from these threads.
     for thread in library_threads() {
+        for &signal in &signals {
+            assert!(thread.blocks(signal), "{} does not block signal {signal}", thread.name);
+        }
+        // The application's crash handler and profiler must still hear from these threads.
         for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGSYS, libc::SIGPROF] {
             assert!(!thread.blocks(signal), "{} blocks signal {signal}", thread.name);
         }

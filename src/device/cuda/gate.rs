@@ -35,15 +35,16 @@ impl CudaGate {
         let GateSpec { table, rows, index, heads, dtype, doorbell, may_wait } = spec;
         let codec = TableCodec::upload(gpu, table)?;
         let mut gate = Self { codec, rows, index, heads, dtype, no_step: None, doorbell, gpu: gpu.clone() };
-        let mut stream_waits = may_wait;
-        if may_wait && let Err(cause) = gate.probe() {
-            tracing::warn!("{cause}; a gate's rows are filled before the launch instead");
-            stream_waits = false;
+        if may_wait {
+            let probed = gate.probe();
+            // The probe has written to the doorbell, even if it failed part of the way.
+            gate.doorbell.reset();
+            match probed {
+                Ok(()) => return Ok(gate),
+                Err(cause) => tracing::warn!("{cause}; a gate's rows are filled before the launch instead"),
+            }
         }
-        if !stream_waits {
-            gate.no_step = Some(gpu.allocate_filled(size_of::<u32>(), NO_STEP as u8)?);
-        }
-        gate.doorbell.reset();
+        gate.no_step = Some(gpu.allocate_filled(size_of::<u32>(), NO_STEP as u8)?);
         Ok(gate)
     }
 

@@ -22,7 +22,7 @@ impl ApplicationStream {
 
     /// Enqueues a kernel that reads these slots' planes for a random time.
     pub fn read_slots<'a>(self, planes: impl IntoIterator<Item = &'a Buffer>) {
-        self.enqueue(random_duration(), planes, true);
+        self.read_slots_for(random_duration(), planes);
     }
 
     pub fn read_slots_for<'a>(self, duration: Duration, planes: impl IntoIterator<Item = &'a Buffer>) {
