@@ -1,8 +1,9 @@
 //! The one error type.
 
 use std::any::Any;
-use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
+use std::{fmt, io};
 
 const MAX_MESSAGE_BYTES: usize = 4096;
 
@@ -42,6 +43,10 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: Arc<str>,
+    path: Option<Arc<Path>>,
+    errno: Option<i32>,
+    is_temporary: bool,
+    is_unserved_form: bool,
 }
 
 impl Error {
@@ -53,12 +58,74 @@ impl Error {
             let tail_start = message.floor_char_boundary(message.len() - MAX_MESSAGE_BYTES / 2);
             message.replace_range(head_end..tail_start, "...");
         }
-        Self { kind, message: message.into() }
+        Self {
+            kind,
+            message: message.into(),
+            path: None,
+            errno: None,
+            is_temporary: kind == ErrorKind::Busy,
+            is_unserved_form: false,
+        }
+    }
+
+    /// A checkpoint's file or folder is damaged, or in a form that is not served.
+    pub(crate) fn in_checkpoint(path: &Path, fault: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Checkpoint, format_args!("{}: {fault}", path.display())).at(path)
+    }
+
+    /// Records the file that the message is about.
+    pub(crate) fn at(mut self, path: &Path) -> Self {
+        self.path = Some(path.into());
+        self
+    }
+
+    /// Records the errno of the failed system call that the message quotes.
+    pub(crate) fn caused_by(mut self, cause: &io::Error) -> Self {
+        self.errno = cause.raw_os_error();
+        self
+    }
+
+    /// Takes over the path and the errno of the error that the message quotes.
+    pub(crate) fn following(self, cause: &Self) -> Self {
+        Self { path: cause.path.clone(), errno: cause.errno, ..self }
+    }
+
+    /// Records that the request found no room now, and may find some later.
+    pub(crate) fn temporary(mut self) -> Self {
+        self.is_temporary = true;
+        self
+    }
+
+    /// Records that nothing is damaged: one part of a checkpoint is in a form that is not served.
+    pub(crate) fn unserved_form(mut self) -> Self {
+        self.is_unserved_form = true;
+        self
+    }
+
+    pub(crate) fn is_unserved_form(&self) -> bool {
+        self.is_unserved_form
+    }
+
+    /// Whether the same request can succeed once leases have been dropped or completions taken. That holds for
+    /// [`ErrorKind::Busy`], and for the [`ErrorKind::Capacity`] of an acquire whose slots others are holding. An
+    /// acquire with any other `Capacity` can never fit.
+    pub fn is_temporary(&self) -> bool {
+        self.is_temporary
     }
 
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// The errno of the system call that failed, if one did.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.errno
+    }
+
+    /// The file or folder at fault, if there is one, with links left unresolved.
+    pub fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
     }
 }
 

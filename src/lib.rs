@@ -26,7 +26,7 @@
 //! let prompt = [Sequence::new(&[], &tokens)];
 //! let gather = Gather::new(&prompt, Dtype::Bf16);
 //! let ticket = engine.submit_gather(&gather, engine.buffer(engine.gather_len(&gather)?)?)?;
-//! let completion = engine.wait_for(ticket, Duration::from_secs(60)).ok_or("timed out")?;
+//! let completion = engine.try_wait_for(ticket, Duration::from_secs(60))?;
 //! completion.result?;
 //! let rows = completion.buffer.ok_or("no buffer")?; // [token][table][head][value]
 //!
@@ -57,6 +57,7 @@ mod checkpoint;
 mod codec;
 mod config;
 mod device;
+mod download;
 mod engine;
 mod error;
 mod hash;
@@ -66,6 +67,7 @@ mod memory;
 mod policy;
 mod profile;
 mod request;
+mod reserve;
 mod runtime;
 #[cfg(test)]
 mod sim;
@@ -81,16 +83,18 @@ mod vectors;
 
 pub use checkpoint::{
     Checkpoint, ExpertBank, ExternalTensor, Plane, RawBank, RawCheckpoint, RawPlane, RawTable, Table,
+    TensorRole,
 };
-pub use codec::{DecoderKind, Dtype};
+pub use codec::{DecoderKind, Dtype, QuantisedMatrix};
 pub use config::{
     Backend, Config, Device, DirectIo, ExpertConfig, IoConfig, MemoryConfig, Pipeline, Policy, ReaderKind,
-    RowConfig, Sharing,
+    RowConfig, Sharing, SlotLayout,
 };
 pub use device::CudaStream;
+pub use download::{DownloadReport, FileReport, Verdict, VerifyOptions, verify_download};
 pub use engine::{
-    Completion, Engine, EngineInfo, Gate, GateOptions, GateStep, Lease, MemoryPlan, OpenOptions, Rejected,
-    SlotArray, Stats, Ticket, Waves,
+    Completion, Engine, EngineInfo, Gate, GateOptions, GateStep, LayerStats, Lease, MemoryPlan, OpenOptions,
+    Rejected, SlotArray, SlotPool, Stats, Ticket, WaitError, Waves, usable_host_bytes,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use hash::Sequence;

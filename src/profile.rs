@@ -65,6 +65,13 @@ pub(crate) struct StageTimer {
     started: Option<Instant>,
 }
 
+impl StageTimer {
+    /// When the work was submitted, or left the last actor.
+    pub fn queued(&self) -> Instant {
+        self.queued
+    }
+}
+
 /// Collects every actor's times. Each actor has a lock of its own, so actors do not contend.
 pub(crate) struct Profiler {
     stages: [Mutex<StageProfile>; Role::ALL.len()],
@@ -83,6 +90,10 @@ impl Profiler {
 
     pub fn snapshot(&self) -> Vec<StageProfile> {
         self.stages.iter().map(|stage| lock(stage).clone()).collect()
+    }
+
+    pub fn now(&self) -> Instant {
+        self.clock.now()
     }
 
     /// A timer for work that begins to wait now.

@@ -23,7 +23,11 @@ pub enum Priority {
 /// Work that has not started is dropped, and work that has is awaited. The request still gets its
 /// one completion, which is a success if it had already finished.
 #[derive(Debug, Clone, Default)]
-pub struct CancelToken(Arc<AtomicBool>);
+pub struct CancelToken {
+    flag: Arc<AtomicBool>,
+    /// The flag of a token whose cancellation cancels this one too.
+    parent: Option<Arc<AtomicBool>>,
+}
 
 impl CancelToken {
     /// A token that is not cancelled.
@@ -33,12 +37,17 @@ impl CancelToken {
 
     /// Cancels for good.
     pub fn cancel(&self) {
-        self.0.store(true, Ordering::Release);
+        self.flag.store(true, Ordering::Release);
     }
 
     /// Whether any clone has been cancelled.
     pub fn is_cancelled(&self) -> bool {
-        self.0.load(Ordering::Acquire)
+        std::iter::once(&self.flag).chain(&self.parent).any(|flag| flag.load(Ordering::Acquire))
+    }
+
+    /// A token that is cancelled with an application's, and also on its own.
+    pub(crate) fn child_of(parent: Option<&Self>) -> Self {
+        Self { flag: Arc::default(), parent: parent.map(|parent| parent.flag.clone()) }
     }
 }
 
@@ -138,21 +147,58 @@ pub struct Acquire<'a> {
     pub(crate) layer: u32,
     pub(crate) ids: &'a [u32],
     pub(crate) chunk_experts: bool,
+    pub(crate) waits_for_slots: bool,
+    pub(crate) in_landing_order: bool,
+    pub(crate) borrows_pool: bool,
     pub(crate) scheduling: Scheduling<'a>,
 }
 
 impl<'a> Acquire<'a> {
+    /// An id that names no expert, such as an engine's padding. It is -1 as an i32. Its slot is this value too.
+    pub const NONE: u32 = u32::MAX;
+
     /// `layer` is the model's number for it, [`ExpertBank::layer`](crate::ExpertBank::layer).
     /// The ids may repeat and may cover many tokens. Give them token after token: the eviction
     /// policy learns from that.
     pub fn new(layer: u32, ids: &'a [u32]) -> Self {
-        Self { layer, ids, chunk_experts: false, scheduling: Scheduling::default() }
+        Self {
+            layer,
+            ids,
+            chunk_experts: false,
+            waits_for_slots: false,
+            in_landing_order: false,
+            borrows_pool: false,
+            scheduling: Scheduling::default(),
+        }
     }
 
     /// From the layer's [chunk bank](crate::Checkpoint::chunk_banks) instead. The ids are then that
     /// bank's own.
     pub fn chunk_experts(mut self) -> Self {
         self.chunk_experts = true;
+        self
+    }
+
+    /// Waits, first come first served, while others hold the slots that it needs. Without this it fails then.
+    ///
+    /// A blocking call does not wait if its thread has taken a lease that still exists, because that could
+    /// deadlock. A submit always waits, so go on dropping leases meanwhile, or cancel it.
+    pub fn wait_for_slots(mut self) -> Self {
+        self.waits_for_slots = true;
+        self
+    }
+
+    /// For [waves](crate::Engine::waves): hands the experts over as they land, and not by ascending id. In decode
+    /// each miss is then a wave of its own, up to 32 waves.
+    pub fn in_landing_order(mut self) -> Self {
+        self.in_landing_order = true;
+        self
+    }
+
+    /// For a prefill's [waves](crate::Engine::waves): loads ahead into all the slots, and not just a quarter of
+    /// them. That may evict what decode was using.
+    pub fn borrow_pool(mut self) -> Self {
+        self.borrows_pool = true;
         self
     }
 }

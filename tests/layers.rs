@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 const LAYERS: &[&str] = &[
     "error",
     "lock",
+    "reserve",
     "time",
     "sys",
     "text",
@@ -18,6 +19,7 @@ const LAYERS: &[&str] = &[
     "io",
     "device",
     "request",
+    "download",
     "profile",
     "actor",
     "runtime",

@@ -77,9 +77,10 @@ def draw_panel(panel: Panel, left: int, top: int) -> list[str]:
         width = BAR_WIDTH * rate / max(panel.rates.values())
         is_ours = side == "understage"
         emphasis = f' fill="{OURS}" font-weight="600"' if is_ours else ""
-        figure = f"{rate:,.0f}" + (f" ({panel.speedup:.1f}x)" if is_ours and panel.speedup else "")
+        figure = f"{rate:,.0f}" if rate >= 100 else f"{rate:.1f}"
+        figure += f" ({panel.speedup:.1f}x)" if is_ours and panel.speedup else ""
         shapes += [
-            text(bars - 8, y + 13, SIDES[side], f' text-anchor="end"{emphasis}'),
+            text(bars - 8, y + 13, SIDES.get(side, side), f' text-anchor="end"{emphasis}'),
             f'<rect x="{bars}" y="{y}" width="{width:.1f}" height="17" rx="2" '
             f'fill="{OURS if is_ours else THEIRS}"/>',
             text(bars + width + 6, y + 13, figure, emphasis),
@@ -91,13 +92,6 @@ def draw(result: dict[str, Any]) -> str:
     rows = [panels for panels in map(panels_of, result["families"]) if panels]
     if not rows:
         raise ValueError("it has no prefill or decode run on prose or code")
-    shapes = []
-    top = MARGIN
-    for panels in rows:
-        for column, panel in enumerate(panels):
-            shapes += draw_panel(panel, MARGIN + column * PANEL_WIDTH, top)
-        top += (max(len(panel.rates) for panel in panels) + 2) * LINE
-
     used = {run["text"] for family in result["families"] for run in real_text_runs(family)}
     texts = "geometric mean of prose and code" if len(used) > 1 else used.pop()
     machine = result["machine"]
@@ -105,8 +99,19 @@ def draw(result: dict[str, Any]) -> str:
         f"Tokens a second from a cold start, {texts}. In brackets: against the best baseline.",
         f"{machine['processor'] or 'Linux'}, {machine['cores']} cores.",
     ]
+    return to_svg(rows, captions)
+
+
+def to_svg(rows: list[list[Panel]], captions: list[str]) -> str:
+    """A row has up to two panels, and there are two captions."""
+    shapes = []
+    top = MARGIN
+    for panels in rows:
+        for column, panel in enumerate(panels):
+            shapes += draw_panel(panel, MARGIN + column * PANEL_WIDTH, top)
+        top += (max(len(panel.rates) for panel in panels) + 2) * LINE
     shapes += [text(MARGIN, top + 18 * line, caption) for line, caption in enumerate(captions)]
-    width = 2 * MARGIN + len(WORKLOADS) * PANEL_WIDTH
+    width = 2 * MARGIN + 2 * PANEL_WIDTH
     height = top + 18 + MARGIN
     start = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '

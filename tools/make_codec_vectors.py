@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Writes tests/vectors/quantised-rows.json: stored rows, and digests of what they decode to.
 
-ggml's types are decoded by the `gguf` package, and NVFP4 by `ml_dtypes` and NumPy.
+ggml's types are decoded by the `gguf` package, and FP4 by `ml_dtypes` and NumPy.
 It needs the packages in tools/requirements.txt.
 """
 
@@ -33,6 +33,7 @@ SCALE_OFFSETS = {
     "Q4_K": [0, 2],
     "Q5_K": [0, 2],
     "Q6_K": [208],
+    "IQ4_XS": [0],
 }
 # Both zeros, subnormals, the largest, an infinity and a NaN.
 EXTREME_F16 = [0x0000, 0x8000, 0x0001, 0x83FF, 0x7BFF, 0xFC00, 0xFE01]
@@ -81,18 +82,42 @@ def ggml_vector(name: str, row: bytes) -> dict[str, object]:
     return vector(name, row, values, computed=name not in ("F32", "F16", "BF16"))
 
 
+def e2m1_values(codes: bytes) -> Any:
+    packed = np.frombuffer(codes, np.uint8)
+    unpacked = np.stack([packed & 15, packed >> 4], axis=1).view(ml_dtypes.float4_e2m1fn)
+    return unpacked.astype(np.float32)
+
+
 def nvfp4_vector(rng: random.Random, scale_2: float) -> dict[str, object]:
     scales = bytes(EXTREME_E4M3) + rng.randbytes(5)
     codes = b""
     for _ in scales:
         shuffled = rng.sample(range(16), 16)
         codes += bytes(shuffled[at] | shuffled[at + 1] << 4 for at in range(0, 16, 2))
-    packed = np.frombuffer(codes, np.uint8)
-    unpacked = np.stack([packed & 15, packed >> 4], axis=1).view(ml_dtypes.float4_e2m1fn)
     both = np.frombuffer(scales, ml_dtypes.float8_e4m3fn).astype(np.float32) * np.float32(scale_2)
-    values = unpacked.astype(np.float32).reshape(-1, 16) * both[:, None]
+    values = e2m1_values(codes).reshape(-1, 16) * both[:, None]
     scale_bits = int(np.float32(scale_2).view("<u4"))
     return {"scale_2_bits": scale_bits, **vector("NVFP4", codes + scales, values, computed=True)}
+
+
+def scaled_vector(name: str, row: bytes, scale: float) -> dict[str, object]:
+    values = gguf.dequantize(np.frombuffer(row, np.uint8), gguf.GGMLQuantizationType[name])
+    scale_bits = int(np.float32(scale).view("<u4"))
+    return {
+        "scale_bits": scale_bits,
+        **vector(name, row, values * np.float32(scale), computed=True),
+    }
+
+
+def e8m0_values(scales: bytes) -> Any:
+    return np.frombuffer(scales, ml_dtypes.float8_e8m0fnu).astype(np.float32)[:, None]
+
+
+def fp4_blocks_vector(rng: random.Random) -> dict[str, object]:
+    scales = bytes(EXTREME_E8M0)
+    codes = rng.randbytes(16 * len(scales))
+    values = e2m1_values(codes).reshape(-1, 32) * e8m0_values(scales)
+    return vector("e2m1_e8m0_32", codes + scales, values, computed=True)
 
 
 def main() -> None:
@@ -107,6 +132,10 @@ def main() -> None:
     }
     vectors = [ggml_vector(name, row) for name, row in rows.items()]
     vectors += [nvfp4_vector(rng, scale_2) for scale_2 in NVFP4_SECOND_SCALES]
+    vectors += [
+        scaled_vector(name, rows[name], 1.9931e-4) for name in ("BF16", "F32", "Q8_0", "Q4_K")
+    ]
+    vectors.append(fp4_blocks_vector(rng))
     TARGET.write_text("[\n" + ",\n".join(map(json.dumps, vectors)) + "\n]\n")
     print(f"wrote {len(vectors)} rows to {TARGET.name}")
 

@@ -109,8 +109,8 @@ impl Task {
             None => source.into(),
         };
         let (extent, _) = table.planes[0].locate(row);
-        let path = shared.checkpoint.files()[extent.file].path.display();
-        error!(InvalidRow, "{path}: tensor {}, row {row}: {code}", extent.tensor)
+        let path = &shared.checkpoint.files()[extent.file].path;
+        error!(InvalidRow, "{}: tensor {}, row {row}: {code}", path.display(), extent.tensor).at(path)
     }
 }
 

@@ -7,7 +7,6 @@
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use nohash_hasher::IntMap;
 use tracing::debug_span;
@@ -22,7 +21,7 @@ use crate::config::Role;
 use crate::device::BLANK_ROW;
 use crate::error::Result;
 use crate::io::plan::WantedRow;
-use crate::memory::row_cache::{RowCache, RowKey};
+use crate::memory::row_cache::{RowCache, RowKey, Tally};
 
 pub(crate) enum DeduperMessage {
     Hashed(Batch),
@@ -110,10 +109,18 @@ impl Deduper {
         }
         // Sorted, so that neighbours, and n-grams that collide on a row, share a read.
         wanted.sort_unstable_by_key(|wanted| wanted.row);
-        if cached_rows > 0 {
-            self.shared.counters.rows_from_cache.fetch_add(cached_rows, Relaxed);
-        }
+        self.shared.counters.rows_from_cache.add(cached_rows);
+        self.publish_tally();
         has_joined
+    }
+
+    fn publish_tally(&mut self) {
+        let Some(cache) = &mut self.cache else { return };
+        let Tally { evictions, hints_used, hints_wasted } = cache.take_tally();
+        let counters = &self.shared.counters;
+        counters.row_evictions.add(evictions);
+        counters.row_hints_used.add(hints_used);
+        counters.row_hints_wasted.add(hints_wasted);
     }
 
     /// Caches what a batch has read, and lets the batches that joined its reads look again.

@@ -120,6 +120,11 @@ impl Hasher {
                 self.shared.profiler.start(&mut row_job.timer);
                 let batch = row_job.cut(workspace, &self.shared);
                 self.shared.profiler.stop(&mut row_job.timer, Role::Hasher);
+                // A pinned table was read whole when the engine opened, so later changes do not reach it.
+                let is_pinned = self.shared.resident.rows(batch.part.table).is_some();
+                if !is_pinned && let Err(change) = self.shared.check_files(&row_job.timer) {
+                    row_job.job.fail(change);
+                }
                 return Some(batch);
             }
         }

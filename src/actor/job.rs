@@ -30,6 +30,7 @@ pub(crate) struct OnStream {
 pub(crate) struct Finished {
     pub ticket: u64,
     pub outcome: Result<()>,
+    /// `None` also if it was leaked, because the device may still write to it.
     pub destination: Option<Buffer>,
     pub grant: Option<Grant>,
     pub on_stream: Option<OnStream>,

@@ -1,4 +1,4 @@
-//! One expert in staging: being read from the disk, cached, or being uploaded to a slot.
+//! One expert on its way to a slot: being read from the disk, cached in staging, or being uploaded from there.
 
 use tracing::Span;
 
@@ -14,12 +14,23 @@ pub(crate) struct Load {
     pub(super) expert: Expert,
     pub(super) urgency: SharedUrgency,
     pub(super) layout: ExpertLayout,
-    pub(super) staging: Buffer,
+    /// One for all the layout's runs, or one for each. Each is a whole allocation.
+    pub(super) buffers: Vec<Buffer>,
+    /// The slot that the buffers belong to. Without one, the only buffer is staging.
+    pub(super) slot: Option<u32>,
     pub(super) timer: StageTimer,
     pub(super) span: Span,
 }
 
 impl Load {
+    /// Cuts off the memory for the next `len` bytes of a run, with their padding.
+    pub(super) fn split_for_read(&mut self, run: usize, len: usize, staging_unit: usize) -> Buffer {
+        match &mut self.buffers[..] {
+            [all] if !self.layout.staged_at.is_empty() => all.split_to(len.next_multiple_of(staging_unit)),
+            each => each[run].split_to(len),
+        }
+    }
+
     pub(super) fn end(self, outcome: Result<()>, outbox: &dyn Outbox) {
         outbox.send(Message::LeaseKeeper(KeeperMessage::Read(self, outcome)));
     }

@@ -2,6 +2,7 @@
 //! inboxes. The disk, the device and the clock are handed in behind traits.
 
 mod batch;
+mod counters;
 mod credit;
 mod decoder;
 mod deduper;
@@ -16,17 +17,18 @@ mod urgency;
 mod workspace;
 
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
 pub(crate) use batch::{Batch, Output, Share};
+pub(crate) use counters::Counters;
 pub(crate) use credit::{Credit, Credits, MAX_GATES, MAX_HINTS};
 pub(crate) use decoder::Decoder;
 pub(crate) use deduper::{Deduper, DeduperMessage};
 pub(crate) use hasher::{Hasher, HasherMessage, RowJob};
 pub(crate) use job::{Finished, Job, JobSink, OnStream};
 pub(crate) use lease_keeper::{
-    AcquireJob, AcquireKind, FencedRelease, Grant, KeeperMessage, LeaseKeeper, SlotStore, StagingCache,
+    AcquireJob, AcquireKind, FencedRelease, Grant, Hint, HintKind, KeeperMessage, LeaseKeeper,
+    MAX_DIRECT_READS, Patience, SlotAccess, SlotStore, StagingCache,
 };
 pub(crate) use load::{Fill, Load};
 pub(crate) use reader::{KeepAlive, ReadLimits, Reader, ReaderMessage};
@@ -38,9 +40,9 @@ pub(crate) use workspace::Workspace;
 
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
-use crate::io::Files;
+use crate::io::{ChangeCheck, Files};
 use crate::memory::resident::Resident;
-use crate::profile::Profiler;
+use crate::profile::{Profiler, StageTimer};
 
 pub(crate) trait Actor: Send + 'static {
     type Input: Send;
@@ -57,6 +59,9 @@ pub(crate) trait Actor: Send + 'static {
     fn waits_for(&self) -> Wait<'_> {
         Wait::Messages
     }
+
+    /// Takes from a message whatever [`Self::unwind`] has to wait for. The message will not be received.
+    fn take_over(&mut self, _undelivered: &mut Self::Input) {}
 
     /// Waits until the kernel and the device have let go of this actor's memory. No step follows.
     fn unwind(&mut self) -> Result<()> {
@@ -93,20 +98,16 @@ pub(crate) trait Outbox {
 pub(crate) struct SharedState {
     pub checkpoint: Checkpoint,
     pub files: Files,
+    pub change_check: ChangeCheck,
     pub resident: Resident,
     pub counters: Counters,
     pub profiler: Profiler,
 }
 
-/// The totals behind [`Stats`](crate::Stats), which describes them.
-#[derive(Default)]
-pub(crate) struct Counters {
-    pub reads: AtomicU64,
-    pub bytes_read: AtomicU64,
-    pub keep_alive_reads: AtomicU64,
-    pub rows_from_cache: AtomicU64,
-    pub expert_requests: AtomicU64,
-    pub expert_misses: AtomicU64,
-    pub expert_staging_hits: AtomicU64,
-    pub experts_read: AtomicU64,
+impl SharedState {
+    /// Fails if a file has changed. It takes the time from a timer that has just been set, which saves asking
+    /// the clock again.
+    fn check_files(&self, timer: &StageTimer) -> Result<()> {
+        self.change_check.run(&self.files, timer.queued())
+    }
 }

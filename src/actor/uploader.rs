@@ -13,7 +13,7 @@ use super::{
 };
 use crate::config::Role;
 use crate::device::{CopyQueue, EndedTransfer, RowTransfer, Transfer, TransferOwner};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::profile::StageTimer;
 
 pub(crate) enum UploaderMessage {
@@ -60,9 +60,11 @@ enum Contents {
 impl TransferOwner for Upload {
     fn transfer(&mut self) -> Transfer<'_> {
         match &mut self.contents {
-            Contents::Expert(Fill { load, planes, .. }) => {
-                Transfer::Planes { staging: &load.staging, staged_at: &load.layout.staged_at, slot: planes }
-            }
+            Contents::Expert(Fill { load, planes, .. }) => Transfer::Planes {
+                staging: &load.buffers[0],
+                staged_at: &load.layout.staged_at,
+                slot: planes,
+            },
             Contents::Rows { workspace, index_at, part } => {
                 let Some(Part { output: Output::Tile(tile), request, table, job, .. }) = part.as_deref_mut()
                 else {
@@ -96,6 +98,26 @@ impl TransferOwner for Upload {
             && let Some(part) = part.take_if(completes_early)
         {
             part.job.finish(part.positions);
+        }
+    }
+
+    fn leak(self: Box<Self>, cause: Error) {
+        match self.contents {
+            // The lease-keeper has its acquires, and ends them.
+            Contents::Expert(Fill { load, planes, .. }) => {
+                std::mem::forget(load.buffers);
+                std::mem::forget(planes);
+            }
+            Contents::Rows { workspace, part, .. } => {
+                std::mem::forget(workspace);
+                // The kernel may be reading a pinned table.
+                std::mem::forget(self.shared);
+                if let Some(part) = part {
+                    // The leaked tile keeps the destination alive, and out of the completion.
+                    std::mem::forget(part.output);
+                    part.job.fail(cause);
+                }
+            }
         }
     }
 }

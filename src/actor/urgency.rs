@@ -87,6 +87,10 @@ impl<T> PriorityQueue<T> {
         self.0.iter().flatten()
     }
 
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.0.iter_mut().flatten()
+    }
+
     /// Says whether it removed anything.
     pub fn retain(&mut self, mut keep: impl FnMut(&mut T) -> bool) -> bool {
         let mut removed = false;

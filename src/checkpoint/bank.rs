@@ -113,7 +113,7 @@ impl ExpertBank {
 
 impl Plane {
     /// `gate`, `up`, `down`, or `gate_up` where the checkpoint fuses those two. A scale's name adds
-    /// a suffix such as `_scale`, `_scale_2` or `_input_scale` to its projection's.
+    /// a suffix such as `_scale`, `_scale_2`, `_input_scale`, `_zero_point` or `_group_index` to its projection's.
     pub fn name(&self) -> &str {
         &self.name
     }

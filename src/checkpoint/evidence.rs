@@ -50,6 +50,21 @@ impl HeaderEvidence {
     }
 }
 
+/// A digest of a few stretches of a file, spread evenly over its `size`. Another checkpoint of the same size
+/// and with the same header differs in those too.
+pub(super) fn sample_digest(file: &File, size: u64) -> io::Result<[u8; 32]> {
+    const STRETCHES: u64 = 4;
+    const STRETCH_BYTES: usize = 4096;
+    let mut hasher = Sha256::new();
+    let mut reader = AlignedReader::new(file, size, STRETCH_BYTES as u64);
+    let spacing = size / STRETCHES;
+    for stretch in 0..STRETCHES {
+        reader.seek_to_block_of(stretch * spacing + spacing / 2);
+        hasher.update(reader.next(STRETCH_BYTES)?);
+    }
+    Ok(hasher.finalize().into())
+}
+
 /// A phrase for each field of a file's status that has changed.
 pub(super) fn status_changes(before: &FileStatus, now: &FileStatus) -> Vec<String> {
     let mut changes = Vec::new();
@@ -94,6 +109,11 @@ impl<'a> AlignedReader<'a> {
     fn new(file: &'a File, size: u64, expected: u64) -> Self {
         let read = (expected.clamp(1, MAX_READ as u64) as usize).next_multiple_of(BLOCK);
         Self { file, size, offset: 0, memory: vec![0; read + BLOCK], unread: 0..0 }
+    }
+
+    fn seek_to_block_of(&mut self, offset: u64) {
+        self.offset = offset - offset % BLOCK as u64;
+        self.unread = 0..0;
     }
 
     /// Up to `max_len` bytes, and none at the end of the file.

@@ -6,22 +6,34 @@ mod deepseek;
 mod evidence;
 mod experts;
 pub(crate) mod folder;
+mod gemma;
 mod gguf;
+mod holes;
+mod inventory;
+mod opening;
 pub(crate) mod qwen;
 mod raw;
+mod roles;
 mod source;
 mod table;
+mod unfinished;
+mod unserved;
+mod watch;
 
 use std::fmt;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub use bank::{ExpertBank, Plane};
+pub(crate) use holes::describe_holes;
+pub(crate) use inventory::Inventory;
 pub use raw::{RawBank, RawCheckpoint, RawPlane, RawTable};
+pub use roles::TensorRole;
 pub(crate) use source::{Extent, SourceFile};
 pub(crate) use table::RowPlane;
 pub use table::Table;
+pub(crate) use watch::FileWatch;
 
 use crate::error::{Result, ensure};
 
@@ -52,7 +64,10 @@ struct Contents {
     /// The routed banks, followed by the chunk banks.
     banks: Vec<ExpertBank>,
     chunk_bank_count: usize,
+    expert_tensors: OnceLock<roles::ExpertTensors>,
+    companions: Vec<String>,
     notes: Vec<String>,
+    warnings: Vec<String>,
     requires_direct_io: bool,
 }
 
@@ -81,17 +96,21 @@ impl<'a> ExternalTensor<'a> {
 }
 
 impl Checkpoint {
-    /// Reads and checks the headers of a Hugging Face folder, a GGUF file, or the first file of a
-    /// split GGUF. Files are opened read-only, and no table or expert is read.
+    /// Reads and checks the headers of a Hugging Face folder, a GGUF file, or any file of a split GGUF.
+    /// Files are opened read-only, and no table or expert is read.
     ///
     /// For any other format, see [`RawCheckpoint`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let contents = if path.is_dir() { open_folder(path)? } else { open_gguf(path)? };
-        Self::new(contents, path.display())
+        opening::open(path.as_ref(), None)
     }
 
-    fn new(contents: Contents, origin: impl fmt::Display) -> Result<Self> {
+    /// Opens a GGUF model that lacks its table, together with a GGUF that holds only that table. Any keys of the
+    /// table that both files have must agree.
+    pub fn open_with_table(model: impl AsRef<Path>, table: impl AsRef<Path>) -> Result<Self> {
+        opening::open(model.as_ref(), Some(table.as_ref()))
+    }
+
+    fn new(mut contents: Contents, origin: impl fmt::Display) -> Result<Self> {
         ensure!(
             !contents.tables.is_empty() || !contents.banks.is_empty(),
             Checkpoint,
@@ -111,6 +130,8 @@ impl Checkpoint {
             Checkpoint,
             "{origin}: its tables and experts have {bytes} bytes, expected at most {MAX_SERVED_BYTES}"
         );
+        check_tables_agree(&contents.tables, &origin)?;
+        contents.warnings = holes::warnings(&contents.files)?;
         Ok(Self(Arc::new(contents)))
     }
 
@@ -124,6 +145,18 @@ impl Checkpoint {
     /// the experts'. Hash constants and a table's one scale are not among them.
     pub fn external_tensors(&self) -> impl Iterator<Item = ExternalTensor<'_>> {
         self.0.served_tensors().map(|extent| ExternalTensor { extent, path: &self.0.files[extent.file].path })
+    }
+
+    /// The names of the tensors that belong with what is served, but are not served or applied, such as the
+    /// experts' biases. The application must load and apply them itself.
+    pub fn companion_tensors(&self) -> &[String] {
+        &self.0.companions
+    }
+
+    /// The bytes of its files that are not served: the dense weights, which the application loads itself.
+    pub fn dense_bytes(&self) -> u64 {
+        let served: u64 = self.0.served_tensors().map(|extent| extent.len).sum();
+        self.files().iter().map(SourceFile::payload_bytes).sum::<u64>().saturating_sub(served)
     }
 
     /// The `model_type` of config.json, or the `general.architecture` of a GGUF.
@@ -157,6 +190,13 @@ impl Checkpoint {
         &self.0.notes
     }
 
+    /// Sentences about files that look partly downloaded, because they have holes. An engine serves the holes
+    /// as zeros, and repeats these in its own warnings. [`verify_download`](crate::verify_download) tells
+    /// whether the files are whole.
+    pub fn warnings(&self) -> &[String] {
+        &self.0.warnings
+    }
+
     /// Whether an engine refuses to fall back to buffered reads for this model.
     pub fn requires_direct_io(&self) -> bool {
         self.0.requires_direct_io
@@ -175,6 +215,11 @@ impl Contents {
         self.tables.push(table);
     }
 
+    /// Whether the family is one whose experts are known to have gates.
+    fn implies_gates(&self) -> bool {
+        self.tables.iter().any(Table::is_hashed) || self.requires_direct_io
+    }
+
     fn served_tensors(&self) -> impl Iterator<Item = &Extent> {
         self.table_tensors
             .iter()
@@ -188,36 +233,27 @@ impl Contents {
     }
 }
 
-fn open_folder(path: &Path) -> Result<Contents> {
-    let config = folder::ModelConfig::read(&path.join("config.json"))?;
-    let index = folder::read_index(path)?;
-    let folder = folder::Folder::open(path, config, index.as_deref())?;
-    let mut contents = Contents { family: folder.config.model_type()?, ..Contents::default() };
-    qwen::safetensors::add_tables(&folder, &mut contents)?;
-    deepseek::safetensors::add_tables(&folder, &mut contents)?;
-    experts::safetensors::add_banks(&folder, &mut contents)?;
-    contents.files = folder.files;
-    Ok(contents)
-}
-
-fn open_gguf(path: &Path) -> Result<Contents> {
-    let gguf = gguf::Gguf::open(path)?;
-    let mut contents = Contents { family: gguf.architecture.clone(), ..Contents::default() };
-    qwen::gguf::add_tables(&gguf, &mut contents)?;
-    deepseek::gguf::add_tables(&gguf, &mut contents)?;
-    experts::gguf::add_banks(&gguf, &mut contents)?;
-    let is_table = |name: &&str| {
-        ["engram_emb", "per_layer_token_embd", "ple_ngram_embd"].iter().any(|part| name.contains(part))
+/// A gather checks its tokens and chooses its heads once, for all the tables. Their rows may differ.
+fn check_tables_agree(tables: &[Table], origin: impl fmt::Display) -> Result<()> {
+    let Some((first, others)) = tables.split_first() else { return Ok(()) };
+    let describe = |table: &Table| {
+        let longest = table.history() + 1;
+        format!("{} heads, n-grams of up to {longest} and {} token ids", table.heads(), table.vocab_size())
     };
-    if contents.tables.is_empty()
-        && let Some(name) = gguf.names().find(is_table)
-    {
-        contents
-            .notes
-            .push(format!("table {name} is not served: no keys of a known form say how to hash it"));
+    for table in others {
+        ensure!(
+            table.heads() == first.heads()
+                && table.history() == first.history()
+                && table.vocab_size() == first.vocab_size(),
+            Checkpoint,
+            "{origin}: the table of layer {} has {}, expected {} like the table of layer {}",
+            table.layer(),
+            describe(table),
+            describe(first),
+            first.layer()
+        );
     }
-    contents.files = gguf.files;
-    Ok(contents)
+    Ok(())
 }
 
 /// The first few of `items`, for a message.

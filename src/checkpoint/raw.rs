@@ -139,7 +139,8 @@ impl RawTable {
         self
     }
 
-    /// The table's one scale, which the encodings `e4m3` and `nvfp4` need and no other takes.
+    /// The table's one scale, which multiplies its values. The encodings `e4m3` and `nvfp4` need one, and
+    /// ggml's may have one.
     pub fn scale(mut self, scale: f32) -> Self {
         self.scale = Some(scale);
         self
@@ -170,19 +171,22 @@ impl RawTable {
 
     fn codec(&self, table: &str) -> Result<Codec> {
         let name = self.encoding.as_deref().unwrap_or(Codec::Opaque.name()).to_ascii_lowercase();
-        let scaled = |codec: fn(f32) -> Codec| match self.scale {
+        let scaled = |codec: &dyn Fn(f32) -> Codec| match self.scale {
             Some(scale) if scale.is_finite() && scale > 0.0 => Ok(codec(scale)),
             Some(scale) => {
                 Err(error!(Checkpoint, "{table} has the scale {scale}, expected a finite positive one"))
             }
             None => Err(error!(Checkpoint, "{table} has no scale, expected one for {name}")),
         };
+        if let Some(codec) = Codec::ggml(&name).filter(|_| self.scale.is_some()) {
+            return scaled(&|scale| codec.clone().scaled(scale));
+        }
         match &*name {
-            "e4m3" => scaled(Codec::fp8),
-            "nvfp4" => scaled(Codec::nvfp4),
+            "e4m3" => scaled(&Codec::fp8),
+            "nvfp4" => scaled(&Codec::nvfp4),
             _ => {
                 let by_row = [2, 4].map(|scale_bytes| Codec::Fp8Rows { scale_bytes });
-                let plain = [Codec::Opaque, Codec::Fp8Blocks]
+                let plain = [Codec::Opaque, Codec::Fp8Blocks, Codec::Mxfp8, Codec::Fp4Blocks]
                     .into_iter()
                     .chain(by_row)
                     .find(|codec| codec.name() == name);

@@ -25,21 +25,20 @@ pub(crate) struct SourceFile {
     /// As the user knows it. In a Hugging Face cache, `resolved` is a blob with no useful name.
     pub path: PathBuf,
     resolved: PathBuf,
-    status: FileStatus,
+    pub(super) status: FileStatus,
     /// `None` for a file whose format we do not know.
     pub(super) header: Option<HeaderEvidence>,
 }
 
 impl SourceFile {
     pub fn open(path: &Path) -> Result<(Self, File)> {
-        let failed = |cause| error!(Io, "cannot open {}: {cause}", path.display());
+        let failed = |cause| error!(Io, "cannot open {}: {cause}", path.display()).at(path).caused_by(&cause);
         let resolved = path.canonicalize().map_err(|cause| match path.read_link() {
-            Ok(target) => error!(
-                Checkpoint,
-                "{}: it is a dangling link to {}, expected a file ({cause})",
-                path.display(),
-                target.display()
-            ),
+            Ok(target) => {
+                let fault =
+                    format!("it is a dangling link to {}, expected a file ({cause})", target.display());
+                Error::in_checkpoint(path, fault).caused_by(&cause)
+            }
             Err(_) => failed(cause),
         })?;
         // The type is checked before opening, because opening a device can have effects. It is checked
@@ -51,30 +50,59 @@ impl SourceFile {
         Ok((Self { path: path.to_owned(), resolved, status: metadata.into(), header: None }, file))
     }
 
+    /// For a file of a known format. It refuses the few lines that a clone without Git LFS has in its place.
+    pub fn open_to_parse(path: &Path) -> Result<(Self, File)> {
+        const POINTER_START: &[u8] = b"version https://git-lfs";
+        const MAX_POINTER_BYTES: u64 = 1024;
+        let (source, file) = Self::open(path)?;
+        let size = source.size();
+        if size <= MAX_POINTER_BYTES && source.read(&file, 0, size as usize)?.starts_with(POINTER_START) {
+            return Err(
+                source.invalid("it is a Git LFS pointer, expected the file itself; run `git lfs pull`")
+            );
+        }
+        Ok((source, file))
+    }
+
     /// Opens the file again for its payload. The inner error is the kernel's refusal of `access`.
     pub fn reopen(&self, access: Access) -> Result<io::Result<File>> {
+        let opened = self.open_path(access)?;
+        if let Ok(file) = &opened {
+            self.check_identity(file)?;
+        }
+        Ok(opened)
+    }
+
+    /// Opens whatever regular file is at its path now. The inner error is the kernel's refusal of `access`.
+    pub(super) fn open_path(&self, access: Access) -> Result<io::Result<File>> {
         let kind = self.resolved.symlink_metadata().map_err(|cause| self.io_error(cause))?.file_type();
         if !kind.is_file() {
             return Err(self.changed(&[format!("it changed from a regular file to {}", describe(kind))]));
         }
-        let file = match open_read_only(&self.resolved, access) {
-            Ok(file) => file,
-            Err(cause) => return Ok(Err(cause)),
-        };
-        self.check_identity(&file)?;
-        Ok(Ok(file))
+        Ok(open_read_only(&self.resolved, access))
     }
 
-    /// Refuses a descriptor whose status is not what was recorded. This reads nothing, unless to
-    /// say in the refusal whether the header changed too.
+    /// Its status now, unless it has been deleted, renamed or replaced.
+    pub(super) fn status_at_path(&self) -> Option<FileStatus> {
+        let status = FileStatus::from(self.resolved.symlink_metadata().ok()?);
+        ((status.device, status.inode) == self.identity()).then_some(status)
+    }
+
+    pub(super) fn status_of(&self, file: &File) -> Result<FileStatus> {
+        Ok(file.metadata().map_err(|cause| self.io_error(cause))?.into())
+    }
+
+    /// Refuses a descriptor whose status is not what was recorded.
     pub fn check_identity(&self, file: &File) -> Result<()> {
-        let now = FileStatus::from(file.metadata().map_err(|cause| self.io_error(cause))?);
-        let mut changes = status_changes(&self.status, &now);
-        if changes.is_empty() {
-            return Ok(());
-        }
+        let now = self.status_of(file)?;
+        if status_changes(&self.status, &now).is_empty() { Ok(()) } else { Err(self.changed_to(file, &now)) }
+    }
+
+    /// The error for a file whose status is no longer what was recorded. It says whether the header changed too.
+    pub(super) fn changed_to(&self, file: &File, now: &FileStatus) -> Error {
+        let mut changes = status_changes(&self.status, now);
         changes.extend(self.header_changes(file, now.size).unwrap_or_default());
-        Err(self.changed(&changes))
+        self.changed(&changes)
     }
 
     /// Checks all the change evidence on a descriptor, which may be open for direct I/O.
@@ -84,7 +112,7 @@ impl SourceFile {
         if changes.is_empty() { Ok(()) } else { Err(self.changed(&changes)) }
     }
 
-    fn header_changes(&self, file: &File, size: u64) -> io::Result<Vec<String>> {
+    pub(super) fn header_changes(&self, file: &File, size: u64) -> io::Result<Vec<String>> {
         self.header.as_ref().map_or(Ok(Vec::new()), |header| header.changes(self, file, size))
     }
 
@@ -98,6 +126,11 @@ impl SourceFile {
 
     pub fn size(&self) -> u64 {
         self.status.size
+    }
+
+    /// The bytes after its header.
+    pub(super) fn payload_bytes(&self) -> u64 {
+        self.size().saturating_sub(self.header.as_ref().map_or(0, |header| header.base))
     }
 
     pub fn device(&self) -> u64 {
@@ -138,11 +171,11 @@ impl SourceFile {
     }
 
     pub fn invalid(&self, fault: impl fmt::Display) -> Error {
-        error!(Checkpoint, "{}: {fault}", self.path.display())
+        Error::in_checkpoint(&self.path, fault)
     }
 
     pub fn io_error(&self, cause: io::Error) -> Error {
-        error!(Io, "cannot read {}: {cause}", self.path.display())
+        error!(Io, "cannot read {}: {cause}", self.path.display()).at(&self.path).caused_by(&cause)
     }
 }
 
@@ -150,7 +183,7 @@ fn require_regular(path: &Path, kind: FileType) -> Result<()> {
     if kind.is_file() {
         return Ok(());
     }
-    Err(error!(Checkpoint, "{}: it is {}, expected a regular file", path.display(), describe(kind)))
+    Err(Error::in_checkpoint(path, format_args!("it is {}, expected a regular file", describe(kind))))
 }
 
 fn describe(kind: FileType) -> &'static str {

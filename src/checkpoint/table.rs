@@ -60,7 +60,8 @@ impl Table {
         self.codec.name()
     }
 
-    /// Token ids must be below this. It is 0 for a [`RawTable`](crate::RawTable), which has no hash.
+    /// Token ids must be below this. It is 0 for a table that has no hash and is read by row id: a
+    /// [`RawTable`](crate::RawTable), or Gemma's per-layer embeddings.
     pub fn vocab_size(&self) -> u32 {
         self.hash.vocab_size
     }

@@ -37,7 +37,7 @@ pub(super) fn round_to_bf16(bits: u32) -> u16 {
 }
 
 /// The value of f32 bits. A subnormal is computed from its integer bits, so that it is not flushed.
-pub(super) fn widen_f32(bits: u32) -> f64 {
+pub(crate) fn widen_f32(bits: u32) -> f64 {
     if bits & INFINITY != 0 {
         return f64::from(f32::from_bits(bits));
     }

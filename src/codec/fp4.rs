@@ -4,20 +4,26 @@ use std::sync::LazyLock;
 
 use super::float::{power_of_two, round_to_f32, widen_f32};
 use super::fp8;
+use super::sink::Sink;
 
 /// NVFP4 codes that share a scale.
 pub(crate) const NVFP4_BLOCK: usize = 16;
+
+/// MXFP4 codes that share a scale.
+pub(crate) const MXFP4_BLOCK: usize = 32;
 
 /// The values of the 16 codes under each scale byte.
 pub(super) type Values = [[u32; 16]; 256];
 
 pub(super) static MXFP4_VALUES: LazyLock<Box<Values>> = LazyLock::new(|| tabulate(mxfp4_value));
 
+pub(super) static E8M0_VALUES: LazyLock<Box<Values>> = LazyLock::new(|| tabulate(e8m0_value));
+
 fn tabulate(value: impl Fn(u8, u8) -> u32) -> Box<Values> {
     Box::new(std::array::from_fn(|scale| std::array::from_fn(|code| value(code as u8, scale as u8))))
 }
 
-fn e2m1(code: u8) -> f64 {
+pub(super) fn e2m1(code: u8) -> f64 {
     let magnitude = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code & 7)];
     if code & 8 == 0 { magnitude } else { -magnitude }
 }
@@ -27,6 +33,12 @@ pub(crate) fn mxfp4_value(code: u8, scale: u8) -> u32 {
     if code == 8 { 0 } else { round_to_f32(e2m1(code) * power_of_two(i32::from(scale) - 127)) }
 }
 
+/// MXFP4 as safetensors files hold it: zero keeps its sign, and scale 255 is NaN.
+pub(crate) fn e8m0_value(code: u8, scale: u8) -> u32 {
+    let scale = if scale == u8::MAX { f64::NAN } else { power_of_two(i32::from(scale) - 127) };
+    round_to_f32(e2m1(code) * scale)
+}
+
 /// Both products are exact in f64, so each is rounded once, as f32 arithmetic would.
 pub(crate) fn nvfp4_value(code: u8, scale: u8, scale_2: f32) -> u32 {
     let scale = if fp8::is_nan(scale) { f64::NAN } else { fp8::e4m3(scale) };
@@ -34,29 +46,31 @@ pub(crate) fn nvfp4_value(code: u8, scale: u8, scale_2: f32) -> u32 {
     round_to_f32(e2m1(code) * widen_f32(both_scales))
 }
 
-/// The packed codes and the scales of an NVFP4 row.
-pub(crate) fn split_nvfp4(row: &[u8]) -> (&[u8], &[u8]) {
-    row.split_at(row.len() / (NVFP4_BLOCK / 2 + 1) * (NVFP4_BLOCK / 2))
+/// The packed codes and the scales of a row that has a scale for every `block` values.
+pub(crate) fn split(row: &[u8], block: usize) -> (&[u8], &[u8]) {
+    row.split_at(row.len() / (block / 2 + 1) * (block / 2))
+}
+
+/// Decodes such a row.
+pub(super) fn decode<const BLOCK: usize>(values: &Values, row: &[u8], mut sink: Sink<'_>) {
+    let (codes, scales) = split(row, BLOCK);
+    for (codes, &scale) in codes.chunks_exact(BLOCK / 2).zip(scales) {
+        let values = &values[usize::from(scale)];
+        let block: [u32; BLOCK] =
+            std::array::from_fn(|at| values[usize::from(codes[at / 2] >> (at % 2 * 4) & 15)]);
+        sink.put_bits(BLOCK, |at| block[at]);
+    }
 }
 
 /// All values under one table's second scale.
 #[derive(Debug)]
 pub(crate) struct ScaledFp4 {
     pub(crate) scale_2: f32,
-    values: Box<Values>,
+    pub(super) values: Box<Values>,
 }
 
 impl ScaledFp4 {
     pub(super) fn new(scale_2: f32) -> Self {
         Self { scale_2, values: tabulate(|code, scale| nvfp4_value(code, scale, scale_2)) }
-    }
-
-    /// A row's values, a block at a time.
-    pub(super) fn blocks(&self, row: &[u8]) -> impl Iterator<Item = [u32; NVFP4_BLOCK]> {
-        let (codes, scales) = split_nvfp4(row);
-        codes.as_chunks::<{ NVFP4_BLOCK / 2 }>().0.iter().zip(scales).map(|(codes, &scale)| {
-            let values = &self.values[usize::from(scale)];
-            std::array::from_fn(|at| values[usize::from(codes[at / 2] >> (at % 2 * 4) & 15)])
-        })
     }
 }

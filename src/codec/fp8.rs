@@ -11,7 +11,7 @@ use half::bf16;
 use super::float::{power_of_two, round_to_bf16, round_to_f32, widen_f32};
 
 /// Codes that share an E8M0 scale, and codes that a SIMD step decodes.
-pub(super) const BLOCK: usize = 32;
+pub(crate) const BLOCK: usize = 32;
 
 /// E8M0 scales under which every code but NaN gives zero or a normal BF16, so that scaling is an
 /// addition to the exponent.
@@ -91,6 +91,15 @@ pub(super) fn split_blocks(row: &[u8]) -> (&[u8], &[u8]) {
     row.split_at(row.len() / (BLOCK + 1) * BLOCK)
 }
 
+/// Each block of an MXFP8 row, with its scale moved from before its codes to after them.
+pub(crate) fn mxfp8_blocks(row: &[u8]) -> impl Iterator<Item = [u8; BLOCK + 1]> {
+    row.as_chunks().0.iter().map(|&stored: &[u8; BLOCK + 1]| {
+        let mut block = stored;
+        block.rotate_left(1);
+        block
+    })
+}
+
 pub(crate) fn finite_block_values(row: &[u8]) -> impl Iterator<Item = Result<u16, InvalidCode>> {
     let (codes, scales) = split_blocks(row);
     codes.iter().enumerate().map(move |(column, &code)| {
@@ -134,6 +143,13 @@ pub(crate) struct InvalidCode {
     column: usize,
     code: u8,
     scale: u8,
+}
+
+impl InvalidCode {
+    /// For a fault that was found in block `index` alone.
+    pub(crate) fn in_block(self, index: usize) -> Self {
+        Self { column: index * BLOCK + self.column, ..self }
+    }
 }
 
 impl fmt::Display for InvalidCode {

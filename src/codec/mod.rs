@@ -1,32 +1,33 @@
-//! Stored rows to values. Everything here is a pure function.
+//! Stored rows and matrices to values. Everything here is a pure function.
 
 pub(crate) mod float;
 pub(crate) mod fp4;
 pub(crate) mod fp8;
 pub(crate) mod ggml;
+mod isa;
+mod matrix;
 mod sink;
 #[cfg(test)]
 mod tests;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use std::fmt;
 use std::sync::Arc;
 
-use serde::Deserialize;
-
-use fp4::{NVFP4_BLOCK, ScaledFp4};
+use fp4::{MXFP4_BLOCK, NVFP4_BLOCK, ScaledFp4};
 pub(crate) use fp8::InvalidCode;
 use fp8::{BLOCK, ScaledFp8};
 use ggml::GgmlType;
+pub use isa::DecoderKind;
+pub(crate) use isa::Isa;
+pub use matrix::QuantisedMatrix;
 use sink::Sink;
-
-use crate::error::{Result, error};
 
 /// The form in which rows are delivered. Values are little-endian.
 ///
-/// An FP8 table's values are BF16, as the model's reference code computes them. NVFP4 and ggml's
-/// types give f32, the latter with the bits of the `gguf` package. The host and a GPU agree on every
+/// An FP8 table's values are BF16, as the model's reference code computes them. FP4 and ggml's
+/// types give f32, the latter with the bits of the `gguf` package, times the table's scale if it has one.
+/// The host and a GPU agree on every
 /// bit: a NaN that comes from a scale is `0x7FC0_0000`, and one that is stored as F32, F16 or BF16
 /// keeps its sign and as much of its payload as fits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -50,91 +51,6 @@ impl Dtype {
     }
 }
 
-/// Which instructions decode rows on the host. All give the same bits.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum DecoderKind {
-    /// The widest that this processor has.
-    #[default]
-    Auto,
-    /// Portable code.
-    Scalar,
-    /// AVX2.
-    Avx2,
-    /// AVX-512 with its BW extension.
-    Avx512,
-}
-
-impl fmt::Display for DecoderKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Auto => "auto",
-            Self::Scalar => "scalar",
-            Self::Avx2 => "avx2",
-            Self::Avx512 => "avx512",
-        })
-    }
-}
-
-/// An instruction set that this processor is known to have.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Isa(DecoderKind);
-
-impl Isa {
-    pub fn select(wanted: DecoderKind) -> Result<Self> {
-        let available = [
-            #[cfg(target_arch = "x86_64")]
-            (DecoderKind::Avx512, is_x86_feature_detected!("avx512bw")),
-            #[cfg(target_arch = "x86_64")]
-            (DecoderKind::Avx2, is_x86_feature_detected!("avx2")),
-            (DecoderKind::Scalar, true),
-        ];
-        available
-            .into_iter()
-            .find(|&(kind, present)| present && (wanted == kind || wanted == DecoderKind::Auto))
-            .map(|(kind, _)| Self(kind))
-            .ok_or_else(|| {
-                error!(Config, "rows.decoder is \"{wanted}\", which this processor lacks; use \"auto\"")
-            })
-    }
-
-    pub fn kind(self) -> DecoderKind {
-        self.0
-    }
-
-    /// Decodes whole blocks with SIMD. Returns `false` if it met a NaN code or there is no SIMD, and the
-    /// scalar decoder must then do them.
-    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-    fn expand(
-        self,
-        codes: &[u8],
-        ramp: &fp8::Ramp,
-        scales: Option<&[u8]>,
-        dtype: Dtype,
-        out: &mut [u8],
-    ) -> bool {
-        match self.0 {
-            // SAFETY: `select` detected AVX2.
-            #[cfg(target_arch = "x86_64")]
-            DecoderKind::Avx2 => unsafe { x86::expand_avx2(codes, ramp, scales, dtype, out) },
-            // SAFETY: `select` detected AVX-512 BW, which implies AVX-512 F.
-            #[cfg(target_arch = "x86_64")]
-            DecoderKind::Avx512 => unsafe { x86::expand_avx512(codes, ramp, scales, dtype, out) },
-            _ => false,
-        }
-    }
-
-    fn dequantise(self, kind: GgmlType, row: &[u8], sink: Sink<'_>) {
-        match self.0 {
-            // SAFETY: `select` detected AVX2, or AVX-512 BW, which implies it.
-            #[cfg(target_arch = "x86_64")]
-            DecoderKind::Avx2 | DecoderKind::Avx512 => unsafe { ggml::blocks::decode_avx2(kind, row, sink) },
-            _ => ggml::blocks::decode(kind, row, sink),
-        }
-    }
-}
-
 /// How a table's rows are stored.
 #[derive(Debug, Clone)]
 pub(crate) enum Codec {
@@ -143,13 +59,22 @@ pub(crate) enum Codec {
     Fp8(Arc<ScaledFp8>),
     /// E4M3 codes, then an E8M0 scale for every 32. Anything not finite is refused.
     Fp8Blocks,
+    /// The same values, with each scale before its 32 codes.
+    Mxfp8,
     /// E4M3 codes, then one scale of 2 bytes (BF16) or 4 (f32). NaN codes and scales decode to NaN.
     Fp8Rows {
         scale_bytes: usize,
     },
     /// Pairs of E2M1 codes, then an E4M3 scale for every 16, under a second scale for the table.
     Nvfp4(Arc<ScaledFp4>),
+    /// Pairs of E2M1 codes, then an E8M0 scale for every 32.
+    Fp4Blocks,
     Ggml(GgmlType),
+    /// The f32 values of `Bf16` or `Ggml`, times one scale for the table.
+    Scaled {
+        unscaled: Arc<Codec>,
+        scale: f32,
+    },
     /// Bytes that only the application understands. A row's width is its number of bytes.
     Opaque,
 }
@@ -171,6 +96,11 @@ impl Codec {
         if is_bf16 { Some(Self::Bf16) } else { GgmlType::named(type_name).map(Self::Ggml) }
     }
 
+    /// For one of [`Self::ggml`]'s. `scale` must be finite and positive.
+    pub fn scaled(self, scale: f32) -> Self {
+        Self::Scaled { unscaled: Arc::new(self), scale }
+    }
+
     pub fn name(&self) -> &'static str {
         match self {
             Self::Bf16 => "bf16",
@@ -179,7 +109,10 @@ impl Codec {
             Self::Fp8Rows { scale_bytes: 2 } => "e4m3_row_bf16",
             Self::Fp8Rows { .. } => "e4m3_row_f32",
             Self::Nvfp4(_) => "nvfp4",
+            Self::Mxfp8 => "mxfp8",
+            Self::Fp4Blocks => "e2m1_e8m0_32",
             Self::Ggml(kind) => kind.name(),
+            Self::Scaled { unscaled, .. } => unscaled.name(),
             Self::Opaque => "opaque",
         }
     }
@@ -194,7 +127,9 @@ impl Codec {
         match self {
             Self::Bf16 => (1, 2),
             Self::Fp8(_) | Self::Fp8Rows { .. } | Self::Opaque => (1, 1),
-            Self::Fp8Blocks => (BLOCK, BLOCK + 1),
+            Self::Fp8Blocks | Self::Mxfp8 => (BLOCK, BLOCK + 1),
+            Self::Fp4Blocks => (MXFP4_BLOCK, MXFP4_BLOCK / 2 + 1),
+            Self::Scaled { unscaled, .. } => unscaled.block(),
             Self::Nvfp4(_) => (NVFP4_BLOCK, NVFP4_BLOCK / 2 + 1),
             Self::Ggml(kind) => (kind.block_values(), kind.block_bytes()),
         }
@@ -231,22 +166,35 @@ impl Codec {
             Self::Fp8Blocks => 3,
             Self::Nvfp4(_) => 4,
             Self::Ggml(kind) => 5 + *kind as u32,
-            Self::Fp8Rows { scale_bytes: 2 } => 19,
-            Self::Fp8Rows { .. } => 20,
+            Self::Fp8Rows { scale_bytes: 2 } => 20,
+            Self::Fp8Rows { .. } => 21,
+            Self::Mxfp8 => 22,
+            Self::Fp4Blocks => 23,
+            Self::Scaled { unscaled, .. } => 256 + unscaled.kernel_number(),
         }
     }
 
     /// The table's scale, if a device must multiply by it.
     pub fn kernel_scale(&self) -> f32 {
-        if let Self::Nvfp4(scaled) = self { scaled.scale_2 } else { 1.0 }
+        match self {
+            Self::Nvfp4(scaled) => scaled.scale_2,
+            Self::Scaled { scale, .. } => *scale,
+            _ => 1.0,
+        }
     }
 
     /// The BF16 bits of every FP8 code, or of every scale and code, for a device to look up.
     pub fn value_table(&self) -> &[u16] {
         match self {
             Self::Fp8(scaled) => &scaled.values,
-            Self::Fp8Blocks => fp8::block_values(),
-            Self::Bf16 | Self::Fp8Rows { .. } | Self::Nvfp4(_) | Self::Ggml(_) | Self::Opaque => &[],
+            Self::Fp8Blocks | Self::Mxfp8 => fp8::block_values(),
+            Self::Bf16
+            | Self::Fp8Rows { .. }
+            | Self::Nvfp4(_)
+            | Self::Fp4Blocks
+            | Self::Ggml(_)
+            | Self::Scaled { .. }
+            | Self::Opaque => &[],
         }
     }
 
@@ -254,6 +202,11 @@ impl Codec {
     pub fn check(&self, row: &[u8], dtype: Dtype) -> Result<(), InvalidCode> {
         match self {
             Self::Fp8Blocks if dtype != Dtype::Raw => fp8::check_blocks(row),
+            Self::Mxfp8 if dtype != Dtype::Raw => {
+                (0..).zip(fp8::mxfp8_blocks(row)).try_for_each(|(index, block)| {
+                    fp8::check_blocks(&block).map_err(|fault| fault.in_block(index))
+                })
+            }
             _ => Ok(()),
         }
     }
@@ -265,9 +218,16 @@ impl Codec {
             (_, Dtype::Raw) | (Self::Opaque, _) | (Self::Bf16, Dtype::Bf16) => out.copy_from_slice(row),
             (Self::Ggml(kind), _) => isa.dequantise(*kind, row, Sink::new(dtype, out)),
             (Self::Nvfp4(scaled), _) => {
-                let mut sink = Sink::new(dtype, out);
-                for block in scaled.blocks(row) {
-                    sink.put_bits(block.len(), |at| block[at]);
+                fp4::decode::<NVFP4_BLOCK>(&scaled.values, row, Sink::new(dtype, out))
+            }
+            (Self::Fp4Blocks, _) => fp4::decode::<MXFP4_BLOCK>(&fp4::E8M0_VALUES, row, Sink::new(dtype, out)),
+            (Self::Scaled { unscaled, scale }, _) => {
+                unscaled.decode_scaled(isa, row, *scale, Sink::new(dtype, out))?
+            }
+            (Self::Mxfp8, _) => {
+                let outputs = out.chunks_exact_mut(BLOCK * dtype.value_bytes());
+                for (index, (block, out)) in fp8::mxfp8_blocks(row).zip(outputs).enumerate() {
+                    Self::Fp8Blocks.decode(isa, &block, dtype, out).map_err(|fault| fault.in_block(index))?;
                 }
             }
             (Self::Bf16, _) => store(bf16_values(row), dtype, out),
@@ -299,6 +259,22 @@ impl Codec {
                     }
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// Each product is exact in f64, so it is rounded once, as f32 arithmetic would.
+    fn decode_scaled(&self, isa: Isa, row: &[u8], scale: f32, mut sink: Sink<'_>) -> Result<(), InvalidCode> {
+        // Every block size divides this.
+        const PIECE: usize = 256;
+        let (block_values, block_bytes) = self.block();
+        let scale = float::widen_f32(scale.to_bits());
+        let mut buffer = [[0; 4]; PIECE];
+        for piece in row.chunks(self.row_bytes(PIECE)) {
+            let values = &mut buffer[..piece.len() / block_bytes * block_values];
+            self.decode(isa, piece, Dtype::F32, values.as_flattened_mut())?;
+            let product = |at: usize| float::widen_f32(u32::from_le_bytes(values[at])) * scale;
+            sink.put_bits(values.len(), |at| float::round_to_f32(product(at)));
         }
         Ok(())
     }

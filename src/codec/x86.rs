@@ -28,31 +28,17 @@ pub(super) fn expand_avx2(
     let table = |words| _mm256_permute4x64_epi64::<0b10_00_10_00>(_mm256_packus_epi16(words, words));
     let low_bytes = table(_mm256_and_si256(ramp, _mm256_set1_epi16(0xFF)));
     let high_bytes = table(_mm256_srli_epi16::<8>(ramp));
-    let splat = _mm256_set1_epi8;
     let zero = _mm256_setzero_si256();
-    let words = |low, high| [_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)];
     let mut largest = zero;
 
     let outputs = out.chunks_exact_mut(BLOCK * dtype.value_bytes());
-    for (block, (codes, out)) in codes.chunks_exact(BLOCK).zip(outputs).enumerate() {
-        // SAFETY: reads the 32 bytes of `codes`.
-        let code = unsafe { _mm256_loadu_si256(codes.as_ptr().cast()) };
-        // Unpacking works within each half, so permute first to keep the values in sequence.
-        let code = _mm256_permute4x64_epi64::<0b11_01_10_00>(code);
-        let magnitude = _mm256_and_si256(code, splat(0x7F));
+    for (block, (codes, out)) in codes.as_chunks().0.iter().zip(outputs).enumerate() {
+        let (halves, magnitude) = expand_step_avx2(codes, low_bytes, high_bytes);
         largest = _mm256_max_epu8(largest, magnitude);
-
-        // Eight times the number of doublings. Shifted left by 4, it adds those to a BF16's exponent.
-        let doublings = _mm256_subs_epu8(_mm256_and_si256(code, splat(0x78)), splat(8));
-        let index = _mm256_sub_epi8(magnitude, doublings);
-        let high = _mm256_or_si256(_mm256_shuffle_epi8(high_bytes, index), _mm256_xor_si256(code, magnitude));
-        let bases = words(_mm256_shuffle_epi8(low_bytes, index), high);
-        let wide_doublings = words(doublings, zero);
-        let magnitudes = words(magnitude, zero);
+        let magnitudes = [_mm256_unpacklo_epi8(magnitude, zero), _mm256_unpackhi_epi8(magnitude, zero)];
         let shift = _mm256_set1_epi16(exponent_shift(scales, block));
 
-        for half in 0..2 {
-            let mut bits = _mm256_add_epi16(bases[half], _mm256_slli_epi16::<4>(wide_doublings[half]));
+        for (half, mut bits) in halves.into_iter().enumerate() {
             if scales.is_some() {
                 // `sign` drops the shift where the magnitude is zero.
                 bits = _mm256_add_epi16(bits, _mm256_sign_epi16(shift, magnitudes[half]));
@@ -72,7 +58,44 @@ pub(super) fn expand_avx2(
             }
         }
     }
-    _mm256_movemask_epi8(_mm256_cmpeq_epi8(largest, splat(0x7F))) == 0
+    !has_nan_avx2(largest)
+}
+
+/// The BF16 values of the first and the second 16 codes, and the codes without their signs. Those are in the order
+/// that unpacks to the values'. Each half of `low_bytes` and of `high_bytes` holds those bytes of a ramp.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn expand_step_avx2(
+    codes: &[u8; BLOCK],
+    low_bytes: __m256i,
+    high_bytes: __m256i,
+) -> ([__m256i; 2], __m256i) {
+    let zero = _mm256_setzero_si256();
+    // SAFETY: reads the 32 bytes of `codes`.
+    let code = unsafe { _mm256_loadu_si256(codes.as_ptr().cast()) };
+    // Unpacking works within each half, so permute first to keep the values in sequence.
+    let code = _mm256_permute4x64_epi64::<0b11_01_10_00>(code);
+    let magnitude = _mm256_and_si256(code, _mm256_set1_epi8(0x7F));
+
+    // Eight times the number of doublings. Shifted left by 4, it adds those to a BF16's exponent.
+    let doublings = _mm256_subs_epu8(_mm256_and_si256(code, _mm256_set1_epi8(0x78)), _mm256_set1_epi8(8));
+    let index = _mm256_sub_epi8(magnitude, doublings);
+    let low = _mm256_shuffle_epi8(low_bytes, index);
+    let high = _mm256_or_si256(_mm256_shuffle_epi8(high_bytes, index), _mm256_xor_si256(code, magnitude));
+    let first = _mm256_slli_epi16::<4>(_mm256_unpacklo_epi8(doublings, zero));
+    let second = _mm256_slli_epi16::<4>(_mm256_unpackhi_epi8(doublings, zero));
+    let halves = [
+        _mm256_add_epi16(_mm256_unpacklo_epi8(low, high), first),
+        _mm256_add_epi16(_mm256_unpackhi_epi8(low, high), second),
+    ];
+    (halves, magnitude)
+}
+
+/// `magnitudes` are codes without their signs.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn has_nan_avx2(magnitudes: __m256i) -> bool {
+    _mm256_movemask_epi8(_mm256_cmpeq_epi8(magnitudes, _mm256_set1_epi8(0x7F))) != 0
 }
 
 #[target_feature(enable = "avx512f,avx512bw")]

@@ -1,5 +1,7 @@
 //! The settings of the expert store.
 
+use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::Deserialize;
@@ -7,24 +9,63 @@ use serde::Deserialize;
 use super::by_name;
 use crate::error::{Error, Result};
 
-/// The `[experts]` table.
+/// The `[experts]` table. Its default leaves every choice to [`MemoryConfig::total`](crate::MemoryConfig::total).
 #[derive(Debug, Clone, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(from = "ExpertTable")]
 #[non_exhaustive]
 pub struct ExpertConfig {
-    /// Slots for each layer. A layer with fewer experts gets one for each.
+    /// Slots for each layer. A layer with fewer experts gets one for each. With `usize::MAX`, as when the key is
+    /// left out, there are as many as the memory allows.
     pub slots: usize,
-    /// A ceiling on slots and staging together, in MiB.
+    /// A ceiling on slots and staging together, in MiB. With `u64::MAX`, as when the key is left out, only
+    /// `memory.total` limits them.
     pub cache_mib: u64,
     /// How the expert to evict is chosen.
-    #[serde(default)]
     pub policy: Policy,
-    /// Whether layers have their own slots, or share a pool.
-    #[serde(default)]
+    /// Whether layers have their own slots, or share a pool. Left out, it is `layer` if `slots` is given, and
+    /// otherwise `pool`.
     pub sharing: Sharing,
     /// MiB of page-locked host memory that caches experts for a GPU's slots, in addition to `cache_mib`.
-    #[serde(default)]
     pub host_cache_mib: u64,
+    /// How a slot's planes lie in memory.
+    pub layout: SlotLayout,
+    /// Whether each slot's `up` plane follows its `gate` plane in one array, and likewise for their scales.
+    pub join_gate_up: bool,
+    /// The layers whose experts are served, if not all. An empty list serves none.
+    pub layers: Option<Vec<u32>>,
+    /// A file to which the routing of all acquires is written, as a trace.
+    pub record: Option<PathBuf>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct ExpertTable {
+    slots: Option<usize>,
+    cache_mib: Option<u64>,
+    policy: Policy,
+    sharing: Option<Sharing>,
+    host_cache_mib: u64,
+    layout: SlotLayout,
+    join_gate_up: bool,
+    layers: Option<Vec<u32>>,
+    record: Option<PathBuf>,
+}
+
+impl From<ExpertTable> for ExpertConfig {
+    fn from(table: ExpertTable) -> Self {
+        let usual_sharing = if table.slots.is_some() { Sharing::Layer } else { Sharing::Pool };
+        Self {
+            slots: table.slots.unwrap_or(usize::MAX),
+            cache_mib: table.cache_mib.unwrap_or(u64::MAX),
+            policy: table.policy,
+            sharing: table.sharing.unwrap_or(usual_sharing),
+            host_cache_mib: table.host_cache_mib,
+            layout: table.layout,
+            join_gate_up: table.join_gate_up,
+            layers: table.layers,
+            record: table.record,
+        }
+    }
 }
 
 /// How the expert to evict is chosen. The bytes served never depend on it, and a later release may
@@ -53,11 +94,64 @@ pub enum Sharing {
     Pool,
 }
 
+/// How a slot's planes lie in memory.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum SlotLayout {
+    /// `Padded` on the host if neither `slots` nor `join_gate_up` is set, and otherwise `Packed`.
+    #[default]
+    Auto,
+    /// Each plane of all the slots is one [array](crate::SlotArray). A miss is copied from staging, unless its
+    /// planes are whole sectors of their file and a free slot takes it.
+    Packed,
+    /// Each slot has room for the sectors around its planes, so a miss is never copied. There are no arrays: take
+    /// each plane's address from [`Lease::planes`](crate::Lease::planes). It is aligned as the plane is in its
+    /// file. This is for the host only.
+    Padded,
+}
+
 impl ExpertConfig {
-    /// Both numbers must be non-zero. They have no defaults, because they decide how much memory
-    /// the engine takes from the application.
+    /// So many slots in each layer, within so many MiB. Both numbers must be non-zero.
     pub fn new(slots: usize, cache_mib: u64) -> Self {
-        Self { slots, cache_mib, policy: Policy::default(), sharing: Sharing::default(), host_cache_mib: 0 }
+        ExpertTable { slots: Some(slots), cache_mib: Some(cache_mib), ..ExpertTable::default() }.into()
+    }
+
+    /// `None` if the number is left to the memory.
+    pub(crate) fn given_slots(&self) -> Option<usize> {
+        Some(self.slots).filter(|&slots| slots != usize::MAX)
+    }
+
+    pub(crate) fn given_cache_mib(&self) -> Option<u64> {
+        Some(self.cache_mib).filter(|&mib| mib != u64::MAX)
+    }
+
+    pub(crate) fn serves_layer(&self, layer: u32) -> bool {
+        self.layers.as_ref().is_none_or(|layers| layers.contains(&layer))
+    }
+}
+
+impl Default for ExpertConfig {
+    fn default() -> Self {
+        ExpertTable::default().into()
+    }
+}
+
+impl FromStr for SlotLayout {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        by_name("experts.layout", text)
+    }
+}
+
+impl fmt::Display for SlotLayout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Auto => "auto",
+            Self::Packed => "packed",
+            Self::Padded => "padded",
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! A deployment's settings, from TOML or from code.
 
 mod experts;
+mod memory;
 mod pipeline;
 mod toml_file;
 
@@ -13,13 +14,17 @@ use serde::de::value::{self, StrDeserializer};
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 
-pub use experts::{ExpertConfig, Policy, Sharing};
+pub use experts::{ExpertConfig, Policy, Sharing, SlotLayout};
+pub use memory::MemoryConfig;
 pub use pipeline::Pipeline;
 pub(crate) use pipeline::{AffinityScope, Queues, Role};
 use toml_file::{Fault, TomlFile};
 
 use crate::codec::DecoderKind;
 use crate::error::{Error, Result, ensure, error};
+
+pub(crate) const SIZE_THE_EXPERTS: &str =
+    "to serve experts, set memory, such as \"8GiB\", or both experts.slots and experts.cache_mib";
 
 /// Everything that an engine is opened with. Fields have the names of the TOML keys.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -37,7 +42,7 @@ pub struct Config {
     pub io: IoConfig,
     /// How table rows are served.
     pub rows: RowConfig,
-    /// How experts are served. Without it they are not.
+    /// How experts are served. Without it they are served only if [`MemoryConfig::total`] is set.
     pub experts: Option<ExpertConfig>,
 }
 
@@ -62,24 +67,6 @@ pub enum Backend {
     Disk,
     /// Locked host memory, into which the whole tables are read when the engine opens.
     Pinned,
-}
-
-/// The `[memory]` table.
-#[derive(Debug, Clone, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct MemoryConfig {
-    /// A plan for more host bytes than this is refused.
-    #[serde(deserialize_with = "optional_size")]
-    pub host_budget: Option<u64>,
-    /// A plan for more device bytes than this is refused.
-    #[serde(deserialize_with = "optional_size")]
-    pub device_budget: Option<u64>,
-    /// The node for threads and host memory, instead of the one nearest the GPU or drive.
-    pub numa_node: Option<usize>,
-    /// Whether the pinned backend's tables are locked against swapping. For a GPU they always are, by its
-    /// driver.
-    pub lock: bool,
 }
 
 /// The `[io]` table.
@@ -157,8 +144,8 @@ pub struct RowConfig {
     pub batch_tokens: usize,
     /// Tokens in a decode batch. Requests up to this size have decode priority by default.
     pub decode_tokens: usize,
-    /// The cache of n-grams and rows, or 0 for none. Left out, it is 256 MiB, or what the budget and the
-    /// machine have room for.
+    /// The cache of n-grams and rows, or 0 for none. Left out, it gets a share of `memory.total`, or else
+    /// 256 MiB if the budget and the machine have room for that.
     pub cache_mib: Option<u64>,
     /// Which instructions decode on the host.
     pub decoder: DecoderKind,
@@ -171,6 +158,7 @@ struct ConfigFile {
     #[serde(deserialize_with = "device")]
     device: Device,
     backend: Backend,
+    #[serde(deserialize_with = "memory::size_or_table")]
     memory: MemoryConfig,
     io: IoConfig,
     rows: RowConfig,
@@ -178,11 +166,13 @@ struct ConfigFile {
 }
 
 impl Config {
-    /// Loads a TOML file. A `pipeline` path in it is relative to the file's folder.
+    /// Loads a TOML file. A `pipeline` or `experts.record` path in it is relative to the file's folder.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let file = TomlFile { name: &path.to_string_lossy(), text: &toml_file::read(path)? };
-        Self::parse(&file, path.parent().unwrap_or(Path::new("")))
+        let config = Self::parse(&file, path.parent().unwrap_or(Path::new("")));
+        // An error in the pipeline file that it names has that file's path.
+        config.map_err(|error| if error.path().is_some() { error } else { error.at(path) })
     }
 
     /// Parses the text of a configuration file.
@@ -191,10 +181,13 @@ impl Config {
     }
 
     fn parse(file: &TomlFile<'_>, folder: &Path) -> Result<Self> {
-        let ConfigFile { pipeline, device, backend, memory, io, rows, experts } = file.parse()?;
+        let ConfigFile { pipeline, device, backend, memory, io, rows, mut experts } = file.parse()?;
+        if let Some(ExpertConfig { record: Some(path), .. }) = &mut experts {
+            *path = folder.join(&*path);
+        }
         let pipeline = match pipeline {
             Some(path) => Pipeline::load_beside(folder, &path)
-                .map_err(|cause| file.locate(Fault::new("pipeline", cause)))?,
+                .map_err(|cause| file.locate(Fault::new("pipeline", &cause)).following(&cause))?,
             None => Pipeline::default(),
         };
         let config = Self { pipeline, device, backend, memory, io, rows, experts };
@@ -205,7 +198,7 @@ impl Config {
     pub(crate) fn validate(&self) -> Result<()> {
         self.check().map_err(|fault| error!(Config, "{}", fault.message))?;
         // These are not checked when a file is loaded, because a flag may still override its pipeline,
-        // device or backend.
+        // device, backend or memory.
         ensure!(
             self.io.keep_alive_ms == 0 || !self.pipeline.threads().is_empty(),
             Config,
@@ -217,13 +210,37 @@ impl Config {
             Config,
             "rows.cache_mib is set, but backend \"pinned\" holds every row already; leave it out"
         );
+        let Some(experts) = &self.experts else { return Ok(()) };
         ensure!(
-            self.device != Device::Host
-                || self.experts.as_ref().is_none_or(|experts| experts.host_cache_mib == 0),
+            self.device != Device::Host || experts.host_cache_mib == 0,
             Config,
             "experts.host_cache_mib stands behind a GPU's slots, but device is \"host\"; give that memory to experts.slots"
         );
+        let is_sized = experts.given_slots().is_some() && experts.given_cache_mib().is_some();
+        ensure!(
+            is_sized || self.memory.total.is_some() || experts.layers.as_ref().is_some_and(Vec::is_empty),
+            Config,
+            "{SIZE_THE_EXPERTS}"
+        );
+        if experts.layout == SlotLayout::Padded {
+            let device = self.device;
+            ensure!(
+                device == Device::Host,
+                Config,
+                "experts.layout \"padded\" is for the host, but device is \"{device}\""
+            );
+            ensure!(
+                !experts.join_gate_up,
+                Config,
+                "experts.join_gate_up needs experts.layout \"packed\", not \"padded\""
+            );
+        }
         Ok(())
+    }
+
+    /// How experts are served, if they are.
+    pub(crate) fn served_experts(&self) -> Option<ExpertConfig> {
+        self.experts.clone().or_else(|| self.memory.total.map(|_| ExpertConfig::default()))
     }
 
     fn check(&self) -> Result<(), Fault> {
@@ -245,8 +262,8 @@ impl Config {
         Fault::check_range("rows.decode_tokens", rows.decode_tokens, 1..=2048)?;
         Fault::check_range("rows.cache_mib", rows.cache_mib.unwrap_or(0), 0..=100_000)?;
         if let Some(experts) = &self.experts {
-            Fault::check_range("experts.slots", experts.slots, 1..=1 << 20)?;
-            Fault::check_range("experts.cache_mib", experts.cache_mib, 1..=1 << 40)?;
+            Fault::check_range("experts.slots", experts.given_slots().unwrap_or(1), 1..=1 << 20)?;
+            Fault::check_range("experts.cache_mib", experts.given_cache_mib().unwrap_or(1), 1..=1 << 40)?;
             Fault::check_range("experts.host_cache_mib", experts.host_cache_mib, 0..=1 << 40)?;
         }
         Ok(())
@@ -259,12 +276,6 @@ impl Device {
             Self::Host => None,
             Self::Cuda(ordinal) => Some(ordinal),
         }
-    }
-}
-
-impl Default for MemoryConfig {
-    fn default() -> Self {
-        Self { host_budget: None, device_budget: None, numa_node: None, lock: true }
     }
 }
 
@@ -360,8 +371,4 @@ fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
     let size = ByteSize::deserialize(deserializer);
     size.map(|size| size.0)
         .map_err(|_| D::Error::custom("expected a number of bytes, or a size such as \"16 KiB\""))
-}
-
-fn optional_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
-    size(deserializer).map(Some)
 }

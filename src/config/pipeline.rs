@@ -1,13 +1,13 @@
 //! A topology: which thread runs which actors, and how deep the queues are.
 
-use std::fmt;
 use std::path::Path;
 use std::time::Duration;
+use std::{fmt, io};
 
 use serde::Deserialize;
 
 use super::toml_file::{self, Fault, TomlFile};
-use crate::error::{Result, ensure};
+use crate::error::{Result, error};
 
 const BUILT_IN: [(&str, &str); 3] = [
     ("inline", include_str!("../../pipelines/inline.toml")),
@@ -142,13 +142,18 @@ impl Pipeline {
             return Ok(pipeline);
         }
         let path = folder.join(path);
-        ensure!(
-            path.exists(),
-            Config,
-            "pipeline {} does not exist; name a TOML file, or inline, fused or staged",
-            path.display()
-        );
-        Self::parse(&TomlFile { name: &path.to_string_lossy(), text: &toml_file::read(&path)? })
+        if let Err(cause) = path.metadata()
+            && cause.kind() == io::ErrorKind::NotFound
+        {
+            let name = path.display();
+            let error = error!(
+                Config,
+                "pipeline {name} does not exist; name a TOML file, or inline, fused or staged"
+            );
+            return Err(error.at(&path).caused_by(&cause));
+        }
+        let file = TomlFile { name: &path.to_string_lossy(), text: &toml_file::read(&path)? };
+        Self::parse(&file).map_err(|error| error.at(&path))
     }
 
     /// Parses the text of a pipeline file.
@@ -160,6 +165,13 @@ impl Pipeline {
         let topology: Topology = file.parse()?;
         topology.check().map_err(|fault| file.locate(fault))?;
         Ok(Self(topology))
+    }
+
+    /// The same with `spin_us = 0`, for an application whose own threads want every core.
+    #[must_use]
+    pub fn without_spinning(mut self) -> Self {
+        self.0.spin_us = 0;
+        self
     }
 
     /// The file's `name`, or `custom`.

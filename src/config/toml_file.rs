@@ -99,16 +99,16 @@ fn line_at(text: &str, offset: usize) -> usize {
 }
 
 pub(super) fn read(path: &Path) -> Result<String> {
-    let mut text = text::read(path, MAX_BYTES)
-        .and_then(text::decode)
-        .map_err(|cause| error!(Config, "cannot read {}: {cause}", path.display()))?;
+    let mut text = text::read(path, MAX_BYTES).and_then(text::decode).map_err(|cause| {
+        error!(Config, "cannot read {}: {cause}", path.display()).at(path).caused_by(&cause)
+    })?;
     // Some files end their lines with CR alone, which TOML does not allow.
     if !text.contains('\n') {
         text = text.replace('\r', "\n");
     }
     let has_invalid_byte = |line| without_comment(line).contains(char::REPLACEMENT_CHARACTER);
     match text.lines().position(has_invalid_byte) {
-        Some(index) => Err(error!(Config, "{}, line {}: {NOT_UTF_8}", path.display(), index + 1)),
+        Some(index) => Err(error!(Config, "{}, line {}: {NOT_UTF_8}", path.display(), index + 1).at(path)),
         None => Ok(text),
     }
 }

@@ -37,6 +37,9 @@ pub(crate) trait Accelerator: Send + Sync {
     /// Lets it read and write this host memory directly. Drop the result before the memory is freed.
     fn register(&self, memory: &mut [u8]) -> Result<Box<dyn Registration>>;
 
+    /// Whether registered memory is kept out of swap.
+    fn registering_locks(&self) -> Result<bool>;
+
     /// A queue for up to `capacity` transfers at once, which can decode rows of `tables`. With a capacity
     /// of 0, each transfer is waited for. A fallback is added to `warnings`.
     fn copy_queue(
@@ -48,6 +51,10 @@ pub(crate) trait Accelerator: Send + Sync {
 
     /// Marks the end of the work that `stream` holds now. `None` if that work has finished.
     fn fence(&self, stream: Stream) -> Result<Option<Box<dyn Fence>>>;
+
+    /// Marks the end of the work that all streams hold now. It costs far more than [`Self::fence`], but it
+    /// touches none of them, so they may be being captured or be destroyed.
+    fn fence_all_streams(&self) -> Box<dyn Fence>;
 
     /// Makes a request's writes wait for the work that `stream` holds now. `None` if that work has finished.
     fn sync_with(&self, stream: Stream) -> Result<Option<Box<dyn StreamSync>>>;
@@ -85,13 +92,13 @@ pub(crate) fn open_accelerator(options: DeviceOptions) -> Result<Option<Arc<dyn 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Stream(pub usize);
 
-/// A point in one of the application's streams.
+/// A point in one of the application's streams, or in all of them.
 pub(crate) trait Fence: Send + Sync {
-    /// Whether the stream has got there. It does not wait.
-    fn is_reached(&self) -> bool;
+    /// `None` until the stream has got there. An error means that this can never be known. It does not wait.
+    fn outcome(&mut self) -> Option<Result<()>>;
 
-    /// Waits until it has. The error says that the accelerator's timeout came first.
-    fn wait(&self) -> Result<()>;
+    /// Waits until the stream has got there, or for the accelerator's timeout. After an error it may not have.
+    fn wait(&mut self) -> Result<()>;
 }
 
 /// Places one request's writes in a stream of the application's, though they run on a stream of ours.

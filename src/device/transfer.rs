@@ -4,7 +4,7 @@ use std::any::Any;
 
 use super::StreamSync;
 use crate::codec::Dtype;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{Buffer, Tile};
 
 /// In a batch's index, this stands for a row of zeros.
@@ -44,6 +44,9 @@ pub(crate) trait TransferOwner: Any + Send {
 
     /// Called once the transfer is in the device's queue. [`Self::transfer`] is not called after that.
     fn on_enqueued(&mut self);
+
+    /// Called if the transfer does not end. It leaks both ends, and fails the request with `cause`.
+    fn leak(self: Box<Self>, cause: Error);
 }
 
 pub(crate) struct EndedTransfer {
@@ -55,13 +58,13 @@ pub(crate) struct EndedTransfer {
 pub(crate) trait CopyQueue: Send {
     fn has_room(&self) -> bool;
 
-    /// The queue must have room.
+    /// The queue must have room. A transfer that waits for one of the application's streams holds up no other.
     fn start(&mut self, owner: Box<dyn TransferOwner>);
 
     /// Collects what has ended, in any order, without waiting. It says whether it did any work.
     fn advance(&mut self, ended: &mut Vec<EndedTransfer>) -> bool;
 
     /// Waits for the device, then destroys the queue's events. The owners stay until the drop. If the device
-    /// does not answer in time, they are leaked.
+    /// does not answer in time, they are [leaked](TransferOwner::leak).
     fn close(&mut self) -> Result<()>;
 }

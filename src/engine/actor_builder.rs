@@ -22,7 +22,7 @@ pub(super) struct ActorBuilder<'a> {
     pub allocator: Allocator<'a>,
     pub platform: &'a Platform,
     pub shared: &'a Arc<SharedState>,
-    pub served: Served<'a>,
+    pub served: &'a Served<'a>,
     pub plan: &'a Plan,
     /// The configured kind at first, and then the kind that the readers got.
     pub reader: ReaderKind,
@@ -112,6 +112,7 @@ impl ActorBuilder<'_> {
             pread_threads: io.pread_threads,
             affinity: self.allocator.placement.whole_node(),
             timeout: self.platform.timeouts.disk,
+            clock: self.platform.clock.clone(),
         };
         let OpenedDisk { disk, kind, warning } = self.platform.storage.open_disk(&options)?;
         self.reader = kind;

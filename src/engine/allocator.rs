@@ -1,8 +1,8 @@
-//! Allocates an engine's large memory as planned: staging, slots and resident tables.
+//! Allocates an engine's large memory as planned: staging and resident tables. [`super::slots`] adds the slots.
 
-use super::plan::{ExpertPlan, RowPlan, SLOT_ARRAY_ALIGNMENT, Served};
-use super::{OpenOptions, SlotArray};
-use crate::actor::{SlotStore, StagingCache};
+use super::OpenOptions;
+use super::plan::{ExpertPlan, RowPlan};
+use crate::actor::StagingCache;
 use crate::checkpoint::Table;
 use crate::config::Config;
 use crate::device::DeviceContext;
@@ -10,9 +10,7 @@ use crate::error::{Result, ensure};
 use crate::io::Files;
 use crate::memory::resident::{Held, Resident};
 use crate::memory::row_cache::RowCache;
-use crate::memory::slots::{Planes, SlotTable};
 use crate::memory::{Buffer, HostMemory, Pages};
-use crate::policy::Forecast;
 use crate::request::CancelToken;
 use crate::runtime::Placement;
 
@@ -34,7 +32,7 @@ impl Allocator<'_> {
         Ok(pages)
     }
 
-    fn pages_on_node(&mut self, len: usize) -> Result<Box<dyn Pages>> {
+    pub fn pages_on_node(&mut self, len: usize) -> Result<Box<dyn Pages>> {
         let pages = self.memory.allocate(len)?;
         let node = self.placement.node;
         if self.placement.binds_memory
@@ -80,9 +78,8 @@ impl Allocator<'_> {
         let mut fill_next = |is_pinned: bool| -> Result<Buffer> {
             let (fill, len) = fills.next().expect("everything that is held has a fill");
             let mut pages = self.pages(len)?;
-            // An accelerator's driver locks the pages when they are registered, outside RLIMIT_MEMLOCK.
-            if is_pinned && self.config.memory.lock && self.device.accelerator().is_none() {
-                pages.lock()?;
+            if is_pinned && self.config.memory.lock {
+                self.lock(&*pages)?;
             }
             fill.run(pages.bytes_mut(), files, self.memory, &mut progress)?;
             files.verify()?;
@@ -96,6 +93,22 @@ impl Allocator<'_> {
             }
         });
         held.collect::<Result<_>>().map(Resident)
+    }
+
+    /// Sees to it that a pinned table will stay out of swap.
+    fn lock(&mut self, pages: &dyn Pages) -> Result<()> {
+        let Some(accelerator) = self.device.accelerator() else { return pages.lock() };
+        // Most drivers lock pages when they are registered, outside RLIMIT_MEMLOCK. So a configuration for a GPU
+        // does not depend on that limit, and is not refused on the machines whose drivers do not.
+        if !accelerator.registering_locks()?
+            && let Err(cause) = pages.lock()
+        {
+            const WARNING: &str = "a pinned table may be swapped, because this GPU's driver does not lock it";
+            if !self.warnings.iter().any(|known| known.starts_with(WARNING)) {
+                self.warnings.push(format!("{WARNING}: {cause}"));
+            }
+        }
+        Ok(())
     }
 
     pub fn row_cache(&mut self, len: usize) -> Result<Option<RowCache>> {
@@ -112,75 +125,5 @@ impl Allocator<'_> {
             buffers.push(self.device.staging(pages, self.warnings));
         }
         Ok(StagingCache::new(buffers, plan.top_k, plan.cached > 0))
-    }
-
-    /// Cuts the slots out of the application's memory if that is `supplied`, and else out of new memory.
-    /// It fills in the addresses of `arrays`.
-    pub fn slots(
-        &mut self,
-        served: Served<'_>,
-        plan: &ExpertPlan,
-        arrays: &mut [SlotArray],
-        supplied: Option<Vec<Buffer>>,
-    ) -> Result<SlotStore> {
-        let memory = match supplied {
-            Some(memory) => {
-                self.check_slot_memory(&memory, arrays)?;
-                memory
-            }
-            None => self.slot_memory(plan.slot_bytes, arrays)?,
-        };
-        for (array, memory) in arrays.iter_mut().zip(&memory) {
-            array.address = memory.address();
-        }
-        let mut memory = memory.into_iter();
-        let mut tables = Vec::new();
-        for group in &plan.groups {
-            let mut slots: Vec<Planes> = (0..group.slots()).map(|_| Vec::new()).collect();
-            for (plane, mut array) in served.banks[group.banks[0]].planes().iter().zip(&mut memory) {
-                for slot in &mut slots {
-                    slot.push(array.split_to(plane.bytes()));
-                }
-            }
-            tables.push(SlotTable::new(slots, group.spare));
-        }
-        Ok(SlotStore::new(tables, plan.group_of.clone(), plan.forecast.as_deref().map(Forecast::new)))
-    }
-
-    fn slot_memory(&mut self, len: usize, arrays: &[SlotArray]) -> Result<Vec<Buffer>> {
-        if arrays.is_empty() {
-            return Ok(Vec::new());
-        }
-        let mut all = match self.device.allocate_on_accelerator(len)? {
-            Some(memory) => memory,
-            // A forked child keeps these, because it may still read a lease.
-            None => Buffer::from_pages(self.pages_on_node(len)?, None),
-        };
-        Ok(arrays
-            .iter()
-            .map(|array| all.split_to(array.bytes.next_multiple_of(SLOT_ARRAY_ALIGNMENT)))
-            .collect())
-    }
-
-    fn check_slot_memory(&self, memory: &[Buffer], arrays: &[SlotArray]) -> Result<()> {
-        ensure!(
-            memory.len() == arrays.len(),
-            Config,
-            "the slot memory has {} buffers, expected {}, one for each slot array of the plan",
-            memory.len(),
-            arrays.len()
-        );
-        for (index, (buffer, array)) in memory.iter().zip(arrays).enumerate() {
-            ensure!(
-                buffer.len() >= array.bytes && buffer.device() == self.device.device(),
-                Config,
-                "buffer {index} of the slot memory has {} bytes on {}, expected at least {} on {}",
-                buffer.len(),
-                buffer.device(),
-                array.bytes,
-                self.config.device
-            );
-        }
-        Ok(())
     }
 }

@@ -1,25 +1,55 @@
 //! Opens an engine: plans its memory, checks that the plan fits, allocates it, and starts the actors.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use bytesize::ByteSize;
 
 use super::actor_builder::ActorBuilder;
 use super::allocator::Allocator;
 use super::plan::{ExpertPlan, Plan, Served, SlotOwner};
+use super::recorder::Recorder;
+use super::slots::{self, Slots};
 use super::{Engine, EngineInfo, MemoryPlan, OpenOptions, Platform};
-use crate::actor::{Counters, Credits, MAX_GATES, MAX_HINTS, SharedState};
+use crate::actor::{
+    Counters, Credits, MAX_DIRECT_READS, MAX_GATES, MAX_HINTS, SharedState, SlotAccess, SlotStore,
+};
 use crate::checkpoint::Checkpoint;
-use crate::codec::{Dtype, Isa};
+use crate::codec::Isa;
 use crate::config::{Config, DirectIo};
 use crate::device::{DeviceContext, DeviceOptions};
 use crate::error::{ErrorKind, Result};
-use crate::io::Files;
+use crate::io::{ChangeCheck, Files};
+use crate::memory::Buffer;
+use crate::memory::populator::{Populator, Region};
 use crate::profile::Profiler;
 use crate::runtime::{ActorSet, Capacities, Executor, ExecutorOptions, Placement, Router};
 use crate::sys::topology::{block_device_path, node_of_device};
 
 pub(crate) fn plan(checkpoint: &Checkpoint, config: &Config, platform: &Platform) -> Result<MemoryPlan> {
+    let (served, plan) = plan_without_opening(checkpoint, config, platform)?;
+    Ok(plan.describe(&served, config))
+}
+
+/// The slots that an engine would have, with no memory behind them.
+#[allow(dead_code, reason = "only the tooling calls it")]
+pub(crate) fn empty_slots(
+    checkpoint: &Checkpoint,
+    config: &Config,
+    platform: &Platform,
+) -> Result<SlotStore> {
+    let (_, plan) = plan_without_opening(checkpoint, config, platform)?;
+    Ok(slots::store(&plan.experts, |group| {
+        ((0..group.slots()).map(|_| Vec::new()).collect(), SlotAccess::Staged)
+    }))
+}
+
+fn plan_without_opening<'a>(
+    checkpoint: &'a Checkpoint,
+    config: &Config,
+    platform: &Platform,
+) -> Result<(Served<'a>, Plan)> {
     config.validate()?;
-    let served = Served::new(checkpoint, config);
+    let served = Served::new(checkpoint, config)?;
     // The files on one drive share an alignment.
     let drives = served.file_on_each_drive(checkpoint);
     let open =
@@ -30,12 +60,15 @@ pub(crate) fn plan(checkpoint: &Checkpoint, config: &Config, platform: &Platform
         opened => opened?,
     };
     let alignment = files.widened_to(config.io.min_read as usize).alignment();
-    let plan = Plan::new(served, config, alignment, SlotOwner::Engine, &*platform.memory)?;
-    Ok(plan.describe(served, config))
+    let plan = Plan::new(&served, config, alignment, SlotOwner::Engine, &*platform.memory)?;
+    Ok((served, plan))
 }
 
 /// An engine that has all its memory and its actors, and is not running yet.
 pub(crate) struct Assembly<'a> {
+    slot_memory: Vec<Buffer>,
+    untouched: Vec<Region>,
+    recorder: Option<Recorder>,
     // The actors unwind first, and the device is released last.
     pub actors: ActorSet,
     router: Arc<Router>,
@@ -57,8 +90,8 @@ impl<'a> Assembly<'a> {
     ) -> Result<Self> {
         config.validate()?;
         let isa = Isa::select(config.rows.decoder)?;
-        let served = Served::new(checkpoint, config);
-        let mut warnings = Vec::new();
+        let served = &Served::new(checkpoint, config)?;
+        let mut warnings = checkpoint.warnings().to_vec();
         let files =
             Files::open(&*platform.storage, checkpoint, served.files(), config.io.direct, &mut warnings)?
                 .widened_to(config.io.min_read as usize);
@@ -75,29 +108,38 @@ impl<'a> Assembly<'a> {
             Placement::choose(&platform.scheduler.cpus_by_node(), config.memory.numa_node, nearest)?;
 
         // Tables that are smaller than the cache would never fill it, so its pages are left untouched.
-        let table_bytes: u64 =
-            served.tables.iter().map(|table| table.rows() * table.row_bytes(Dtype::Raw) as u64).sum();
         let mut allocator = Allocator {
             config,
             memory: &*platform.memory,
             device: &mut device,
             placement: &placement,
-            populates: table_bytes > plan.rows.cache_bytes as u64,
+            populates: served.table_bytes() > plan.rows.cache_bytes as u64,
             warnings: &mut warnings,
         };
-        let mut slot_arrays = plan.describe(served, config).slot_arrays;
-        let slots = allocator.slots(served, &plan.experts, &mut slot_arrays, options.slot_memory.take())?;
+        let MemoryPlan { mut slot_arrays, slot_pools, .. } = plan.describe(served, config);
+        let supplied = options.slot_memory.take();
+        let slots = Slots::new(
+            &mut allocator,
+            served.banks,
+            &plan.experts,
+            files.alignment(),
+            &mut slot_arrays,
+            supplied,
+        )?;
         let resident = allocator.resident(served.tables, &plan.rows, &files, &mut options)?;
         let shared = Arc::new(SharedState {
             checkpoint: checkpoint.clone(),
             files,
+            change_check: ChangeCheck::new(platform.clock.now()),
             resident,
-            counters: Counters::default(),
+            counters: Counters::new(checkpoint.banks()),
             profiler: Profiler::new(platform.clock.clone()),
         });
 
-        let capacities =
-            Capacities { batches: plan.rows.batches.len(), loads: plan.experts.loads + plan.experts.cached };
+        let capacities = Capacities {
+            batches: plan.rows.batches.len(),
+            loads: plan.experts.loads + plan.experts.cached + MAX_DIRECT_READS,
+        };
         let router = Arc::new(Router::new(&config.pipeline, capacities, &*platform.scheduler)?);
         let mut builder = ActorBuilder {
             allocator,
@@ -107,7 +149,7 @@ impl<'a> Assembly<'a> {
             plan: &plan,
             reader: config.io.reader,
         };
-        let actors = builder.build(slots, &router, isa)?;
+        let actors = builder.build(slots.store, &router, isa)?;
         let reader = builder.reader;
         let info = EngineInfo {
             pipeline: config.pipeline.name().to_owned(),
@@ -122,9 +164,26 @@ impl<'a> Assembly<'a> {
             device_bytes: plan.device.total(),
             cache_bytes: plan.rows.cache_bytes as u64,
             slot_arrays,
+            slot_pools,
             warnings,
         };
-        Ok(Self { actors, router, shared, experts: plan.experts, info, placement, config, platform, device })
+        if config.memory.total.is_some() {
+            tracing::info!("{}", describe_choice(&info));
+        }
+        Ok(Self {
+            slot_memory: slots.windows,
+            untouched: slots.untouched,
+            recorder: recorder(served)?,
+            actors,
+            router,
+            shared,
+            experts: plan.experts,
+            info,
+            placement,
+            config,
+            platform,
+            device,
+        })
     }
 
     pub fn start(mut self) -> Result<Engine> {
@@ -140,7 +199,12 @@ impl<'a> Assembly<'a> {
         for warning in warnings {
             tracing::warn!("{warning}");
         }
+        // An inline pipeline has no threads.
+        let populator = if executor.is_inline() { None } else { Populator::start(self.untouched) };
         Ok(Engine {
+            populator: Mutex::new(populator),
+            recorder: self.recorder,
+            slot_memory: self.slot_memory,
             executor,
             shared: self.shared,
             config: self.config.clone(),
@@ -149,10 +213,28 @@ impl<'a> Assembly<'a> {
             hints: Credits::new(MAX_HINTS),
             gates: Credits::new(MAX_GATES),
             info: self.info,
+            info_after_fallback: OnceLock::new(),
             memory: self.platform.memory.clone(),
             device: self.device,
         })
     }
+}
+
+fn recorder(served: &Served<'_>) -> Result<Option<Recorder>> {
+    let path = served.experts.as_ref().and_then(|experts| experts.record.as_deref());
+    let last_bank = served.bank_indices().filter(|&bank| bank < served.routed).last().unwrap_or(0);
+    path.map(|path| Recorder::create(path, &served.banks[..served.routed], last_bank)).transpose()
+}
+
+fn describe_choice(info: &EngineInfo) -> String {
+    let slots: usize = info.slot_pools.iter().map(|pool| pool.slots).sum();
+    let layers: usize = info.slot_pools.iter().map(|pool| pool.layers.len()).sum();
+    let layout = info.slot_pools.first().map_or(String::new(), |pool| format!(" {}", pool.layout));
+    format!(
+        "using {}: {slots}{layout} slots for the experts of {layers} layers, and a row cache of {}",
+        ByteSize(info.host_bytes + info.device_bytes),
+        ByteSize(info.cache_bytes)
+    )
 }
 
 fn open_device(config: &Config, options: &OpenOptions<'_>, platform: &Platform) -> Result<DeviceContext> {
@@ -163,7 +245,7 @@ fn open_device(config: &Config, options: &OpenOptions<'_>, platform: &Platform) 
 }
 
 /// The NUMA node of the accelerator or, failing that, of the first served file's drive.
-fn nearest_node(checkpoint: &Checkpoint, served: Served<'_>, device: &DeviceContext) -> Option<usize> {
+fn nearest_node(checkpoint: &Checkpoint, served: &Served<'_>, device: &DeviceContext) -> Option<usize> {
     let drive = served.files().next().map(|file| block_device_path(checkpoint.files()[file].device()));
     device.sysfs_path().into_iter().chain(drive).find_map(|path| node_of_device(&path))
 }

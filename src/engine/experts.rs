@@ -1,15 +1,19 @@
 //! The engine's calls for experts.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
+use super::waves::EngineRef;
 use super::{Completion, Engine, Lease, Ticket, Waves};
-use crate::actor::{AcquireJob, AcquireKind, Job, KeeperMessage, Message};
+use crate::actor::{AcquireJob, AcquireKind, Hint, HintKind, Job, KeeperMessage, Message, Patience};
+use crate::config::SIZE_THE_EXPERTS;
 use crate::device::CudaStream;
 use crate::error::{Result, ensure, error};
 use crate::memory::Buffer;
 use crate::memory::slots::Expert;
 use crate::request::{Acquire, CancelToken, Priority};
-use crate::runtime::Admission;
+use crate::reserve::{copy_of, with_room_for};
+use crate::runtime::RequestKind;
 
 /// What is common to all the waves of one acquire.
 pub(super) struct CheckedAcquire {
@@ -17,22 +21,34 @@ pub(super) struct CheckedAcquire {
     /// The most experts that the bank's slots hold.
     pub capacity: usize,
     pub priority: Priority,
-    cancel: Option<CancelToken>,
+    pub cancel: Option<CancelToken>,
+    pub waits_for_slots: bool,
+}
+
+impl CheckedAcquire {
+    /// For an acquire that its caller cannot do without. `blocks` says whether the caller will sleep until it ends.
+    pub fn patience(&self, blocks: bool) -> Patience {
+        let could_deadlock = || blocks && Lease::is_any_held_by_this_thread();
+        if self.waits_for_slots && !could_deadlock() { Patience::Waits } else { Patience::None }
+    }
 }
 
 impl Engine {
     /// Starts an acquire. The completion carries the lease.
     ///
-    /// It never waits for other leases: if they leave too few slots, it fails and changes nothing.
+    /// If other leases leave too few slots, it fails with a [temporary](crate::Error::is_temporary) error and changes
+    /// nothing, unless it is to [wait](Acquire::wait_for_slots).
     pub fn submit_acquire(&self, acquire: &Acquire<'_>) -> Result<Ticket> {
-        self.start_acquire(&self.check_acquire(acquire)?, acquire.ids, AcquireKind::Whole, false)
+        let request = self.check_acquire(acquire)?;
+        self.start_acquire(&request, acquire.ids, AcquireKind::Whole, request.patience(false), false)
     }
 
     /// Acquires, and waits.
     pub fn acquire(&self, acquire: &Acquire<'_>) -> Result<Lease> {
+        let request = self.check_acquire(acquire)?;
         let ticket =
-            self.start_acquire(&self.check_acquire(acquire)?, acquire.ids, AcquireKind::Whole, true)?;
-        self.finish_acquire(ticket)
+            self.start_acquire(&request, acquire.ids, AcquireKind::Whole, request.patience(true), true)?;
+        self.lease_of(self.finish(ticket)?)
     }
 
     /// Acquires, waits, and writes the slot of each id to `slots`. After an error they are all 0, so
@@ -61,10 +77,13 @@ impl Engine {
         let expected = self.device.device();
         ensure!(found == expected, Request, "the buffer for slot ids is on {found}, expected {expected}");
         // If the buffer is too short, so is this, and the acquire is refused.
-        let mut ids = vec![0; acquire.ids.len().min(slots.len() / size_of::<i32>())];
+        let count = acquire.ids.len().min(slots.len() / size_of::<i32>());
+        let mut ids = with_room_for(count, "slot ids")?;
+        ids.resize(count, 0);
+        let mut bytes = with_room_for(count * size_of::<i32>(), "bytes of slot ids")?;
         let acquired = self.acquire_into(acquire, &mut ids);
         // After an error the ids are zeros, which are written too.
-        let bytes = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
+        bytes.extend(ids.iter().flat_map(|id| id.to_le_bytes()));
         let written = accelerator.write_on(stream.handle(), bytes, slots);
         let mut lease = acquired?;
         lease.stream = Some(stream.handle());
@@ -74,23 +93,49 @@ impl Engine {
 
     /// Serves an acquire of any size as a series of leases, the resident experts first.
     pub fn waves(&self, acquire: &Acquire<'_>) -> Result<Waves<'_>> {
-        Waves::start(self, self.check_acquire(acquire)?, acquire.ids)
+        Waves::start(EngineRef::Borrowed(self), self.check_acquire(acquire)?, acquire)
+    }
+
+    /// [`Self::waves`] that keep the engine alive, for a caller that cannot hold a borrow.
+    pub fn waves_owned(self: &Arc<Self>, acquire: &Acquire<'_>) -> Result<Waves<'static>> {
+        Waves::start(EngineRef::Owned(self.clone()), self.check_acquire(acquire)?, acquire)
     }
 
     /// Says that these experts may be acquired soon, the likeliest first.
     ///
-    /// They are read while the disk has nothing else to do, and stay in staging until an acquire wants
-    /// them or later work needs the room. A hint evicts nothing, has no completion, and may be dropped.
+    /// They are read while the disk has nothing else to do, and stay in staging or in spare slots until an acquire
+    /// wants them or later work needs the room. A hint evicts nothing, has no completion, and may be dropped.
     pub fn hint_experts(&self, acquire: &Acquire<'_>) -> Result<()> {
-        self.start_hint(&self.check_acquire(acquire)?, acquire.ids)
+        self.start_hint(&self.check_acquire(acquire)?, acquire.ids, HintKind::Plain)
     }
 
-    pub(super) fn start_hint(&self, request: &CheckedAcquire, ids: &[u32]) -> Result<()> {
-        if let Some(credit) = self.hint_credit(request.cancel.as_ref())? {
-            let mut seen = HashSet::new();
-            let experts =
-                ids.iter().filter(|&&id| seen.insert(id)).map(|&id| Expert { bank: request.bank, id });
-            self.send(Message::LeaseKeeper(KeeperMessage::Hinted(experts.collect(), credit)), false);
+    /// Gives guesses for a layer's next acquire, the likeliest first. They replace earlier ones for that layer.
+    ///
+    /// The engine measures how often each rank is right and how long the disk is idle, and hints only the guesses
+    /// that pay. So it is safe to give more guesses than you trust.
+    pub fn look_ahead(&self, guesses: &Acquire<'_>) -> Result<()> {
+        self.start_hint(&self.check_acquire(guesses)?, guesses.ids, HintKind::Guesses)
+    }
+
+    /// Those of an acquire's experts that are in a slot or on their way to one, ascending. Asking changes nothing, and
+    /// holds nothing: another caller's acquire may evict them at once.
+    pub fn resident(&self, acquire: &Acquire<'_>) -> Result<Vec<u32>> {
+        self.status().check_running()?;
+        let bits = &self.shared.counters.banks[self.check_acquire(acquire)?.bank].resident;
+        let mut ids = distinct(acquire.ids)?;
+        ids.retain(|&id| bits.contains(id));
+        Ok(ids)
+    }
+
+    fn start_hint(&self, request: &CheckedAcquire, ids: &[u32], kind: HintKind) -> Result<()> {
+        let mut seen = HashSet::from([Acquire::NONE]);
+        let ids = ids.iter().copied().filter(|&id| seen.insert(id)).collect();
+        self.send_hint(Hint { bank: request.bank, ids, kind }, request.cancel.as_ref())
+    }
+
+    pub(super) fn send_hint(&self, hint: Hint, cancel: Option<&CancelToken>) -> Result<()> {
+        if let Some(credit) = self.hint_credit(cancel)? {
+            self.send(Message::LeaseKeeper(KeeperMessage::Hinted(hint, credit)), false);
         }
         Ok(())
     }
@@ -108,61 +153,72 @@ impl Engine {
             let layers: Vec<u32> = banks.iter().map(|bank| bank.layer()).collect();
             error!(Request, "layer {layer} has no {kind} experts, expected one of {layers:?}")
         })?;
-        let Some(capacity) = self.experts.capacity(first + index) else {
-            return Err(error!(
-                Request,
-                "this engine serves no experts; set experts.slots and experts.cache_mib"
-            ));
+        let Some(group) = self.experts.group(first + index) else {
+            return Err(match self.config.experts.as_ref().and_then(|experts| experts.layers.as_ref()) {
+                Some(layers) => {
+                    error!(Request, "layer {layer} is not served, because experts.layers is {layers:?}")
+                }
+                None => error!(Request, "this engine serves no experts; {SIZE_THE_EXPERTS}"),
+            });
         };
         let count = banks[index].experts();
-        if let Some(id) = acquire.ids.iter().find(|&&id| id >= count) {
+        if let Some(id) = acquire.ids.iter().find(|&&id| id >= count && id != Acquire::NONE) {
             return Err(error!(Request, "layer {layer} has no expert {id}, expected an id below {count}"));
         }
         let decode_ids = self.config.rows.decode_tokens * banks[index].top_k().unwrap_or(1) as usize;
         let priority = acquire.scheduling.priority_for(acquire.ids.len(), decode_ids);
         Ok(CheckedAcquire {
             bank: first + index,
-            capacity,
+            capacity: group.capacity,
             priority,
             cancel: acquire.scheduling.cancel.cloned(),
+            waits_for_slots: acquire.waits_for_slots,
         })
     }
 
     pub(super) fn start_acquire(
         &self,
-        &CheckedAcquire { bank, capacity, priority, ref cancel }: &CheckedAcquire,
+        &CheckedAcquire { bank, capacity, priority, ref cancel, .. }: &CheckedAcquire,
         ids: &[u32],
         kind: AcquireKind,
+        patience: Patience,
         is_blocking: bool,
     ) -> Result<Ticket> {
-        let experts: Vec<Expert> = distinct(ids).into_iter().map(|id| Expert { bank, id }).collect();
+        let experts: Vec<Expert> = distinct(ids)?.into_iter().map(|id| Expert { bank, id }).collect();
         ensure!(
             experts.len() <= capacity || kind == AcquireKind::ResidentWave,
             Capacity,
-            "{} distinct experts of layer {} are asked for at once, but experts.slots gives it {capacity}; \
-             raise that, or take them in waves",
+            "{} distinct experts of layer {} are asked for at once, but its slots hold {capacity}; \
+             raise memory or experts.slots, or take them in waves",
             experts.len(),
             self.checkpoint().banks()[bank].layer()
         );
-        let ticket = self.admit(Admission { is_blocking, takes_lease: true })?;
+        let ids = copy_of(ids, "expert ids")?;
+        let slots = with_room_for(ids.len(), "slot ids")?;
+        let ticket = self.admit(RequestKind::Acquire, is_blocking)?;
+        if kind != AcquireKind::LaterWave
+            && let Some(recorder) = &self.recorder
+        {
+            recorder.record(bank, &ids);
+        }
         let job =
             Job::new(ticket, priority.into(), cancel.clone(), 1, None, self.executor.completions().clone());
         let timer = self.shared.profiler.timer();
-        let request = AcquireJob { bank, ids: ids.to_vec(), experts, kind, timer, job };
+        let request = AcquireJob { bank, ids, slots, experts, kind, patience, timer, job };
         self.send(Message::LeaseKeeper(KeeperMessage::Submitted(request)), is_blocking);
         Ok(Ticket(ticket))
     }
 
-    pub(super) fn finish_acquire(&self, ticket: Ticket) -> Result<Lease> {
-        let Completion { result, lease, .. } = self.finish(ticket)?;
+    pub(super) fn lease_of(&self, Completion { result, lease, .. }: Completion) -> Result<Lease> {
         result.and_then(|()| lease.ok_or_else(|| self.status().stop_cause()))
     }
 }
 
-/// The ids without repeats, ascending.
-pub(super) fn distinct(ids: &[u32]) -> Vec<u32> {
-    let mut ids = ids.to_vec();
+/// The ids that name an expert, without repeats, ascending.
+pub(super) fn distinct(ids: &[u32]) -> Result<Vec<u32>> {
+    let mut ids = copy_of(ids, "expert ids")?;
     ids.sort_unstable();
     ids.dedup();
-    ids
+    ids.pop_if(|last| *last == Acquire::NONE);
+    Ok(ids)
 }

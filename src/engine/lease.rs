@@ -8,7 +8,13 @@ use crate::actor::{FencedRelease, Grant, KeeperMessage, Message};
 use crate::device::{Accelerator, CudaStream, Fence, Stream};
 use crate::error::{Result, error};
 use crate::memory::Buffer;
+use crate::request::Acquire;
 use crate::runtime::{CompletionQueue, Router};
+
+thread_local! {
+    /// Every lease that this thread has taken holds a clone.
+    static TAKEN_HERE: Arc<()> = Arc::default();
+}
 
 /// Experts of one layer that stay in their slots until this is dropped.
 ///
@@ -23,6 +29,7 @@ pub struct Lease {
     router: Arc<Router>,
     completions: Arc<CompletionQueue>,
     accelerator: Option<Arc<dyn Accelerator>>,
+    _taker: Option<Arc<()>>,
 }
 
 impl Lease {
@@ -34,7 +41,14 @@ impl Lease {
             router: engine.executor.router().clone(),
             completions: engine.executor.completions().clone(),
             accelerator: engine.device.accelerator().cloned(),
+            _taker: TAKEN_HERE.try_with(Arc::clone).ok(),
         }
+    }
+
+    /// Whether a lease that this thread took, from any engine, still exists. If the thread then sleeps until a
+    /// submit that [waits for slots](Acquire::wait_for_slots) has ended, it may be waiting for itself.
+    pub fn is_any_held_by_this_thread() -> bool {
+        TAKEN_HERE.try_with(|mark| Arc::strong_count(mark) > 1).unwrap_or(true)
     }
 
     /// The expert ids that were asked for, untouched.
@@ -42,20 +56,21 @@ impl Lease {
         &self.grant.ids
     }
 
-    /// The slot of each of [`Self::ids`].
+    /// The slot of each of [`Self::ids`]. That of [`Acquire::NONE`] is the same value.
     pub fn slots(&self) -> &[u32] {
         &self.grant.slots
     }
 
     /// The slot of an expert, or `None` if this lease does not hold it.
     pub fn slot_of(&self, id: u32) -> Option<u32> {
-        self.ids().iter().position(|&held| held == id).map(|index| self.slots()[index])
+        let index = self.ids().iter().position(|&held| held == id && id != Acquire::NONE)?;
+        Some(self.slots()[index])
     }
 
     /// A slot's stored bytes, in the order of [`ExpertBank::planes`](crate::ExpertBank::planes), or
     /// `None` if this lease does not hold the slot.
     ///
-    /// Each lies in one of [`EngineInfo::slot_arrays`](crate::EngineInfo::slot_arrays).
+    /// In packed slots, each lies in one of [`EngineInfo::slot_arrays`](crate::EngineInfo::slot_arrays).
     pub fn planes(&self, slot: u32) -> Option<&[Buffer]> {
         let held = &self.grant.held;
         held.binary_search_by_key(&slot, |(slot, _)| *slot).ok().map(|index| &held[index].1[..])
@@ -64,14 +79,26 @@ impl Lease {
     /// Releases it after the work that `stream` holds now, without waiting for that. Later acquires may
     /// choose its slots at once, and write to them only when the stream has got here.
     ///
-    /// Call it outside any capture. The lease is released also after an error.
+    /// Call it outside any capture. After an error the lease is released too. Its slots then wait for the
+    /// work that all the context's streams hold, and `stream` is not used again.
     pub fn release_on(mut self, stream: CudaStream) -> Result<()> {
         self.stream = None;
         self.completions.status.check_process()?;
+        self.fence_on(stream.handle())
+    }
+
+    fn fence_on(&mut self, stream: Stream) -> Result<()> {
         let Some(accelerator) = &self.accelerator else {
             return Err(error!(Request, "a lease on host slots has no stream to be released on"));
         };
-        self.fence = accelerator.fence(stream.handle())?;
+        match accelerator.fence(stream) {
+            Ok(fence) => self.fence = fence,
+            Err(cause) => {
+                // The stream may still be reading the slots.
+                self.fence = Some(accelerator.fence_all_streams());
+                return Err(cause);
+            }
+        }
         Ok(())
     }
 }
@@ -82,10 +109,9 @@ impl Drop for Lease {
             return;
         }
         if let Some(stream) = self.stream
-            && let Some(accelerator) = &self.accelerator
+            && let Err(cause) = self.fence_on(stream)
         {
-            // A drop cannot report an error, so the lease is then released at once.
-            self.fence = accelerator.fence(stream).unwrap_or(None);
+            tracing::warn!("{cause}; the lease's slots wait for all the context's streams instead");
         }
         let bank = self.grant.bank;
         let held = std::mem::take(&mut self.grant.held);

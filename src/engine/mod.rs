@@ -10,35 +10,39 @@ mod opening;
 mod outcome;
 mod plan;
 mod platform;
+mod recorder;
 mod rows;
+mod slots;
+mod stats;
 mod validate;
+mod waiting;
 mod waves;
 
 use std::fmt;
-use std::os::fd::BorrowedFd;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
-use std::task::Poll;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use assemble::Assembly;
 pub use gate::{Gate, GateOptions, GateStep};
 pub use lease::Lease;
-pub use opening::{MemoryPlan, OpenOptions, SlotArray};
-pub use outcome::{Completion, EngineInfo, Rejected, Stats, Ticket};
+pub use opening::{MemoryPlan, OpenOptions, SlotArray, SlotPool, usable_host_bytes};
+pub use outcome::{Completion, EngineInfo, Rejected, Ticket, WaitError};
 use plan::ExpertPlan;
 pub(crate) use platform::Platform;
+use recorder::Recorder;
+pub use stats::{LayerStats, Stats};
 pub use waves::Waves;
 
-use crate::actor::{Credit, Credits, Finished, Heads, Message, SharedState};
+use crate::actor::{Credit, Credits, Heads, Message, SharedState};
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::device::DeviceContext;
-use crate::error::{Result, ensure};
+use crate::error::Result;
+use crate::lock::lock;
+use crate::memory::populator::Populator;
 use crate::memory::{Buffer, HostMemory};
 use crate::profile::StageProfile;
 use crate::request::CancelToken;
-use crate::runtime::{Admission, CompletionFilter, Executor, Status};
+use crate::runtime::{Executor, Status};
 
 /// Serves one checkpoint's rows and experts. Any thread may call it.
 ///
@@ -47,6 +51,10 @@ use crate::runtime::{Admission, CompletionFilter, Executor, Status};
 ///
 /// In a child made by `fork` every request fails, and dropping it leaves the parent's alone. Open a new one.
 pub struct Engine {
+    populator: Mutex<Option<Populator>>,
+    recorder: Option<Recorder>,
+    /// Keeps the slot arrays allocated after the actors have stopped. Closing lets go of it first.
+    slot_memory: Vec<Buffer>,
     // The actors unwind first, and the device is released last.
     executor: Executor,
     shared: Arc<SharedState>,
@@ -56,6 +64,8 @@ pub struct Engine {
     hints: Credits,
     gates: Credits,
     info: EngineInfo,
+    /// Takes the place of `info`, which callers may still be borrowing.
+    info_after_fallback: OnceLock<EngineInfo>,
     memory: Arc<dyn HostMemory>,
     device: DeviceContext,
 }
@@ -89,22 +99,13 @@ impl Engine {
 
     /// The modes in use, the memory planned, and any warnings.
     pub fn info(&self) -> &EngineInfo {
-        &self.info
-    }
-
-    /// Totals since it opened.
-    pub fn stats(&self) -> Stats {
-        let counters = &self.shared.counters;
-        Stats {
-            reads: counters.reads.load(Relaxed),
-            bytes_read: counters.bytes_read.load(Relaxed),
-            keep_alive_reads: counters.keep_alive_reads.load(Relaxed),
-            rows_from_cache: counters.rows_from_cache.load(Relaxed),
-            expert_requests: counters.expert_requests.load(Relaxed),
-            expert_misses: counters.expert_misses.load(Relaxed),
-            expert_staging_hits: counters.expert_staging_hits.load(Relaxed),
-            experts_read: counters.experts_read.load(Relaxed),
-        }
+        let Some(warning) = self.shared.files.late_fallbacks.first_warning.get() else { return &self.info };
+        self.info_after_fallback.get_or_init(|| {
+            let mut info = self.info.clone();
+            info.direct_io = false;
+            info.warnings.push(warning.clone());
+            info
+        })
     }
 
     /// How long work has waited for each actor, and taken in it, since it opened.
@@ -121,63 +122,43 @@ impl Engine {
         }
     }
 
-    /// The oldest completion, if one is ready.
-    pub fn poll(&self) -> Option<Completion> {
-        self.wait(Duration::ZERO)
-    }
-
-    /// The oldest completion, or `None` after `timeout`. `Duration::MAX` waits for ever, or until the
-    /// engine has stopped and has none left.
-    pub fn wait(&self, timeout: Duration) -> Option<Completion> {
-        self.take(CompletionFilter::Any, timeout)
-    }
-
-    /// The completion of `ticket`, or `None` after `timeout` or if it has been taken already.
-    pub fn wait_for(&self, ticket: Ticket, timeout: Duration) -> Option<Completion> {
-        self.take(CompletionFilter::Ticket { number: ticket.0, is_blocking: false }, timeout)
-    }
-
-    /// An eventfd that is readable while [`Self::poll`] has a completion. Watch it; do not read it.
-    ///
-    /// An inline pipeline has none, because nothing would run while the application sleeps.
-    pub fn completion_fd(&self) -> Result<BorrowedFd<'_>> {
-        ensure!(
-            !self.executor.is_inline(),
-            Config,
-            "pipeline {} has no threads and so no eventfd; use fused or staged",
-            self.info.pipeline
-        );
-        self.status().check_process()?;
-        self.executor.completions().fd()
-    }
-
     /// Refuses all later requests and ends the open ones, without waiting. Their completions can still be
     /// taken, and blocking calls on other threads return.
     pub fn shutdown(&self) {
         self.executor.shut_down();
     }
 
+    /// [`Self::shutdown`], and then waits until the threads have ended and freed their memory. Any thread may
+    /// call it, any number of times. This is how an engine that is shared gets the result of [`Self::close`].
+    ///
+    /// If a thread does not end in time, the tickets that are still open complete with the same error and
+    /// without their buffers. That thread may yet write to them, so the application must not free its own.
+    pub fn join(&self) -> Result<()> {
+        self.end_side_work();
+        self.executor.join()
+    }
+
     /// Drops the work that has not started, waits for what has, and frees everything.
     ///
     /// An error means that the kernel or the GPU never answered, and that their memory was leaked.
     pub fn close(mut self) -> Result<()> {
+        self.end_side_work();
+        if !self.status().is_inherited() {
+            self.slot_memory.clear();
+        }
         self.executor.close()
+    }
+
+    /// Ends what runs beside the actors.
+    fn end_side_work(&self) {
+        if !self.status().is_inherited() {
+            lock(&self.populator).take();
+            self.recorder.iter().for_each(Recorder::flush);
+        }
     }
 
     fn status(&self) -> &Arc<Status> {
         &self.executor.completions().status
-    }
-
-    /// Gets a ticket. A blocking call waits for one.
-    fn admit(&self, admission: Admission) -> Result<u64> {
-        let try_admit = || match self.executor.completions().admit(admission) {
-            Ok(ticket) => ticket.map(Ok),
-            Err(refusal) => Poll::Ready(Err(refusal)),
-        };
-        match self.executor.wait_until(None, try_admit) {
-            Poll::Ready(outcome) => outcome,
-            Poll::Pending => Err(self.status().stop_cause()),
-        }
     }
 
     /// `None` if the hint is to be dropped.
@@ -186,7 +167,9 @@ impl Engine {
         if cancel.is_some_and(CancelToken::is_cancelled) {
             return Ok(None);
         }
-        Ok(self.hints.take())
+        let credit = self.hints.take();
+        self.shared.counters.hints_dropped.add(credit.is_none().into());
+        Ok(credit)
     }
 
     fn send(&self, message: Message, is_blocking: bool) {
@@ -196,37 +179,20 @@ impl Engine {
             self.executor.advance();
         }
     }
-
-    /// Waits for a blocking call's completion.
-    fn finish(&self, ticket: Ticket) -> Result<Completion> {
-        let filter = CompletionFilter::Ticket { number: ticket.0, is_blocking: true };
-        self.take(filter, Duration::MAX).ok_or_else(|| self.status().stop_cause())
-    }
-
-    fn take(&self, filter: CompletionFilter, timeout: Duration) -> Option<Completion> {
-        let deadline = self.executor.clock().now().checked_add(timeout);
-        let taken = self.executor.wait_until(deadline, || self.executor.completions().take(filter));
-        let Poll::Ready(Some(finished)) = taken else { return None };
-        let Finished { ticket, outcome, destination, grant, on_stream } = finished;
-        let lease = grant.map(|grant| Lease::new(grant, self));
-        // Also after an error, because some of the writes may have been enqueued.
-        let handed_over = on_stream.map_or(Ok(()), |on_stream| on_stream.sync.hand_over());
-        Some(Completion {
-            ticket: Ticket(ticket),
-            result: outcome.and(handed_over),
-            buffer: destination,
-            lease,
-        })
-    }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
+        self.end_side_work();
         if self.status().is_inherited() {
+            // The threads are the parent's, and may have been changing these at the fork.
+            std::mem::forget(std::mem::take(&mut self.populator));
+            std::mem::forget(self.recorder.take());
             // A forked child lacks the resident tables' pages, and may have mapped others at their addresses.
             std::mem::forget(self.shared.clone());
             // It may not call the accelerator's driver either.
             std::mem::forget(self.device.accelerator().cloned());
+            std::mem::forget(std::mem::take(&mut self.slot_memory));
         }
     }
 }

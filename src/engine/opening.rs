@@ -3,9 +3,18 @@
 use std::ffi::c_void;
 use std::fmt;
 
+use crate::config::SlotLayout;
 use crate::error::Error;
 use crate::memory::Buffer;
+use crate::memory::budget::Limit;
 use crate::request::CancelToken;
+use crate::sys::available::available_host_memory;
+
+/// The most host bytes that an engine may take on this machine now, if that can be found. It is 88% of what the
+/// machine, or the process's cgroup, has available.
+pub fn usable_host_bytes() -> Option<u64> {
+    available_host_memory().map(|available| Limit::share_of(available).bytes)
+}
 
 /// What an engine would allocate. See [`Engine::plan`](crate::Engine::plan).
 #[derive(Debug, Clone)]
@@ -19,11 +28,31 @@ pub struct MemoryPlan {
     pub usable_host_bytes: Option<u64>,
     /// Why the plan is over a budget or over that limit, if it is.
     pub refusal: Option<Error>,
-    /// The arrays of expert slots.
+    /// The arrays of expert slots. Padded slots have none.
     pub slot_arrays: Vec<SlotArray>,
+    /// How many slots there are, and which layers share them.
+    pub slot_pools: Vec<SlotPool>,
 }
 
-/// One plane of all the slots of a layer or of a pool. Slot `s` starts `s` times the plane's bytes
+/// The slots of one layer, or those that several layers share.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SlotPool {
+    /// The layers whose experts go here, ascending.
+    pub layers: Vec<u32>,
+    /// Whether those are [chunk experts](crate::Checkpoint::chunk_banks).
+    pub chunk_experts: bool,
+    /// Slot ids are below this.
+    pub slots: usize,
+    /// How many of them are kept free for misses and hints. One acquire may hold all the others.
+    pub spare_slots: usize,
+    /// The memory of one slot.
+    pub slot_bytes: usize,
+    /// It is never `Auto`.
+    pub layout: SlotLayout,
+}
+
+/// One plane of all the slots of a layer or of a pool. Slot `s` starts `s * (bytes / slots)` bytes
 /// into it, so it is a tensor that `ggml_mul_mat_id` or a grouped GEMM can read as it is.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
@@ -34,6 +63,8 @@ pub struct SlotArray {
     pub chunk_experts: bool,
     /// An index into [`ExpertBank::planes`](crate::ExpertBank::planes).
     pub plane: usize,
+    /// The plane that follows that one in each slot, with `experts.join_gate_up`. It has no array of its own.
+    pub joined_plane: Option<usize>,
     /// Slot ids are below this.
     pub slots: usize,
     /// The array's length.
@@ -81,7 +112,8 @@ impl<'a> OpenOptions<'a> {
     }
 
     /// Puts the expert slots in the application's own memory: a buffer on the engine's device for each of
-    /// [`MemoryPlan::slot_arrays`], in that order. They still count towards `experts.cache_mib`.
+    /// [`MemoryPlan::slot_arrays`], in that order. They still count towards `experts.cache_mib` and
+    /// `memory.total`. The slots must be [packed](SlotLayout::Packed).
     pub fn slot_memory(mut self, arrays: Vec<Buffer>) -> Self {
         self.slot_memory = Some(arrays);
         self

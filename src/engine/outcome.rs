@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Lease, SlotArray};
+use super::{Lease, SlotArray, SlotPool};
 use crate::codec::DecoderKind;
 use crate::config::{Backend, Device, ReaderKind};
 use crate::error::{Error, Result};
@@ -36,11 +36,37 @@ pub struct Completion {
     pub ticket: Ticket,
     /// After an error, the destination's contents mean nothing.
     pub result: Result<()>,
-    /// The destination of a request for rows, whatever the result.
+    /// The destination of a request for rows, whatever the result. It is missing only if it had to be leaked.
     pub buffer: Option<Buffer>,
     /// The lease of an acquire that succeeded.
     pub lease: Option<Lease>,
 }
+
+/// Why [`Engine::try_wait_for`](crate::Engine::try_wait_for) has no completion to give.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum WaitError {
+    /// The request is still running. Wait again.
+    TimedOut,
+    /// The ticket's completion has been taken already, or this engine never gave that ticket.
+    UnknownTicket,
+    /// This process is a forked child of the one that opened the engine.
+    Forked,
+}
+
+impl fmt::Display for WaitError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::TimedOut => "the request did not complete in time",
+            Self::UnknownTicket => {
+                "the ticket's completion has been taken already, or there is no such ticket"
+            }
+            Self::Forked => "the engine belongs to the process from which this one was forked",
+        })
+    }
+}
+
+impl std::error::Error for WaitError {}
 
 /// A request for rows that was not admitted, with its destination untouched, or a blocking one that failed.
 #[derive(Debug)]
@@ -66,7 +92,7 @@ impl From<Rejected> for Error {
     }
 }
 
-/// What an engine settled on when it opened.
+/// What an engine settled on when it opened. Only a later fallback from direct I/O changes it.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct EngineInfo {
@@ -92,31 +118,11 @@ pub struct EngineInfo {
     pub device_bytes: u64,
     /// The row cache's share of the host memory.
     pub cache_bytes: u64,
-    /// Where the expert slots are.
+    /// Where packed slots are. They stay allocated until the engine is closed or dropped, even if it has stopped.
     pub slot_arrays: Vec<SlotArray>,
-    /// The fallbacks that it took while it opened, and placement that failed. Later ones are only `tracing`
-    /// events.
+    /// How many slots there are, and which layers share them.
+    pub slot_pools: Vec<SlotPool>,
+    /// Files that look partly downloaded, the fallbacks that it took while it opened, placement that failed, and
+    /// the first later fallback from direct I/O.
     pub warnings: Vec<String>,
-}
-
-/// Totals since an engine opened.
-#[derive(Debug, Clone, Copy, PartialEq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Reads issued, after merging. Reading tables into memory at the start does not count.
-    pub reads: u64,
-    /// Bytes that those reads asked for, with their alignment padding.
-    pub bytes_read: u64,
-    /// Reads for `io.keep_alive_ms`, which are not among the others.
-    pub keep_alive_reads: u64,
-    /// Rows that were found in the cache. Repeats within a batch count once.
-    pub rows_from_cache: u64,
-    /// Experts acquired. Repeats within one acquire count once.
-    pub expert_requests: u64,
-    /// Those that were neither in a slot nor on their way to one.
-    pub expert_misses: u64,
-    /// Misses that needed no read of their own, thanks to a hint or to the host cache.
-    pub expert_staging_hits: u64,
-    /// Experts whose reading began, for a miss or for a hint.
-    pub experts_read: u64,
 }

@@ -8,7 +8,7 @@ use crate::actor::{HasherMessage, Job, Message, OnStream, RowJob, Urgency};
 use crate::error::{Result, ensure};
 use crate::memory::{Buffer, Tiler};
 use crate::request::{Gather, Rows};
-use crate::runtime::Admission;
+use crate::runtime::RequestKind;
 
 impl Engine {
     /// The bytes that a destination for `gather` needs.
@@ -63,6 +63,7 @@ impl Engine {
     fn start_row_hint(&self, CheckedRows { request, scheduling, .. }: CheckedRows<'_>) -> Result<()> {
         let Some(credit) = self.hint_credit(scheduling.cancel)? else { return Ok(()) };
         if self.info.cache_bytes == 0 {
+            self.shared.counters.hints_dropped.add(1);
             return Ok(());
         }
         let units = request.units();
@@ -81,7 +82,7 @@ impl Engine {
         let admitted = checked.and_then(|checked| {
             checked.layout.check(&buffer, self.device.device())?;
             let on_stream = self.place_on_stream(&checked, &buffer)?;
-            let ticket = self.admit(Admission { is_blocking, takes_lease: false })?;
+            let ticket = self.admit(RequestKind::Rows, is_blocking)?;
             Ok((ticket, checked, on_stream))
         });
         let (ticket, checked, on_stream) = match admitted {

@@ -11,6 +11,7 @@ use crate::error::{Result, ensure, error};
 use crate::hash::{CheckedSequence, Sequence};
 use crate::memory::Buffer;
 use crate::request::{Destination, Gather, Priority, Rows, Scheduling};
+use crate::reserve::{copy_of, no_room_for, with_room_for};
 
 pub(super) struct CheckedRows<'a> {
     pub request: RowRequest,
@@ -95,7 +96,7 @@ impl Engine {
         dtype: Dtype,
     ) -> Result<(Vec<usize>, Arc<Heads>)> {
         let tables = self.check_tables(tables, dtype)?;
-        // The first table stands for all: a model's tables have the same heads and vocabulary.
+        // The first table stands for all: a checkpoint opens only if they share heads and vocabulary.
         let first = &self.checkpoint().tables()[tables[0]];
         ensure!(first.is_hashed(), Request, "table {} has no hash, so it takes only row ids", tables[0]);
         let select = |heads| Ok(Arc::new(Heads::new(&first.hash, &selection("head", heads, first.heads())?)));
@@ -126,7 +127,7 @@ impl Engine {
             ));
         }
         let request = RowRequest {
-            input: Input::RowIds(rows.ids.to_vec()),
+            input: Input::RowIds(copy_of(rows.ids, "row ids")?),
             positions: rows.ids.len(),
             tables,
             dtype: rows.dtype,
@@ -151,11 +152,17 @@ impl Engine {
 
 /// Validates the sequences' tokens, and copies what hashing needs of them.
 pub(super) fn check_sequences(sequences: &[Sequence<'_>], table: &Table) -> Result<Vec<CheckedSequence>> {
-    let check = |(index, sequence)| {
-        CheckedSequence::new(sequence, table.vocab_size())
-            .map_err(|cause| error!(Request, "sequence {index}: {cause}"))
-    };
-    sequences.iter().enumerate().map(check).collect()
+    let mut copies = with_room_for(sequences.len(), "sequences")?;
+    for (index, sequence) in sequences.iter().enumerate() {
+        sequence.check(table.vocab_size()).map_err(|cause| error!(Request, "sequence {index}: {cause}"))?;
+        let Some(copy) = CheckedSequence::copy(sequence) else {
+            // Many short copies may have left no memory even for the message.
+            drop(copies);
+            return Err(no_room_for(sequences.len(), "sequences' tokens"));
+        };
+        copies.push(copy);
+    }
+    Ok(copies)
 }
 
 /// The chosen indices out of `count`, or all of them.

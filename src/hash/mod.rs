@@ -14,6 +14,7 @@ pub use sequence::Sequence;
 pub(crate) use sequence::{CheckedSequence, MAX_NGRAM};
 
 use crate::error::Result;
+use crate::reserve::with_room_for;
 
 /// How a model fills in an n-gram that reaches back past the start, a boundary or a masked token.
 #[derive(Debug, Clone)]
@@ -116,7 +117,7 @@ impl NgramHash {
 
     pub fn row_ids(&self, sequence: &Sequence<'_>) -> Result<Vec<u64>> {
         let checked = CheckedSequence::new(sequence, self.vocab_size)?;
-        let mut rows = Vec::with_capacity(checked.len() * self.heads());
+        let mut rows = with_room_for(checked.len() * self.heads(), "row ids")?;
         for position in 0..checked.len() {
             let mixes = self.mixes(&checked, position);
             rows.extend((0..self.heads()).map(|head| self.row(head, mixes[self.order_of(head)])));

@@ -1,6 +1,7 @@
 //! Tokens together with what precedes them.
 
 use crate::error::{Result, ensure};
+use crate::reserve::no_room_for;
 
 /// The longest n-gram that a table may hash.
 pub(crate) const MAX_NGRAM: usize = 16;
@@ -33,6 +34,33 @@ impl<'a> Sequence<'a> {
         self.mask = Some(mask);
         self
     }
+
+    /// Checks the mask's length, and the tokens that a hash can see.
+    pub(crate) fn check(&self, vocab_size: u32) -> Result<()> {
+        let Self { history, tokens, mask } = *self;
+        if let Some(mask) = mask {
+            ensure!(
+                mask.len() == history.len() + tokens.len(),
+                Request,
+                "the mask has {} entries, expected {} for the history and {} for the new tokens",
+                mask.len(),
+                history.len(),
+                tokens.len()
+            );
+        }
+        self.visible().try_for_each(|(position, token)| check_token(token, position, vocab_size))
+    }
+
+    /// How many tokens of the history a hash can see.
+    fn visible_history(&self) -> usize {
+        self.history.len().min(MAX_NGRAM - 1)
+    }
+
+    /// The tokens that a hash can see, with their positions.
+    fn visible(&self) -> impl Iterator<Item = (usize, u32)> {
+        let skipped = self.history.len() - self.visible_history();
+        (skipped..).zip(self.history[skipped..].iter().chain(self.tokens).copied())
+    }
 }
 
 /// A checked copy of a [`Sequence`], with no more history than a hash can see.
@@ -46,24 +74,18 @@ pub(crate) struct CheckedSequence {
 
 impl CheckedSequence {
     pub fn new(sequence: &Sequence<'_>, vocab_size: u32) -> Result<Self> {
-        let Sequence { history, tokens, mask } = *sequence;
-        if let Some(mask) = mask {
-            ensure!(
-                mask.len() == history.len() + tokens.len(),
-                Request,
-                "the mask has {} entries, expected {} for the history and {} for the new tokens",
-                mask.len(),
-                history.len(),
-                tokens.len()
-            );
-        }
-        let skipped = history.len().saturating_sub(MAX_NGRAM - 1);
-        let mut checked = Vec::with_capacity(history.len() - skipped + tokens.len());
-        for (position, &token) in (skipped..).zip(history[skipped..].iter().chain(tokens)) {
-            check_token(token, position, vocab_size)?;
-            checked.push(mask.is_none_or(|mask| mask[position]).then_some(token));
-        }
-        Ok(Self { tokens: checked, history: history.len() - skipped })
+        sequence.check(vocab_size)?;
+        Self::copy(sequence).ok_or_else(|| no_room_for(sequence.tokens.len(), "tokens"))
+    }
+
+    /// For a sequence that has passed [`Sequence::check`]. `None` if there is no memory for the copy.
+    pub fn copy(sequence: &Sequence<'_>) -> Option<Self> {
+        let history = sequence.visible_history();
+        let mut tokens = Vec::new();
+        tokens.try_reserve_exact(history + sequence.tokens.len()).ok()?;
+        let is_text = |position: usize| sequence.mask.is_none_or(|mask| mask[position]);
+        tokens.extend(sequence.visible().map(|(position, token)| is_text(position).then_some(token)));
+        Some(Self { tokens, history })
     }
 
     /// Takes each new token from `tokens` instead. A masked position stays masked.

@@ -81,7 +81,8 @@ impl<'a> BulkRead<'a> {
             for bounce in bounce_buffers {
                 let done = done.clone();
                 if let Err(cause) = spawn_scoped(scope, "us-fill", || fill_pieces(bounce, done)) {
-                    let _ = first_error.set(error!(Io, "cannot start a thread to fill a table: {cause}"));
+                    let _ = first_error
+                        .set(error!(Io, "cannot start a thread to fill a table: {cause}").caused_by(&cause));
                 }
             }
             // The channel closes when the threads have dropped their senders too.

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
-use crate::checkpoint::SourceFile;
+use crate::checkpoint::FileWatch;
 use crate::error::Result;
 use crate::lock::lock;
 use crate::sys::file::{Access, spare_descriptors};
@@ -63,7 +63,7 @@ impl Handle {
     /// The file's descriptor. It is `None` if the file would have to be opened and `may_open` is false.
     pub fn get(
         &self,
-        source: &SourceFile,
+        watch: &FileWatch,
         access: Access,
         budget: &FdBudget,
         may_open: bool,
@@ -76,7 +76,7 @@ impl Handle {
         if open.is_some() || !may_open {
             return Ok(open);
         }
-        let file = source.reopen(access)?.map_err(|cause| source.io_error(cause))?;
+        let file = watch.reopen(access)?;
         budget.transient.fetch_add(1, Relaxed);
         let descriptor = Arc::new(Descriptor { file, counted_in: Some(budget.transient.clone()) });
         *current = Arc::downgrade(&descriptor);

@@ -1,14 +1,15 @@
 //! The files that an engine reads, each with the alignment that its reads need.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::descriptor::{Descriptor, FdBudget, Handle};
 use super::{DirectFile, Storage};
-use crate::checkpoint::{Checkpoint, SourceFile};
+use crate::checkpoint::{Checkpoint, FileWatch, SourceFile};
 use crate::config::DirectIo;
-use crate::error::{Result, ensure};
+use crate::error::{Result, error};
 use crate::sys::errno::is_direct_io_refusal;
 use crate::sys::file::{Access, disable_direct_io};
 
@@ -17,14 +18,27 @@ const MEMORY_ALIGNMENT: usize = 4096;
 
 pub(crate) struct DataFile {
     handle: Handle,
-    pub(super) source: SourceFile,
+    watch: FileWatch,
     access: Access,
     /// Offsets and lengths of reads are multiples of this. It is 1 for buffered reads.
     pub alignment: usize,
-    has_been_read: AtomicBool,
     /// Whether the page cache may stand in when a direct read is refused.
     may_fall_back: bool,
-    has_warned: AtomicBool,
+    has_fallen_back: AtomicBool,
+    late_fallbacks: Arc<LateFallbacks>,
+}
+
+impl DataFile {
+    pub(super) fn source(&self) -> &SourceFile {
+        &self.watch.source
+    }
+}
+
+/// The files that refused a direct read after the engine had opened, and are now read through the page cache.
+#[derive(Default)]
+pub(crate) struct LateFallbacks {
+    pub count: AtomicU64,
+    pub first_warning: OnceLock<String>,
 }
 
 /// A file with a descriptor to read it through.
@@ -43,12 +57,14 @@ impl OpenFile {
         if disable_direct_io(&self.descriptor.file).is_err() {
             return false;
         }
-        let has_warned = self.data.has_warned.swap(true, Ordering::Relaxed);
-        if !has_warned {
-            let path = self.data.source.path.display();
-            tracing::warn!(
-                "a direct read of {path} failed: {cause}; reading it through the page cache instead"
-            );
+        let had_fallen_back = self.data.has_fallen_back.swap(true, Relaxed);
+        if !had_fallen_back {
+            let path = self.data.source().path.display();
+            let warning =
+                format!("a direct read of {path} failed: {cause}; reading it through the page cache instead");
+            tracing::warn!("{warning}");
+            self.data.late_fallbacks.first_warning.get_or_init(|| warning);
+            self.data.late_fallbacks.count.fetch_add(1, Relaxed);
         }
         true
     }
@@ -64,6 +80,11 @@ impl Alignment {
         self.0.max(MEMORY_ALIGNMENT)
     }
 
+    /// Whether a read may go to this address.
+    pub fn suits_address(self, address: usize) -> bool {
+        address.is_multiple_of(self.0.min(MEMORY_ALIGNMENT))
+    }
+
     /// The staging that holds `len` bytes of a file, even if they start on a sector's last byte.
     pub fn room_for(self, len: usize) -> usize {
         (len + self.0 - 1).next_multiple_of(self.staging_unit())
@@ -75,6 +96,7 @@ pub(crate) struct Files {
     open: Vec<Option<Arc<DataFile>>>,
     alignment: Alignment,
     budget: FdBudget,
+    pub late_fallbacks: Arc<LateFallbacks>,
 }
 
 impl Files {
@@ -91,6 +113,7 @@ impl Files {
         let wanted = without_repeats(wanted, files.len());
         let budget = FdBudget::for_files(wanted.len());
         let may_buffer = mode != DirectIo::Required && !checkpoint.requires_direct_io();
+        let late_fallbacks = Arc::<LateFallbacks>::default();
         let mut refusals = Vec::new();
         for (rank, index) in wanted.into_iter().enumerate() {
             let source = &checkpoint.files()[index];
@@ -98,16 +121,14 @@ impl Files {
             if mode != DirectIo::Off {
                 match storage.open_direct(source)? {
                     Ok(opened) => direct = Some(opened),
-                    Err(cause) => {
-                        refusals.push(format!("direct I/O fails on {}: {cause}", source.path.display()))
-                    }
+                    Err(cause) => refusals.push((&source.path, cause)),
                 }
             }
             let (file, access, alignment) = match direct {
                 Some(DirectFile { file, alignment }) => (file, Access::Direct, alignment),
                 None => (source.reopen_buffered()?, Access::Buffered, 1),
             };
-            source.verify(&file)?;
+            let watch = FileWatch::new(source, &file)?;
             let handle = if rank < budget.permanent {
                 Handle::Permanent(Descriptor::permanent(file))
             } else {
@@ -115,29 +136,32 @@ impl Files {
             };
             files[index] = Some(Arc::new(DataFile {
                 handle,
-                source: source.clone(),
+                watch,
                 access,
                 alignment,
-                has_been_read: AtomicBool::new(false),
                 may_fall_back: may_buffer && access == Access::Direct,
-                has_warned: AtomicBool::new(false),
+                has_fallen_back: AtomicBool::new(false),
+                late_fallbacks: late_fallbacks.clone(),
             }));
         }
-        if let Some(refusal) = refusals.first() {
-            ensure!(
-                may_buffer,
-                DirectIo,
-                "{refusal}. {} requires it: move the checkpoint to a file system that has it, such as ext4 or XFS, \
-                 or set io.direct = \"off\" to read through the page cache",
-                if mode == DirectIo::Required { "The setting io.direct" } else { "This model" }
-            );
+        if let Some((path, cause)) = refusals.first() {
+            let refusal = format!("direct I/O fails on {}: {cause}", path.display());
+            if !may_buffer {
+                let error = error!(
+                    DirectIo,
+                    "{refusal}. {} requires it: move the checkpoint to a file system that has it, such as ext4 or \
+                     XFS, or set io.direct = \"off\" to read through the page cache",
+                    if mode == DirectIo::Required { "The setting io.direct" } else { "This model" }
+                );
+                return Err(error.at(path).caused_by(cause));
+            }
             warnings.push(format!(
                 "{refusal}; reading {} file(s) through the page cache instead",
                 refusals.len()
             ));
         }
         let alignment = Alignment(files.iter().flatten().map(|file| file.alignment).max().unwrap_or(1));
-        Ok(Self { open: files, alignment, budget })
+        Ok(Self { open: files, alignment, budget, late_fallbacks })
     }
 
     /// Makes every direct read whole blocks of at least `bytes`, a power of two.
@@ -168,14 +192,10 @@ impl Files {
 
     fn open_for_read(&self, index: usize, may_open: bool) -> Result<Option<OpenFile>> {
         let data = self.get(index);
-        let Some(descriptor) = data.handle.get(&data.source, data.access, &self.budget, may_open)? else {
+        let Some(descriptor) = data.handle.get(&data.watch, data.access, &self.budget, may_open)? else {
             return Ok(None);
         };
-        // An engine may stand open for a long time before it first needs a file.
-        if !data.has_been_read.load(Ordering::Relaxed) {
-            data.source.check_identity(&descriptor.file)?;
-            data.has_been_read.store(true, Ordering::Relaxed);
-        }
+        data.watch.begin_read(&descriptor.file)?;
         Ok(Some(OpenFile { data: data.clone(), descriptor }))
     }
 
@@ -191,11 +211,22 @@ impl Files {
         self.alignment.staging_unit()
     }
 
-    /// Checks that no file has changed since the checkpoint was opened, on the descriptors that are read.
+    /// Checks that the files which have been read still have the same contents.
+    pub(super) fn check_contents(&self) -> Result<()> {
+        for data in self.open.iter().flatten().filter(|data| data.watch.has_been_read()) {
+            match &data.handle {
+                Handle::Permanent(descriptor) => data.watch.check(&descriptor.file)?,
+                Handle::Transient(_) => data.watch.check_at_path()?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks that no file has changed in any way since the checkpoint was opened, on the descriptors that are read.
     pub fn verify(&self) -> Result<()> {
         for index in (0..self.open.len()).filter(|&index| self.open[index].is_some()) {
             let OpenFile { data, descriptor } = self.open_now(index)?;
-            data.source.verify(&descriptor.file)?;
+            data.source().verify(&descriptor.file)?;
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! Reading from checkpoint files: one trait, over io_uring or a pool of `pread` threads.
 
 mod bulk;
+mod change_check;
 mod descriptor;
 mod file;
 pub(crate) mod plan;
@@ -14,6 +15,7 @@ mod tests;
 use std::os::fd::BorrowedFd;
 
 pub(crate) use bulk::BulkRead;
+pub(crate) use change_check::ChangeCheck;
 pub(crate) use file::{Alignment, Files};
 pub(crate) use read::Read;
 pub(crate) use storage::{DirectFile, DiskOptions, OpenedDisk, Storage, SystemStorage};

@@ -1,7 +1,7 @@
 //! Turns rows and experts into aligned reads.
 
 use super::{Alignment, Files};
-use crate::checkpoint::{ExpertBank, RowPlane};
+use crate::checkpoint::{ExpertBank, Extent, Plane, RowPlane};
 
 /// A row to fetch, and its place among a batch's staged rows.
 #[derive(Debug, Clone, Copy)]
@@ -68,17 +68,18 @@ pub(crate) fn next_row_read(
     (run, rows)
 }
 
-/// How an expert gets into staging. Planes that touch in their file share a run.
+/// The reads that fetch an expert.
 pub(crate) struct ExpertLayout {
-    /// They follow each other in staging, each padded to the staging unit.
     pub runs: Vec<Run>,
-    /// Each plane's offset in staging.
+    /// Each plane's offset in the one buffer that the runs fill. It is empty if each plane has a buffer.
     pub staged_at: Vec<usize>,
 }
 
 impl ExpertLayout {
+    /// For one buffer, which is staging or a padded slot. The runs follow each other there, each padded to the
+    /// staging unit. Planes that touch in their file share a run.
     pub fn new(bank: &ExpertBank, expert: u32, files: &Files) -> Self {
-        let place = |(index, plane): (usize, &crate::checkpoint::Plane)| {
+        let place = |(index, plane): (usize, &Plane)| {
             let (extent, start) = plane.locate(expert);
             (extent.file, start, plane.bytes(), index)
         };
@@ -102,7 +103,24 @@ impl ExpertLayout {
         layout
     }
 
-    /// Staging that holds any expert of the bank.
+    /// For a buffer that holds exactly each plane. The bank must be [whole sectors](Self::is_whole_sectors).
+    pub fn unpadded(bank: &ExpertBank, expert: u32) -> Self {
+        let run = |plane: &Plane| {
+            let (extent, offset) = plane.locate(expert);
+            Run { file: extent.file, offset, needed: plane.bytes() }
+        };
+        Self { runs: bank.planes().iter().map(run).collect(), staged_at: Vec::new() }
+    }
+
+    /// Whether every plane of every expert starts and ends on a sector's boundary.
+    pub fn is_whole_sectors(bank: &ExpertBank, Alignment(alignment): Alignment) -> bool {
+        bank.planes().iter().all(|plane| {
+            let is_aligned = |extent: &Extent| extent.offset.is_multiple_of(alignment as u64);
+            plane.bytes().is_multiple_of(alignment) && plane.extents().iter().all(is_aligned)
+        })
+    }
+
+    /// The length of one buffer that holds any expert of the bank.
     pub fn staging_bytes(bank: &ExpertBank, alignment: Alignment) -> usize {
         bank.planes().iter().map(|plane| alignment.room_for(plane.bytes())).fold(0, usize::saturating_add)
     }

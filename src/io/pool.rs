@@ -3,13 +3,14 @@
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded};
 
 use super::{Disk, Read};
 use crate::error::{Result, error};
 use crate::sys::{EventFd, thread};
+use crate::time::{Clock, Countdown};
 
 pub(super) struct PreadPool {
     /// `None` once closed, which ends the threads.
@@ -20,6 +21,7 @@ pub(super) struct PreadPool {
     ready: Arc<EventFd>,
     threads: Vec<JoinHandle<()>>,
     timeout: Duration,
+    clock: Arc<dyn Clock>,
 }
 
 impl PreadPool {
@@ -28,16 +30,17 @@ impl PreadPool {
         depth: usize,
         threads: usize,
         timeout: Duration,
+        clock: Arc<dyn Clock>,
         on_start: impl Fn() + Clone + Send + 'static,
     ) -> Result<Self> {
         let (requests, unstarted) = bounded::<Read>(depth);
         let (results, ended) = bounded(depth);
         let ready = Arc::new(EventFd::new()?);
         let mut pool =
-            Self { requests: Some(requests), unstarted, ended, ready, threads: Vec::new(), timeout };
+            Self { requests: Some(requests), unstarted, ended, ready, threads: Vec::new(), timeout, clock };
         for _ in 0..threads.min(depth) {
             let reads = pool.unstarted.clone();
-            let results = results.clone();
+            let thread_results = results.clone();
             let ready = pool.ready.clone();
             let on_start = on_start.clone();
             let serve = move || {
@@ -45,14 +48,20 @@ impl PreadPool {
                 for mut read in reads {
                     let outcome = read.run();
                     // There is room for every read, so this fails only after the pool gave up on us.
-                    let _ = results.send((read, outcome));
+                    let _ = thread_results.send((read, outcome));
                     ready.raise();
                 }
             };
-            let spawned = thread::spawn("us-pread", serve);
-            pool.threads.push(
-                spawned.map_err(|cause| error!(Io, "cannot start a thread of io.pread_threads: {cause}"))?,
-            );
+            match thread::spawn("us-pread", serve) {
+                Ok(thread) => pool.threads.push(thread),
+                Err(cause) => {
+                    // The pool's drop waits until no sender is left.
+                    drop(results);
+                    return Err(
+                        error!(Io, "cannot start a thread of io.pread_threads: {cause}").caused_by(&cause)
+                    );
+                }
+            }
         }
         Ok(pool)
     }
@@ -80,18 +89,17 @@ impl Disk for PreadPool {
         }
         self.unstarted.try_iter().for_each(drop);
         let timeout = self.timeout;
-        let deadline = Instant::now() + timeout;
+        let mut countdown = Countdown::new(&*self.clock, timeout);
         loop {
-            match self.ended.recv_deadline(deadline) {
-                Ok(read) => drop(read),
-                // The last thread has finished.
-                Err(RecvTimeoutError::Disconnected) => break,
-                Err(RecvTimeoutError::Timeout) => {
-                    return Err(error!(
-                        Io,
-                        "a read did not end within {timeout:?}; its thread and buffer are leaked"
-                    ));
-                }
+            let Some(wait) = countdown.next_wait() else {
+                return Err(error!(
+                    Io,
+                    "a read did not end within {timeout:?}; its thread and buffer are leaked"
+                ));
+            };
+            // The channel disconnects when the last thread has finished.
+            if let Err(RecvTimeoutError::Disconnected) = self.ended.recv_timeout(wait) {
+                break;
             }
         }
         for thread in self.threads.drain(..) {

@@ -2,12 +2,18 @@
 
 use std::fs::File;
 use std::io;
+use std::time::Duration;
 
 use super::file::OpenFile;
 use crate::error::{Result, error};
 use crate::memory::Buffer;
-use crate::sys::errno::is_interrupted;
+use crate::sys::errno::{is_interrupted, is_retryable};
 use crate::sys::file::read_at;
+
+/// How often a read is issued again after an error that may pass.
+const MAX_RETRIES: u32 = 32;
+/// How long a thread that runs a read waits before it does that.
+const RETRY_DELAY: Duration = Duration::from_millis(1);
 
 /// One aligned read into the start of a buffer.
 pub(crate) struct Read {
@@ -18,6 +24,8 @@ pub(crate) struct Read {
     arrived: usize,
     /// A direct read that is refused is tried through the page cache, but only once.
     has_fallen_back: bool,
+    /// How often it has been issued again after an error that may pass.
+    pub retries: u32,
     pub buffer: Buffer,
     /// The caller's name for this read.
     pub tag: usize,
@@ -28,11 +36,12 @@ pub(crate) struct Attempt<'a> {
     pub file: &'a File,
     pub offset: u64,
     pub out: &'a mut [u8],
+    pub is_retry: bool,
 }
 
 impl Read {
     pub fn new(file: OpenFile, offset: u64, needed: usize, buffer: Buffer, tag: usize) -> Self {
-        Self { file, offset, needed, arrived: 0, has_fallen_back: false, buffer, tag }
+        Self { file, offset, needed, arrived: 0, has_fallen_back: false, retries: 0, buffer, tag }
     }
 
     /// The bytes asked of the kernel, with their padding.
@@ -51,30 +60,38 @@ impl Read {
             file: &self.file.descriptor.file,
             offset: self.offset + rest.start as u64,
             out: &mut self.buffer.host_mut()[rest],
+            is_retry: self.retries > 0,
         }
     }
 
     /// Takes an attempt's result. It returns the read's outcome, or `None` if another attempt is needed.
     pub fn record(&mut self, result: io::Result<usize>) -> Option<Result<()>> {
-        let path = self.file.data.source.path.display();
+        let path = &self.file.data.source().path;
         let reached = match result {
             Ok(count) => self.resume_at() + count,
             Err(cause) if is_interrupted(&cause) => return None,
+            Err(cause) if is_retryable(&cause) && self.retries < MAX_RETRIES => {
+                self.retries += 1;
+                return None;
+            }
             Err(cause) => {
                 if !self.has_fallen_back && self.file.fall_back(&cause) {
                     self.has_fallen_back = true;
                     return None;
                 }
-                return Some(Err(error!(Io, "cannot read {path} at byte {}: {cause}", self.offset)));
+                let error = error!(Io, "cannot read {} at byte {}: {cause}", path.display(), self.offset);
+                return Some(Err(error.at(path).caused_by(&cause)));
             }
         };
         if reached <= self.arrived {
             let found = self.offset + reached as u64;
             let wanted = self.offset + self.needed as u64;
-            return Some(Err(error!(
+            let error = error!(
                 Io,
-                "{path} has no data at byte {found}, expected data up to {wanted}; was it truncated?"
-            )));
+                "{} has no data at byte {found}, expected data up to {wanted}; was it truncated?",
+                path.display()
+            );
+            return Some(Err(error.at(path)));
         }
         self.arrived = reached;
         (reached >= self.needed).then_some(Ok(()))
@@ -83,7 +100,10 @@ impl Read {
     /// Runs the read on this thread.
     pub(super) fn run(&mut self) -> Result<()> {
         loop {
-            let Attempt { file, offset, out } = self.next_attempt();
+            let Attempt { file, offset, out, is_retry } = self.next_attempt();
+            if is_retry {
+                std::thread::sleep(RETRY_DELAY);
+            }
             let result = read_at(file, out, offset);
             if let Some(outcome) = self.record(result) {
                 return outcome;

@@ -2,7 +2,8 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use slab::Slab;
 
@@ -10,6 +11,7 @@ use super::read::Attempt;
 use super::{Disk, Read};
 use crate::error::{Result, error};
 use crate::sys::{Uring, wait_readable};
+use crate::time::{Clock, Countdown};
 
 /// The kernel hands a submission to the drive only when it has prepared all of it. An idle drive gets
 /// this many reads first, to work on meanwhile.
@@ -21,24 +23,25 @@ pub(super) struct Ring {
     /// takes a read out of here.
     reads: Slab<Read>,
     timeout: Duration,
+    clock: Arc<dyn Clock>,
 }
 
 impl Ring {
     /// Fails if io_uring is missing, denied, or too old to read.
-    pub fn new(depth: usize, timeout: Duration) -> io::Result<Self> {
-        Ok(Self { ring: Uring::new(depth)?, reads: Slab::with_capacity(depth), timeout })
+    pub fn new(depth: usize, timeout: Duration, clock: Arc<dyn Clock>) -> io::Result<Self> {
+        Ok(Self { ring: Uring::new(depth)?, reads: Slab::with_capacity(depth), timeout, clock })
     }
 
     fn queue(&mut self, key: usize) {
-        let Attempt { file, offset, out } = self.reads[key].next_attempt();
+        let Attempt { file, offset, out, is_retry } = self.reads[key].next_attempt();
         // SAFETY: the read keeps its file and memory alive, and stays in `reads` until it completes.
-        unsafe { self.ring.queue_read(file, offset, out, key) };
+        unsafe { self.ring.queue_read(file, offset, out, is_retry, key) };
     }
 
     fn submit(&mut self) -> Result<()> {
         self.ring
             .submit_all(self.timeout)
-            .map_err(|cause| error!(Io, "io_uring refused to take reads: {cause}"))
+            .map_err(|cause| error!(Io, "io_uring refused to take reads: {cause}").caused_by(&cause))
     }
 }
 
@@ -71,11 +74,11 @@ impl Disk for Ring {
 
     fn close(&mut self) -> Result<()> {
         let timeout = self.timeout;
-        let deadline = Instant::now() + timeout;
+        let mut countdown = Countdown::new(&*self.clock, timeout);
         // The kernel has never seen the reads that are still queued.
         let unsubmitted = self.ring.queued();
         while self.reads.len() > unsubmitted {
-            let Some(left) = deadline.checked_duration_since(Instant::now()) else {
+            let Some(wait) = countdown.next_wait() else {
                 let stuck = self.reads.len();
                 std::mem::forget(std::mem::take(&mut self.reads));
                 return Err(error!(
@@ -83,7 +86,7 @@ impl Disk for Ring {
                     "{stuck} reads did not end within {timeout:?}; their buffers are leaked"
                 ));
             };
-            wait_readable(self.ready(), None, Some(left));
+            wait_readable(self.ring.fd(), None, Some(wait));
             while let Some((key, _)) = self.ring.next_completion() {
                 self.reads.remove(key);
             }

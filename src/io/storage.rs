@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Disk;
@@ -11,8 +12,9 @@ use crate::checkpoint::SourceFile;
 use crate::config::ReaderKind;
 use crate::error::{Result, error};
 use crate::sys::Mapping;
-use crate::sys::file::{Access, direct_io_alignment, read_at};
+use crate::sys::file::{Access, direct_io_alignment, min_unreported_alignment, read_at};
 use crate::sys::thread::{self, Affinity};
+use crate::time::Clock;
 
 const SECTOR_SIZES: [usize; 8] = [512, 1 << 10, 2 << 10, 4 << 10, 8 << 10, 16 << 10, 32 << 10, 64 << 10];
 /// An odd number, so that the probe's length is not a multiple of any larger sector.
@@ -41,6 +43,7 @@ pub(crate) struct DiskOptions {
     pub affinity: Affinity,
     /// How long closing waits for the reads in flight.
     pub timeout: Duration,
+    pub clock: Arc<dyn Clock>,
 }
 
 pub(crate) struct OpenedDisk {
@@ -64,7 +67,8 @@ impl Storage for SystemStorage {
         let min_alignment = match direct_io_alignment(&file) {
             // Such a file can be opened for direct I/O, and is then read through the page cache.
             Some(0) => return Ok(Err(io::Error::other("its file system reports no support for it"))),
-            reported => reported.unwrap_or(0),
+            Some(reported) => reported,
+            None => min_unreported_alignment(&file),
         };
         let mut probe = Mapping::new(PROBE_SECTORS * SECTOR_SIZES[SECTOR_SIZES.len() - 1])?;
         let mut refusal = io::Error::other(format!("it needs an alignment of {min_alignment} bytes"));
@@ -82,7 +86,7 @@ impl Storage for SystemStorage {
     fn open_disk(&self, options: &DiskOptions) -> Result<OpenedDisk> {
         let mut warning = None;
         if options.kind != ReaderKind::Pread {
-            match Ring::new(options.depth, options.timeout) {
+            match Ring::new(options.depth, options.timeout, options.clock.clone()) {
                 Ok(ring) => {
                     return Ok(OpenedDisk { disk: Box::new(ring), kind: ReaderKind::IoUring, warning });
                 }
@@ -90,7 +94,8 @@ impl Storage for SystemStorage {
                     return Err(error!(
                         Config,
                         "io.reader is \"io_uring\", which is missing or denied here: {cause}; use \"auto\" or \"pread\""
-                    ));
+                    )
+                    .caused_by(&cause));
                 }
                 Err(cause) => {
                     warning = Some(format!(
@@ -105,7 +110,13 @@ impl Storage for SystemStorage {
                 tracing::warn!("a pread thread is not bound to its CPUs: {cause}");
             }
         };
-        let pool = PreadPool::new(options.depth, options.pread_threads, options.timeout, on_start)?;
+        let pool = PreadPool::new(
+            options.depth,
+            options.pread_threads,
+            options.timeout,
+            options.clock.clone(),
+            on_start,
+        )?;
         Ok(OpenedDisk { disk: Box::new(pool), kind: ReaderKind::Pread, warning })
     }
 }

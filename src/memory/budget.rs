@@ -47,16 +47,20 @@ impl Ledger {
         self.0.iter().fold(0, |total, (_, bytes)| total.saturating_add(*bytes))
     }
 
+    /// Each item, for a person.
+    pub fn describe(&self) -> Vec<String> {
+        self.0.iter().map(|(purpose, bytes)| format!("{purpose} {}", ByteSize(*bytes))).collect()
+    }
+
     /// Any total fits a limit that is not known. `memory` names the kind of memory, for the message.
     pub fn check(&self, memory: &str, limit: Option<&Limit>) -> Result<()> {
         let Some(Limit { bytes: limit, name }) = limit else { return Ok(()) };
         let total = self.total();
-        let item = |(purpose, bytes): &(&str, u64)| format!("{purpose} {}", ByteSize(*bytes));
         ensure!(
             total <= *limit,
             Capacity,
             "the plan needs {total} bytes of {memory} memory ({}), but {name} is {limit} bytes",
-            self.0.iter().map(item).collect::<Vec<_>>().join(", ")
+            self.describe().join(", ")
         );
         Ok(())
     }

@@ -7,6 +7,7 @@ use std::fmt;
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
+use std::time::Duration;
 
 use super::Pages;
 use crate::config::Device;
@@ -25,6 +26,9 @@ pub(crate) trait DeviceMemory: Send + Sync {
 pub(crate) trait Registration: Send + Sync {
     /// Where the accelerator's kernels find the memory.
     fn mapped_address(&self) -> usize;
+
+    /// Whether it can no longer be undone. It is then leaked, with the memory.
+    fn must_leak(&self) -> bool;
 }
 
 enum Backing {
@@ -37,6 +41,10 @@ enum Backing {
     Device(Box<dyn DeviceMemory>),
     /// The application's memory.
     Borrowed,
+    /// A part of another allocation on the host.
+    Window {
+        _parent: Buffer,
+    },
 }
 
 struct Allocation {
@@ -44,6 +52,16 @@ struct Allocation {
     len: usize,
     device: Device,
     backing: Backing,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if let Backing::Pages { registration: Some(registration), .. } = &self.backing
+            && registration.must_leak()
+        {
+            std::mem::forget(std::mem::replace(&mut self.backing, Backing::Borrowed));
+        }
+    }
 }
 
 /// Bytes in host or CUDA memory: a request's destination, or a plane of a leased expert.
@@ -90,7 +108,8 @@ impl Buffer {
         impl Drop for Loan {
             fn drop(&mut self) {
                 while Arc::strong_count(&self.0) > 1 {
-                    std::thread::yield_now();
+                    // Only a worker that closing gave up on has a window this late.
+                    std::thread::sleep(Duration::from_millis(1));
                 }
                 // Pairs with the release in `Arc`'s drop, so that the other threads' writes are seen.
                 fence(Ordering::Acquire);
@@ -203,6 +222,12 @@ impl Buffer {
         self.address += len;
         self.len -= len;
         front
+    }
+
+    /// Makes this window of host memory an allocation of its own. [`Self::reclaim`] then grows back to it.
+    pub(crate) fn into_allocation(self) -> Self {
+        assert!(self.is_on_host(), "only host memory is read into");
+        Self::whole(self.address, self.len, Device::Host, Backing::Window { _parent: self })
     }
 
     /// Grows back to the whole allocation, if every other window onto it is gone.

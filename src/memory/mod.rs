@@ -4,6 +4,7 @@ pub(crate) mod budget;
 mod buffer;
 mod copy;
 mod pages;
+pub(crate) mod populator;
 pub(crate) mod resident;
 pub(crate) mod row_cache;
 pub(crate) mod slots;

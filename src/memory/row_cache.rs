@@ -57,6 +57,10 @@ struct Header {
 }
 
 impl Header {
+    fn is_unused_hint(self) -> bool {
+        self.uses < 0
+    }
+
     fn size(self) -> usize {
         (UNIT + self.len).next_multiple_of(UNIT).max(MIN_ENTRY_BYTES)
     }
@@ -80,7 +84,18 @@ impl Ring {
     }
 }
 
+/// What has become of some entries.
+#[derive(Default, Debug, PartialEq, Eq)]
+pub(crate) struct Tally {
+    pub evictions: u64,
+    /// Hinted entries that have had their first hit.
+    pub hints_used: u64,
+    /// Hinted entries that were evicted before it, or that were not stored at all.
+    pub hints_wasted: u64,
+}
+
 pub(crate) struct RowCache {
+    tally: Tally,
     entries: Buffer,
     rings: [Ring; 2],
     /// The index: a hash table of u64s, with linear probing. 0 means empty. Otherwise the high 32 bits are
@@ -93,6 +108,7 @@ pub(crate) struct RowCache {
 
 impl RowCache {
     pub const MIN_BYTES: usize = 64 << 10;
+    pub const MAX_BYTES: u64 = 100_000 << 20;
 
     /// `memory` is zeroed, and has at least [`Self::MIN_BYTES`]. It has less than 128 GiB, because a bucket
     /// stores `offset / UNIT` in 32 bits.
@@ -104,7 +120,12 @@ impl RowCache {
         // The small ring must hold a hinted prefill chunk until it is asked for.
         let small = whole_units(memory.len() / 4);
         let rings = [ring(0, small), ring(small, whole_units(memory.len() - small))];
-        Self { entries: memory, rings, buckets, ghosts }
+        Self { tally: Tally::default(), entries: memory, rings, buckets, ghosts }
+    }
+
+    /// The tally since the last call.
+    pub fn take_tally(&mut self) -> Tally {
+        std::mem::take(&mut self.tally)
     }
 
     pub fn contains(&self, key: RowKey) -> bool {
@@ -114,6 +135,7 @@ impl RowCache {
     /// Counts as a use.
     pub fn get(&mut self, key: RowKey) -> Option<&[u8]> {
         let (at, mut header) = self.find(key)?;
+        self.tally.hints_used += u64::from(header.is_unused_hint());
         header.uses = MAX_USES.min(header.uses + 1);
         self.write_header(at, header);
         Some(&self.entries.host()[at + UNIT..][..header.len])
@@ -122,6 +144,7 @@ impl RowCache {
     pub fn insert(&mut self, key: RowKey, rows: &[u8], hinted: bool) {
         let header = Header { key, len: rows.len(), uses: -i8::from(hinted) };
         if header.size() > self.rings[SMALL].len / 2 || self.contains(key) {
+            self.tally.hints_wasted += u64::from(hinted);
             return;
         }
         let ring = if *self.ghost(key) == tag(key).to_le_bytes() { MAIN } else { SMALL };
@@ -162,6 +185,8 @@ impl RowCache {
                 self.set_bucket(bucket, bucket_value(header.key, to));
             } else {
                 self.clear_bucket(bucket);
+                self.tally.evictions += 1;
+                self.tally.hints_wasted += u64::from(header.is_unused_hint());
                 if ring == SMALL {
                     *self.ghost(header.key) = tag(header.key).to_le_bytes();
                 }

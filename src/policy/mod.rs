@@ -12,8 +12,11 @@
 //!
 //! Scores depend only on the sequence of calls: there are no clocks, threads or I/O here, and nothing
 //! is allocated after `new`.
+//!
+//! [`look_ahead`] is a policy of its own, for which of an application's guesses to read.
 
 mod knn;
+mod look_ahead;
 mod rates;
 mod schedule;
 #[cfg(test)]
@@ -21,9 +24,10 @@ mod tests;
 mod tokens;
 
 use knn::KnnPredictor;
+pub(crate) use look_ahead::LookAhead;
 use rates::{Mixture, Rates};
 use schedule::Schedule;
-use tokens::TokenCounter;
+pub(crate) use tokens::TokenCounter;
 
 /// The nearest-neighbour prediction's share of a score, when its confidence is 1.
 const KNN_SHARE: f32 = 0.6;
@@ -132,10 +136,10 @@ impl Forecast {
         self.banks.get(bank).and_then(|state| state.scores.get(expert as usize)).copied().unwrap_or(0.0)
     }
 
-    /// As [`Self::score`], but comparable across banks that share one pool.
+    /// The factor that makes the bank's scores comparable with those of other banks in its pool.
     #[inline]
-    pub fn pooled_score(&self, bank: usize, expert: u32) -> f32 {
-        self.score(bank, expert) * self.schedule.discount(bank)
+    pub fn pool_weight(&self, bank: usize) -> f32 {
+        self.schedule.discount(bank)
     }
 }
 

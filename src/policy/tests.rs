@@ -41,7 +41,7 @@ fn misses(shapes: &[BankShape], acquires: &[Acquire], slots: Slots, policy: Poli
             forecast.prepare(*bank);
             let score = |&(bank, id): &(usize, u32)| match slots {
                 Slots::PerBank(_) => forecast.score(bank, id),
-                Slots::Pooled(_) => forecast.pooled_score(bank, id),
+                Slots::Pooled(_) => pooled_score(&forecast, bank, id),
             };
             // Residents run from the least recently used, and a tie evicts the first.
             let lowest = residents.iter().map(score).enumerate().min_by(|a, b| a.1.total_cmp(&b.1));
@@ -158,11 +158,11 @@ fn a_pool_spares_the_bank_that_comes_next_and_gives_up_on_one_that_never_does() 
     for turn in 0..42 {
         forecast.observe(turn % 4, &[1, 2, 3, 4], false);
     }
-    assert!(forecast.pooled_score(2, 1) > forecast.pooled_score(0, 1));
+    assert!(pooled_score(&forecast, 2, 1) > pooled_score(&forecast, 0, 1));
     for turn in 0..300 {
         forecast.observe(turn % 3, &cyclic_token(turn as u32 / 3, 0), false);
     }
-    assert!((0..32).all(|expert| forecast.pooled_score(0, expert) > forecast.pooled_score(3, 1)));
+    assert!((0..32).all(|expert| pooled_score(&forecast, 0, expert) > pooled_score(&forecast, 3, 1)));
 }
 
 #[test]
@@ -180,7 +180,7 @@ fn any_calls_leave_every_score_finite() {
         forecast.observe(bank, &ids, rng.u8(..10) == 0);
         forecast.prepare(rng.usize(..6));
         for id in ids.into_iter().chain([0, u32::MAX]) {
-            for score in [forecast.score(bank, id), forecast.pooled_score(bank, id)] {
+            for score in [forecast.score(bank, id), pooled_score(&forecast, bank, id)] {
                 assert!(score == 0.0 || score.is_normal() && score > 0.0, "{score}");
             }
         }
@@ -265,4 +265,8 @@ mod on_real_routing {
         assert_eq!(count(Slots::Pooled(24 * 4), Policy::Lru), requests);
         assert!(count(Slots::Pooled(24 * 4), Policy::Forecast) < 0.75 * requests);
     }
+}
+
+fn pooled_score(forecast: &Forecast, bank: usize, id: u32) -> f32 {
+    forecast.score(bank, id) * forecast.pool_weight(bank)
 }

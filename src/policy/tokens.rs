@@ -41,7 +41,7 @@ impl Candidates {
     }
 }
 
-pub(super) struct TokenCounter {
+pub(crate) struct TokenCounter {
     banks: Box<[Candidates]>,
     /// The lowest bank seen so far. A decode step is assumed to begin with it.
     first_bank: usize,

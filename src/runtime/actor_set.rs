@@ -31,6 +31,8 @@ pub(crate) trait Runnable: Send {
 struct WithInbox<A: Actor> {
     actor: A,
     inbox: Arc<Inbox<A::Input>>,
+    /// What was in the inbox at the unwinding. It holds memory, so it is dropped with the actor.
+    undelivered: Vec<A::Input>,
 }
 
 impl<A: Actor> Runnable for WithInbox<A> {
@@ -50,6 +52,10 @@ impl<A: Actor> Runnable for WithInbox<A> {
     }
 
     fn unwind(&mut self) -> Result<()> {
+        while let Some(mut message) = self.inbox.queue.pop() {
+            self.actor.take_over(&mut message);
+            self.undelivered.push(message);
+        }
         self.actor.unwind()
     }
 }
@@ -78,7 +84,7 @@ pub(crate) struct ActorSet {
 
 impl ActorSet {
     pub fn add<A: Actor>(&mut self, role: Role, actor: A, inbox: &Arc<Inbox<A::Input>>) {
-        let actor = Box::new(WithInbox { actor, inbox: inbox.clone() });
+        let actor = Box::new(WithInbox { actor, inbox: inbox.clone(), undelivered: Vec::new() });
         self.members.push(Member { role, thread: inbox.thread, actor });
     }
 

@@ -12,7 +12,7 @@ use super::{ActorSet, CompletionQueue, Placement, Router};
 use crate::config::Pipeline;
 use crate::error::{Result, error};
 use crate::lock::lock;
-use crate::time::Clock;
+use crate::time::{Clock, Countdown};
 
 pub(crate) struct ExecutorOptions {
     pub scheduler: Arc<dyn Scheduler>,
@@ -26,10 +26,17 @@ pub(crate) struct Executor {
     runner: Arc<Runner>,
     /// The actors of an inline pipeline. Whoever holds the lock drives them.
     inline: Option<Mutex<ActorSet>>,
-    workers: Vec<Box<dyn Thread>>,
+    workers: Mutex<Workers>,
     timeout: Duration,
-    /// Gets the outcome of the workers' unwinding. `None` once closing has asked for it.
+}
+
+#[derive(Default)]
+struct Workers {
+    threads: Vec<Box<dyn Thread>>,
+    /// Gets the outcome of their unwinding.
     unwound: Option<Receiver<Result<()>>>,
+    /// What joining them gave.
+    outcome: Option<Result<()>>,
 }
 
 /// Holds the actors that no worker is running. Each worker takes its own from here, and brings them back
@@ -62,7 +69,7 @@ impl Executor {
         let has_spare_core = scheduler.parallelism() > pipeline.thread_count();
         let spin = if has_spare_core { pipeline.spin() } else { Duration::ZERO };
         let runner = Arc::new(Runner { router, completions, scheduler, clock, spin });
-        let mut executor = Self { runner, inline: None, workers: Vec::new(), timeout, unwound: None };
+        let mut executor = Self { runner, inline: None, workers: Mutex::default(), timeout };
         if pipeline.threads().is_empty() {
             executor.inline = Some(Mutex::new(actors));
         } else {
@@ -72,14 +79,15 @@ impl Executor {
     }
 
     fn start_workers(
-        &mut self,
+        &self,
         pipeline: &Pipeline,
         actors: ActorSet,
         placement: &Placement,
         warnings: &mut Vec<String>,
     ) -> Result<()> {
         let (sender, receiver) = bounded(1);
-        self.unwound = Some(receiver);
+        let mut workers = lock(&self.workers);
+        workers.unwound = Some(receiver);
         let router = self.runner.router.clone();
         let unwinder = Arc::new(Unwinder { actors: Mutex::new(actors), router, unwound: sender });
         let threads =
@@ -97,7 +105,7 @@ impl Executor {
                 _ => format!("us-worker-{index}"),
             };
             let affinity = placement.affinity(thread.affinity, index);
-            self.workers.push(self.runner.scheduler.spawn(&name, affinity, body, warnings)?);
+            workers.threads.push(self.runner.scheduler.spawn(&name, affinity, body, warnings)?);
         }
         Ok(())
     }
@@ -174,46 +182,60 @@ impl Executor {
     }
 
     /// Stops admitting, unwinds the actors and ends the threads. The error says what was leaked.
+    pub fn join(&self) -> Result<()> {
+        if self.runner.status().is_inherited() {
+            return Ok(());
+        }
+        self.shut_down();
+        self.wait_for_unwinding().and_then(|()| self.runner.router.check_leaks())
+    }
+
+    fn wait_for_unwinding(&self) -> Result<()> {
+        if let Some(actors) = &self.inline {
+            let outcome = lock(actors).unwind();
+            self.runner.router.close();
+            return outcome;
+        }
+        let mut workers = lock(&self.workers);
+        if let Some(outcome) = &workers.outcome {
+            return outcome.clone();
+        }
+        let outcome = self.join_workers(&mut workers);
+        workers.outcome = Some(outcome.clone());
+        outcome
+    }
+
+    fn join_workers(&self, workers: &mut Workers) -> Result<()> {
+        let timeout = self.timeout;
+        let mut countdown = Countdown::new(&**self.clock(), timeout);
+        let have_ended = workers.threads.drain(..).all(|thread| thread.join(&mut countdown));
+        if have_ended && let Some(Ok(outcome)) = workers.unwound.as_ref().map(Receiver::try_recv) {
+            return outcome;
+        }
+        let leak =
+            error!(Stopped, "a worker did not stop within {timeout:?}; its thread and memory are leaked");
+        tracing::error!("{leak}");
+        self.runner.completions.abandon_running(&leak);
+        Err(leak)
+    }
+
+    /// [`Self::join`], after which no completion can be taken.
     pub fn close(&mut self) -> Result<()> {
         if self.runner.status().is_inherited() {
             std::mem::forget(self.inline.take());
             std::mem::forget(std::mem::take(&mut self.workers));
-            std::mem::forget(self.unwound.take());
             std::mem::forget(self.runner.clone());
             return Ok(());
         }
-        self.shut_down();
-        let mut outcome = Ok(());
-        if let Some(actors) = &self.inline {
-            outcome = lock(actors).unwind();
-        }
-        if let Some(unwound) = self.unwound.take() {
-            let timeout = self.timeout;
-            let stuck = || {
-                error!(Stopped, "a worker did not stop within {timeout:?}; its thread and memory are leaked")
-            };
-            if !self.join_workers() {
-                return Err(stuck());
-            }
-            outcome = unwound.try_recv().map_err(|_| stuck())?;
-        }
-        self.runner.router.close();
+        let outcome = self.join();
         self.runner.completions.discard();
         outcome
-    }
-
-    /// Says whether they all ended in time.
-    fn join_workers(&mut self) -> bool {
-        let clock = &self.runner.clock;
-        let deadline = clock.now() + self.timeout;
-        self.workers.drain(..).all(|worker| worker.join(deadline.saturating_duration_since(clock.now())))
     }
 }
 
 impl Drop for Executor {
     fn drop(&mut self) {
-        if let Err(leak) = self.close() {
-            tracing::error!("{leak}");
-        }
+        // Any leak has been logged.
+        let _ = self.close();
     }
 }

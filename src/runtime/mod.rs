@@ -14,7 +14,7 @@ mod status;
 use std::sync::atomic;
 
 pub(crate) use actor_set::ActorSet;
-pub(crate) use completion_queue::{Admission, CompletionFilter, CompletionQueue};
+pub(crate) use completion_queue::{Admission, CompletionFilter, CompletionQueue, Ended, RequestKind};
 pub(crate) use executor::{Executor, ExecutorOptions};
 pub(crate) use placement::Placement;
 pub(crate) use router::{Capacities, Router};

@@ -35,12 +35,14 @@ impl Placement {
     }
 
     /// The CPUs for a pipeline's thread with this index. Threads that want one core each take the node's
-    /// cores in turn.
+    /// cores in turn, and pass over those that another engine has taken.
     pub fn affinity(&self, scope: AffinityScope, thread: usize) -> Affinity {
         match scope {
             AffinityScope::None => Affinity::Inherited,
             AffinityScope::Core if !self.cpus.is_empty() => {
-                Affinity::Core(self.cpus[thread % self.cpus.len()])
+                let mut cpus = self.cpus.clone();
+                cpus.rotate_left(thread % self.cpus.len());
+                Affinity::OneOf(cpus)
             }
             AffinityScope::Core | AffinityScope::Node => self.whole_node(),
         }
@@ -73,6 +75,6 @@ mod tests {
         let placement = Placement::choose(&CpusByNode::from([(0, vec![2, 10])]), None, None).unwrap();
         assert!(!placement.binds_memory);
         let cores = [0, 1, 2].map(|thread| placement.affinity(AffinityScope::Core, thread));
-        assert!(matches!(cores, [Affinity::Core(2), Affinity::Core(10), Affinity::Core(2)]), "{cores:?}");
+        assert_eq!(cores, [vec![2, 10], vec![10, 2], vec![2, 10]].map(Affinity::OneOf));
     }
 }

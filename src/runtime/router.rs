@@ -1,8 +1,8 @@
 //! The actors' inboxes: bounded lock-free queues, with one wake-up for each thread.
 
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crossbeam::queue::ArrayQueue;
@@ -14,7 +14,7 @@ use crate::actor::{
     ReaderMessage, UploaderMessage,
 };
 use crate::config::{Pipeline, Role};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// A thread's wake-up, which costs a sender nothing unless that thread is asleep.
 pub(super) struct Waker {
@@ -92,21 +92,25 @@ pub(crate) struct Router {
     /// One for each thread, or one for whichever caller is driving.
     pub(super) wakers: Vec<Waker>,
     closed: ClosedFlag,
+    /// The first leak among the releases that came too late for the lease-keeper.
+    leak: OnceLock<Error>,
 }
 
 impl Router {
     pub fn new(pipeline: &Pipeline, capacities: Capacities, scheduler: &dyn Scheduler) -> Result<Self> {
         let queues = pipeline.queues();
+        // Submits and blocking calls each have that many.
+        let requests = 2 * queues.requests;
         // Each gate has a batch of its own.
         let batches = capacities.batches + MAX_GATES;
         let loads = capacities.loads;
         let threads = pipeline.thread_count().max(1);
         let waker = |_| Ok(Waker { asleep: SleepFlag::default(), wakeup: scheduler.wakeup()? });
         // A lease stops counting against queues.leases when its release is sent, not when that is handled.
-        // So the releases in the inbox can outnumber queues.leases, by the acquires admitted meanwhile.
-        let keeper_room = queues.leases + 2 * queues.requests + loads + MAX_HINTS;
+        // So the inbox can hold that many releases, and as many acquires that were admitted meanwhile.
+        let keeper_room = 2 * queues.leases + loads + MAX_HINTS;
         Ok(Self {
-            hasher: Inboxes::new(pipeline, Role::Hasher, queues.requests + batches + MAX_HINTS),
+            hasher: Inboxes::new(pipeline, Role::Hasher, requests + batches + MAX_HINTS),
             deduper: Inboxes::new(pipeline, Role::Deduper, batches),
             lease_keeper: Inboxes::new(pipeline, Role::LeaseKeeper, keeper_room),
             reader: Inboxes::new(pipeline, Role::Reader, batches + loads),
@@ -114,6 +118,7 @@ impl Router {
             uploader: Inboxes::new(pipeline, Role::Uploader, batches + loads),
             wakers: (0..threads).map(waker).collect::<Result<_>>()?,
             closed: ClosedFlag::default(),
+            leak: OnceLock::new(),
         })
     }
 
@@ -135,9 +140,21 @@ impl Router {
         self.discard();
     }
 
-    /// Drops the queued messages. That is safe at any time, because none of them has I/O in flight.
+    /// Fails if a message that it dropped had to leak its memory.
+    pub(super) fn check_leaks(&self) -> Result<()> {
+        self.leak.get().map_or(Ok(()), |leak| Err(leak.clone()))
+    }
+
+    /// Drops the queued messages. None of them has I/O in flight, but a release waits for its stream.
     fn discard(&self) {
-        self.lease_keeper.discard();
+        while let Some(message) = self.lease_keeper.replicas[0].queue.pop() {
+            if let KeeperMessage::Released { fenced: Some(mut fenced), .. } = message
+                && let Err(leak) = fenced.wait()
+            {
+                tracing::error!("{leak}");
+                self.leak.get_or_init(|| leak);
+            }
+        }
         self.uploader.discard();
         self.decoder.discard();
         self.reader.discard();

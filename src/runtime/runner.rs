@@ -46,7 +46,7 @@ impl Runner {
         self.scheduler.spin_until(spin, &mut || {
             actors.step(&self.router).unwrap_or_else(|cause| {
                 tracing::error!("{cause}");
-                self.stop(error!(Stopped, "the engine has failed: {cause}"));
+                self.stop(error!(Stopped, "the engine has failed: {cause}").following(&cause));
                 true
             })
         })

@@ -13,6 +13,7 @@ use crate::lock::lock;
 use crate::sys::thread::Affinity;
 use crate::sys::topology::CpusByNode;
 use crate::sys::{self, EventFd, wait_readable};
+use crate::time::Countdown;
 
 pub(crate) trait Scheduler: Send + Sync {
     fn cpus_by_node(&self) -> CpusByNode;
@@ -41,7 +42,7 @@ pub(crate) trait Scheduler: Send + Sync {
 /// Dropping it lets the thread run on.
 pub(crate) trait Thread: Send + Sync {
     /// Waits for the thread to end, and says whether it did in time.
-    fn join(self: Box<Self>, timeout: Duration) -> bool;
+    fn join(self: Box<Self>, countdown: &mut Countdown<'_>) -> bool;
 }
 
 /// Wakes the one thread that runs some actors. A wake-up that comes before the sleep is not lost.
@@ -85,12 +86,16 @@ impl Scheduler for SystemScheduler {
     ) -> Result<Box<dyn Thread>> {
         let (report, reports) = bounded(1);
         let run = move || {
-            let _ = report.send(sys::thread::set_affinity(&affinity));
+            let bound = sys::thread::set_affinity(&affinity);
+            let _ = report.send(bound.as_ref().map(drop).map_err(String::clone));
             body();
+            // The core is given up before anyone hears that this thread has ended.
+            drop(bound);
             drop(report);
         };
         let spawned = sys::thread::spawn(name, run);
-        let handle = spawned.map_err(|cause| error!(Io, "cannot start thread {name}: {cause}"))?;
+        let handle =
+            spawned.map_err(|cause| error!(Io, "cannot start thread {name}: {cause}").caused_by(&cause))?;
         if let Ok(Err(cause)) = reports.recv() {
             warnings.push(format!("thread {name} is not bound to its CPUs: {cause}"));
         }
@@ -117,12 +122,14 @@ struct SystemThread {
 }
 
 impl Thread for SystemThread {
-    fn join(self: Box<Self>, timeout: Duration) -> bool {
-        if let Err(RecvTimeoutError::Timeout) = self.reports.recv_timeout(timeout) {
-            return false;
+    fn join(self: Box<Self>, countdown: &mut Countdown<'_>) -> bool {
+        while let Some(wait) = countdown.next_wait() {
+            if let Err(RecvTimeoutError::Disconnected) = self.reports.recv_timeout(wait) {
+                let _ = self.handle.join();
+                return true;
+            }
         }
-        let _ = self.handle.join();
-        true
+        false
     }
 }
 

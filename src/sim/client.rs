@@ -1,6 +1,7 @@
 //! A random application, which checks every promise after each thing that it does.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::task::Poll;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -223,8 +224,11 @@ impl Client<'_> {
         let token = CancelToken::new();
         let layer = self.random.u32(..self.fixture.checkpoint.expert_banks().len() as u32);
         let choice = self.random.u8(..8);
-        let max_ids = if choice == 0 { 12 } else { self.slots() + 1 };
-        let ids: Vec<u32> = (0..self.random.usize(..=max_ids)).map(|_| self.random.u32(..EXPERTS)).collect();
+        let max_ids = if choice == 0 { 24 } else { self.slots() + 1 };
+        let count = self.random.usize(..=max_ids);
+        let random_id =
+            |_| if self.random.u8(..16) == 0 { Acquire::NONE } else { self.random.u32(..EXPERTS) };
+        let ids: Vec<u32> = (0..count).map(random_id).collect();
         let acquire = Acquire::new(layer, &ids).priority(self.random_priority()).cancel_on(&token);
         let wanted = Experts { layer, ids: &ids };
         let now = self.outstanding();
@@ -236,7 +240,8 @@ impl Client<'_> {
                 let outcome = self.take_waves(&acquire, wanted);
                 self.judge(outcome.err(), prediction, &token);
             }
-            1 | 2 => self.judge(self.engine.hint_experts(&acquire).err(), Prediction::NO_REFUSAL, &token),
+            1 => self.judge(self.engine.hint_experts(&acquire).err(), Prediction::NO_REFUSAL, &token),
+            2 => self.judge(self.engine.look_ahead(&acquire).err(), Prediction::NO_REFUSAL, &token),
             3 => {
                 let outcome = self.engine.acquire(&acquire).map(|lease| self.keep_lease(lease, wanted));
                 self.judge(outcome.err(), at_start.or(at_end), &token);
@@ -251,25 +256,37 @@ impl Client<'_> {
         }
     }
 
-    /// Takes all the waves, or only the first few.
+    /// Takes all the waves, or only the first few. It may poll for them, and may cancel the rest.
     fn take_waves(&mut self, acquire: &Acquire<'_>, wanted: Experts<'_>) -> Result<(), Error> {
-        let mut waves = self.engine.waves(acquire)?;
+        let is_in_landing_order = self.random.bool();
+        let acquire = if is_in_landing_order { acquire.in_landing_order() } else { *acquire };
+        let acquire = if self.random.bool() { acquire.borrow_pool() } else { acquire };
+        let mut guard = ForgetOnPanic(Some(self.engine.waves(&acquire)?));
+        let waves = guard.0.as_mut().unwrap();
         let mut served = Vec::new();
-        for _ in 0..self.random.usize(..16) {
-            let Some(lease) = waves.next().transpose()? else {
+        for _ in 0..self.random.usize(..24) {
+            let timeout = [Duration::ZERO, Duration::from_micros(100), Duration::MAX][self.random.usize(..3)];
+            let Poll::Ready(next) = waves.try_next(timeout) else { continue };
+            let Some(lease) = next.transpose()? else {
+                assert!(is_in_landing_order || served[waves.resident().len()..].is_sorted());
                 served.sort_unstable();
-                let distinct = BTreeSet::from_iter(wanted.ids);
-                assert!(served.iter().eq(distinct), "waves gave {served:?} for {:?}", wanted.ids);
-                break;
+                let distinct = BTreeSet::from_iter(wanted.named());
+                assert!(served.iter().copied().eq(distinct), "waves gave {served:?} for {:?}", wanted.ids);
+                return Ok(());
             };
             self.fixture.check_lease(wanted.layer, &lease);
             served.extend_from_slice(lease.ids());
         }
+        if self.random.bool() {
+            waves.cancel();
+            assert!(waves.next().is_none_or(|next| next.is_err()) && waves.next().is_none());
+        }
         Ok(())
     }
 
+    /// So many of any layer's experts fit at once.
     fn slots(&self) -> usize {
-        self.config.experts.as_ref().unwrap().slots
+        self.model.min_capacity().min(EXPERTS as usize)
     }
 
     fn note_submit(
@@ -292,6 +309,7 @@ impl Client<'_> {
         };
         let is_explained = match error.kind() {
             ErrorKind::Cancelled => token.is_cancelled(),
+            ErrorKind::Io if error.raw_os_error().is_some_and(|errno| errno != libc::EIO) => false,
             ErrorKind::Io | ErrorKind::Device => world(|world| !world.failed.is_empty()),
             ErrorKind::Stopped => self.is_shut_down || error.to_string().contains(BROKEN),
             kind => prediction.allows(kind),
@@ -334,12 +352,17 @@ impl Client<'_> {
         }
     }
 
-    /// Drops a lease, or releases it on a stream that goes on reading it.
+    /// Drops a lease, or releases it on a stream that goes on reading it, and that may be being captured.
     fn release(&mut self, index: usize) {
         let (_, lease) = self.kept.leases.remove(index);
         if let Some(stream) = self.random_stream() {
-            stream.read_slots(lease.slots().iter().flat_map(|&slot| lease.planes(slot).unwrap()));
-            lease.release_on(stream.raw()).unwrap();
+            stream.read_slots(lease.slots().iter().filter_map(|&slot| lease.planes(slot)).flatten());
+            if self.random.u8(..4) == 0 {
+                let refusal = stream.capture(|| lease.release_on(stream.raw())).unwrap_err();
+                assert_eq!(refusal.kind(), ErrorKind::Request);
+            } else {
+                lease.release_on(stream.raw()).unwrap();
+            }
         }
     }
 
@@ -415,5 +438,16 @@ fn random_clients_see_every_promise_kept() {
     let fixtures = [Fixture::deepseek(), Fixture::ragged()];
     for seed in seeds(2000) {
         run(seed, &fixtures[seed as usize % fixtures.len()], |_| {});
+    }
+}
+
+/// Dropping waves waits for the engine. If that hangs, a second panic would abort the whole test run.
+struct ForgetOnPanic<T>(Option<T>);
+
+impl<T> Drop for ForgetOnPanic<T> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            std::mem::forget(self.0.take());
+        }
     }
 }

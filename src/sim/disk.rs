@@ -1,5 +1,5 @@
-//! The simulator's disk. Each read takes a random time, and may be interrupted, cut short or failed. Its
-//! buffer holds rubbish from its start until it succeeds.
+//! The simulator's disk. Each read takes a random time, and may be interrupted, put off, cut short or failed.
+//! Its buffer holds rubbish from its start until it succeeds.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -92,7 +92,8 @@ fn attempt(read: &mut Read, world: &mut World) -> io::Result<usize> {
     world.require(figures.iter().all(|figure| figure.is_multiple_of(alignment)), "a direct read is aligned");
     let len = match world.random.u8(..16) {
         0 => return Err(io::Error::from_raw_os_error(libc::EINTR)),
-        1 => world.random.usize(alignment..=attempt.out.len()),
+        1 if world.random.bool() => return Err(io::Error::from_raw_os_error(libc::EAGAIN)),
+        1 | 2 => world.random.usize(alignment..=attempt.out.len()),
         _ => attempt.out.len(),
     };
     if !world.fails(Operation::Read) {

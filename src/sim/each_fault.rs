@@ -6,11 +6,11 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::device::{ApplicationStream, GPU};
-use super::fixture::{EXPERTS, Fixture, config};
+use super::fixture::{EXPERTS, Fixture, TOP_K, config};
 use super::random_config::random_threads;
 use super::world::Operation;
 use super::{Faults, check, simulate, world};
-use crate::{Acquire, Config, Device, Engine, Policy, Sharing};
+use crate::{Acquire, Config, Device, Engine, Policy, Sharing, SlotLayout};
 
 const SLOTS: usize = 4;
 
@@ -52,6 +52,7 @@ impl Model {
     fn check_residents(&self, fixture: &Fixture, engine: &Engine) {
         let misses = engine.stats().expert_misses;
         for &(layer, id) in self.residents.iter().flatten() {
+            assert_eq!(engine.resident(&Acquire::new(layer, &[id])).unwrap(), [id]);
             fixture.check_lease(layer, &engine.acquire(&Acquire::new(layer, &[id])).unwrap());
         }
         assert_eq!(engine.stats().expert_misses, misses, "a failed read has evicted an expert");
@@ -64,11 +65,18 @@ fn follow_the_model(fixture: &Fixture, config: &Config, seed: u64) -> Option<Ope
     let Ok(engine) = fixture.open(config) else {
         return Some(failure().expect("only a fault stops the opening"));
     };
-    let is_pooled = config.experts.as_ref().unwrap().sharing == Sharing::Pool;
-    let mut model = Model { residents: vec![Vec::new(); 2], is_pooled };
+    let experts = config.experts.as_ref().unwrap();
+    let mut model = Model { residents: vec![Vec::new(); 2], is_pooled: experts.sharing == Sharing::Pool };
+    // Padded slots have no staging, so the promise covers as many misses as there are spare slots.
+    let max_ids = if experts.layout == SlotLayout::Padded { TOP_K } else { SLOTS };
     let mut random = Rng::with_seed(seed);
     for _ in 0..14 {
-        let (layer, ids) = routing(&mut random, 2, SLOTS);
+        let (layer, ids) = routing(&mut random, 2, max_ids);
+        if random.u8(..3) == 0 {
+            let (layer, hinted) =
+                if random.bool() { (layer, ids.clone()) } else { routing(&mut random, 2, 3) };
+            engine.hint_experts(&Acquire::new(layer, &hinted)).unwrap();
+        }
         let misses = engine.stats().expert_misses;
         let mut slots = vec![-1; ids.len()];
         let Ok(lease) = engine.acquire_into(&Acquire::new(layer, &ids), &mut slots) else {
@@ -84,6 +92,8 @@ fn follow_the_model(fixture: &Fixture, config: &Config, seed: u64) -> Option<Ope
         check();
     }
     world(|world| world.faults = Faults::None);
+    // A hint's read that has failed already would fail an acquire that joined it.
+    assert!(engine.wait(Duration::from_secs(60)).is_none());
     fixture.check_all_slots(&engine, SLOTS);
     failure()
 }
@@ -101,6 +111,23 @@ fn no_single_failure_loses_a_slot_a_reference_or_a_byte() {
     }
     for operation in [Operation::Allocation, Operation::Read, Operation::Upload] {
         assert!(failed.iter().filter(|&&failed| failed == operation).count() > 50, "{operation:?}");
+    }
+}
+
+#[test]
+fn no_single_failure_of_a_read_into_a_slot_loses_anything() {
+    // Where the disk's sectors are 512 bytes, the second fixture's packed slots take reads too.
+    let stores = [(Fixture::ragged(), SlotLayout::Padded), (Fixture::deepseek(), SlotLayout::Packed)];
+    for (fixture, layout) in &stores {
+        let mut failed_reads = 0;
+        for (seed, sharing) in (0..4).zip([Sharing::Pool, Sharing::Layer].into_iter().cycle()) {
+            let mut config = store(Device::Host, sharing, Policy::Lru, seed);
+            config.io.expert_read = 1 << 20;
+            config.experts.as_mut().unwrap().layout = *layout;
+            let run = |nth| simulate(seed, Faults::Nth(nth), || follow_the_model(fixture, &config, seed));
+            failed_reads += (1..).map_while(run).filter(|&failed| failed == Operation::Read).count();
+        }
+        assert!(failed_reads > 50, "{layout}");
     }
 }
 

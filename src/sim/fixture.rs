@@ -86,14 +86,17 @@ impl Fixture {
         layer: u32,
         lease: &'a Lease,
     ) -> impl Iterator<Item = (&'a crate::Buffer, &'a [u8])> {
-        lease.ids().iter().zip(lease.slots()).flat_map(move |(&id, &slot)| {
-            let mut rest = self.expert(layer, id);
-            lease
-                .planes(slot)
-                .unwrap()
-                .iter()
-                .map(move |plane| (plane, rest.split_off(..plane.len()).unwrap()))
-        })
+        let pairs = lease.ids().iter().zip(lease.slots());
+        pairs.filter(|&(&id, &slot)| (id, slot) != (crate::Acquire::NONE, crate::Acquire::NONE)).flat_map(
+            move |(&id, &slot)| {
+                let mut rest = self.expert(layer, id);
+                lease
+                    .planes(slot)
+                    .unwrap()
+                    .iter()
+                    .map(move |plane| (plane, rest.split_off(..plane.len()).unwrap()))
+            },
+        )
     }
 
     pub fn check_lease(&self, layer: u32, lease: &Lease) {

@@ -14,11 +14,15 @@ mod world;
 mod client;
 mod each_fault;
 mod fixture;
+mod look_ahead;
 mod planted_bugs;
 mod random_config;
 mod read_priority;
 mod refusals;
+mod slow_workers;
+mod stalled_stream;
 mod timeouts;
+mod waiting_for_slots;
 
 use std::sync::Arc;
 

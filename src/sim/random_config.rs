@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::device::GPU;
 use super::fixture::{Fixture, config};
 use crate::config::Role;
-use crate::{Backend, Config, Device, Policy, Sharing};
+use crate::{Backend, Config, Device, Policy, Sharing, SlotLayout};
 
 /// The lines of a pipeline file that place the actors: inline, fused, staged, or any other way.
 pub(super) fn random_threads(random: &mut Rng) -> String {
@@ -63,11 +63,22 @@ pub(super) fn random_config(random: &mut Rng, fixture: &Fixture) -> Config {
     experts.host_cache_mib = u64::from(device != Device::Host && random.u8(..4) == 0);
     // The smallest that holds the slots, which leaves staging anything from top-k up.
     experts.cache_mib = if experts.sharing == Sharing::Pool && experts.slots == 8 { 2 } else { 1 };
+    match random.u8(..4) {
+        0 => experts.join_gate_up = true,
+        1 | 2 if device == Device::Host => {
+            experts.layout = SlotLayout::Padded;
+            experts.cache_mib = 2;
+        }
+        _ => {}
+    }
 
     match random.u8(..8) {
         0 => config.backend = Backend::Pinned,
         1 | 2 => {}
         _ => add_tiny_row_cache(&mut config, fixture),
+    }
+    if config.memory.host_budget.is_none() && random.bool() {
+        choose_slots_from_memory(&mut config, fixture);
     }
     config
 }
@@ -78,4 +89,15 @@ fn add_tiny_row_cache(config: &mut Config, fixture: &Fixture) {
     let planned: u64 = fixture.plan(config).host.iter().map(|(_, bytes)| bytes).sum();
     config.rows.cache_mib = None;
     config.memory.host_budget = Some(planned - (1 << 20) + (64 << 10));
+}
+
+/// Gives the engine about the memory that these slots would take, and leaves their number to it.
+fn choose_slots_from_memory(config: &mut Config, fixture: &Fixture) {
+    let plan = fixture.plan(config);
+    let planned: u64 = plan.host.iter().chain(&plan.device).map(|(_, bytes)| bytes).sum();
+    // The addition pays for the fewest slots, which may be more than these.
+    config.memory.total = Some(planned + (512 << 10));
+    let experts = config.experts.as_mut().unwrap();
+    experts.slots = usize::MAX;
+    experts.cache_mib = u64::MAX;
 }

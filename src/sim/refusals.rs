@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::{Config, Engine, ErrorKind};
+use crate::{Acquire, Config, Engine, ErrorKind};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Chance {
@@ -57,6 +57,13 @@ pub(super) struct Experts<'a> {
     pub ids: &'a [u32],
 }
 
+impl Experts<'_> {
+    /// The ids that name an expert.
+    pub fn named(self) -> impl Iterator<Item = u32> {
+        self.ids.iter().copied().filter(|&id| id != Acquire::NONE)
+    }
+}
+
 /// What the application has outstanding.
 pub(super) struct Outstanding<'a> {
     pub tickets: usize,
@@ -78,7 +85,7 @@ impl Group {
     /// How many distinct experts of this group there are among `sets`.
     fn count<'a>(&self, sets: impl IntoIterator<Item = &'a Experts<'a>>) -> usize {
         let ours = sets.into_iter().filter(|set| self.layers.contains(&set.layer));
-        ours.flat_map(|set| set.ids.iter().map(|&id| (set.layer, id))).collect::<BTreeSet<_>>().len()
+        ours.flat_map(|set| set.named().map(|id| (set.layer, id))).collect::<BTreeSet<_>>().len()
     }
 }
 
@@ -90,15 +97,18 @@ pub(super) struct RefusalModel {
 
 impl RefusalModel {
     pub fn new(config: &Config, engine: &Engine) -> Self {
-        let slots_per_layer = config.experts.as_ref().unwrap().slots;
-        let first_planes = engine.info().slot_arrays.iter().filter(|array| array.plane == 0);
-        let groups = first_planes.map(|array| Group {
-            layers: array.layers.clone(),
-            slots: array.slots,
-            capacity: slots_per_layer * array.layers.len(),
+        let groups = engine.info().slot_pools.iter().map(|pool| Group {
+            layers: pool.layers.clone(),
+            slots: pool.slots,
+            capacity: pool.slots - pool.spare_slots,
         });
         let queues = config.pipeline.queues();
         Self { max_requests: queues.requests, max_leases: queues.leases, groups: groups.collect() }
+    }
+
+    /// The most distinct experts that an acquire from any layer may have.
+    pub fn min_capacity(&self) -> usize {
+        self.groups.iter().map(|group| group.capacity).min().unwrap()
     }
 
     fn group(&self, layer: u32) -> &Group {

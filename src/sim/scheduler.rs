@@ -19,7 +19,7 @@ use crate::error::Result;
 use crate::runtime::scheduler::{Notifier, Scheduler, Thread, Wakeup};
 use crate::sys::thread::Affinity;
 use crate::sys::topology::CpusByNode;
-use crate::time::Clock;
+use crate::time::{Clock, Countdown};
 
 const TEST_THREAD: usize = 0;
 /// Far more turns than any call needs.
@@ -262,10 +262,15 @@ struct JoinHandle {
 }
 
 impl Thread for JoinHandle {
-    fn join(self: Box<Self>, timeout: Duration) -> bool {
-        let event = Some(Event::Set(self.has_ended.clone()));
-        suspend(Sleep { event, disk: None, deadline: deadline_after(Some(timeout)) });
-        self.has_ended.load(Relaxed)
+    fn join(self: Box<Self>, countdown: &mut Countdown<'_>) -> bool {
+        while let Some(wait) = countdown.next_wait() {
+            let event = Some(Event::Set(self.has_ended.clone()));
+            suspend(Sleep { event, disk: None, deadline: deadline_after(Some(wait)) });
+            if self.has_ended.load(Relaxed) {
+                return true;
+            }
+        }
+        false
     }
 }
 

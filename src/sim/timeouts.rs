@@ -2,61 +2,15 @@
 
 use std::time::Duration;
 
-use super::device::{ApplicationStream, GPU};
+use super::device::{ApplicationStream, GPU, allocate};
 use super::fixture::{Fixture, config};
-use super::planted_bugs::wrap_actors;
-use super::scheduler::sleep_until;
 use super::world::World;
-use super::{Faults, check, simulate, world};
-use crate::actor::Wait;
-use crate::config::Role;
-use crate::error::Result;
-use crate::runtime::Router;
-use crate::runtime::actor_set::Runnable;
+use super::{Faults, check, world};
 use crate::time::Timeouts;
-use crate::{Acquire, Device, ErrorKind};
+use crate::{Acquire, Dtype, ErrorKind, Rows};
 
 const FUSED: &str = include_str!("../../pipelines/fused.toml");
 const HOUR: Duration = Duration::from_secs(3600);
-
-/// An actor whose unwinding takes an hour.
-struct SlowToUnwind(Box<dyn Runnable>);
-
-impl Runnable for SlowToUnwind {
-    fn step(&mut self, router: &Router) -> Result<bool> {
-        self.0.step(router)
-    }
-
-    fn has_messages(&self) -> bool {
-        self.0.has_messages()
-    }
-
-    fn waits_for(&self) -> Wait<'_> {
-        self.0.waits_for()
-    }
-
-    fn unwind(&mut self) -> Result<()> {
-        sleep_until(world(|world| world.now) + HOUR);
-        self.0.unwind()
-    }
-}
-
-#[test]
-fn a_worker_that_does_not_stop_is_left_with_its_memory() {
-    let fixture = Fixture::ragged();
-    simulate(0, Faults::None, || {
-        let slow_reader =
-            |actors: &mut _| wrap_actors(actors, Role::Reader, |actor| Box::new(SlowToUnwind(actor)));
-        let engine = fixture.open_with_changed_actors(&config(Device::Host, 4, FUSED), slow_reader).unwrap();
-        let started = world(|world| world.now);
-        let leak = engine.close().unwrap_err();
-        assert_eq!(leak.kind(), ErrorKind::Stopped);
-        assert_eq!(leak.to_string(), "a worker did not stop within 30s; its thread and memory are leaked");
-        assert_eq!((world(|world| world.now) - started).as_secs(), Timeouts::default().workers.as_secs());
-        // When it does stop, it frees the memory in the usual sequence, which `simulate` checks.
-        sleep_until(started + 2 * HOUR);
-    });
-}
 
 #[test]
 fn a_stuck_stream_keeps_its_slots_and_costs_one_timeout() {
@@ -78,4 +32,55 @@ fn a_stuck_stream_keeps_its_slots_and_costs_one_timeout() {
     assert!(world(|world| world.device.allocated_bytes()) > 0);
     check();
     World::end();
+}
+
+#[test]
+fn closing_reports_a_stuck_release_that_is_still_in_the_inbox() {
+    let fixture = Fixture::ragged();
+    World::begin(0, Faults::None);
+    let engine = fixture.open(&config(GPU, 4, FUSED)).unwrap();
+    let stream = ApplicationStream(0);
+    let leases = [0, 1].map(|id| engine.acquire(&Acquire::new(0, &[id])).unwrap());
+    // The worker is asleep after this, and next runs when closing waits for it.
+    assert!(engine.wait(Duration::from_secs(60)).is_none());
+    engine.shutdown();
+    for lease in leases {
+        stream.read_slots_for(HOUR, lease.planes(lease.slots()[0]).unwrap());
+        lease.release_on(stream.raw()).unwrap();
+    }
+    let started = world(|world| world.now);
+    let leak = engine.close().unwrap_err();
+    assert!(leak.to_string().contains("the slots' memory is leaked"), "{leak}");
+    assert_eq!((world(|world| world.now) - started).as_secs(), Timeouts::default().device.as_secs());
+    check();
+    World::end();
+}
+
+#[test]
+fn stuck_transfers_fail_their_requests_and_keep_their_memory() {
+    let fixture = Fixture::ragged();
+    for pipeline in [FUSED, include_str!("../../pipelines/inline.toml")] {
+        World::begin(0, Faults::None);
+        let engine = fixture.open(&config(GPU, 4, pipeline)).unwrap();
+        world(|world| world.device.max_latency = 1000 * HOUR);
+        let destination = allocate(34).unwrap();
+        let address = destination.address();
+        let rows = engine.submit_rows(&Rows::new(0, &[1], Dtype::Raw), destination).unwrap();
+        let acquire = engine.submit_acquire(&Acquire::new(0, &[1])).unwrap();
+        let slots = engine.info().slot_arrays[0].address;
+        assert!(engine.wait(Duration::from_millis(50)).is_none());
+        engine.shutdown();
+
+        let completion = engine.wait_for(rows, HOUR).expect("a ticket has a completion");
+        assert_eq!(completion.result.unwrap_err().kind(), ErrorKind::Device);
+        assert!(completion.buffer.is_none());
+        let completion = engine.wait_for(acquire, HOUR).expect("a ticket has a completion");
+        assert_eq!(completion.result.unwrap_err().kind(), ErrorKind::Stopped);
+        assert_eq!(engine.close().unwrap_err().kind(), ErrorKind::Device);
+        for leaked in [address, slots] {
+            assert!(world(|world| world.device.bytes(leaked, 1).is_some()));
+        }
+        check();
+        World::end();
+    }
 }

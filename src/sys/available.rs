@@ -17,13 +17,33 @@ pub(crate) fn available_host_memory() -> Option<Available> {
 }
 
 fn available_under(root: &Path) -> Option<Available> {
-    let system = counter(&read(&root.join("proc/meminfo")), "MemAvailable:")
-        .map(|kib| Available { bytes: kib.saturating_mul(1024), source: "MemAvailable".into() });
+    let system = system_available(root);
     let memberships = read(&root.join("proc/self/cgroup"));
     let mounts = read(&root.join("proc/self/mountinfo"));
     let headrooms =
         mounts.lines().filter_map(Mount::parse).flat_map(|mount| mount.headrooms(root, &memberships));
     system.into_iter().chain(headrooms).min_by_key(|available| available.bytes)
+}
+
+/// MemAvailable, less the share of the NUMA nodes that have no CPUs. On Grace Hopper those are the GPU's memory.
+fn system_available(root: &Path) -> Option<Available> {
+    let all_kib = counter(&read(&root.join("proc/meminfo")), "MemAvailable:")?;
+    let nodes = std::fs::read_dir(root.join("sys/devices/system/node")).into_iter().flatten().flatten();
+    let without_cpus = nodes.map(|node| node.path()).filter(|node| read(&node.join("cpulist")) == "\n");
+    let other_kib: u64 = without_cpus.map(|node| node_available_kib(&node)).sum();
+    let source =
+        if other_kib == 0 { "MemAvailable" } else { "MemAvailable on the NUMA nodes that have CPUs" };
+    Some(Available { bytes: all_kib.saturating_sub(other_kib).saturating_mul(1024), source: source.into() })
+}
+
+/// What a node adds to MemAvailable, at most: its free memory, and the caches that could be freed.
+fn node_available_kib(node: &Path) -> u64 {
+    let meminfo = read(&node.join("meminfo"));
+    // Each line starts with "Node" and its number.
+    let lines: Vec<&str> = meminfo.lines().filter_map(|line| line.splitn(3, ' ').nth(2)).collect();
+    let counters = lines.join("\n");
+    let names = ["MemFree:", "Active(file):", "Inactive(file):", "SReclaimable:"];
+    names.into_iter().filter_map(|name| counter(&counters, name)).sum()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -182,6 +202,24 @@ mod tests {
             available(&[("proc/meminfo", "MemAvailable: lots\n"), ("proc/self/mountinfo", " - cgroup2")]),
             None
         );
+    }
+
+    #[test]
+    fn the_memory_of_a_node_without_cpus_is_not_the_hosts() {
+        let grace_hopper = [
+            ("proc/meminfo", "MemAvailable:    580 kB\n"),
+            ("sys/devices/system/node/has_cpu", "0\n"),
+            ("sys/devices/system/node/node0/cpulist", "0-71\n"),
+            ("sys/devices/system/node/node0/meminfo", "Node 0 MemFree:   484 kB\n"),
+            ("sys/devices/system/node/node1/cpulist", "\n"),
+            (
+                "sys/devices/system/node/node1/meminfo",
+                "Node 1 MemTotal:  97 kB\nNode 1 MemFree:   90 kB\nNode 1 Inactive(file):  6 kB\n",
+            ),
+        ];
+        assert_eq!(available(&grace_hopper[..4]), Some((580 << 10, "MemAvailable".into())));
+        let source = "MemAvailable on the NUMA nodes that have CPUs";
+        assert_eq!(available(&grace_hopper), Some((484 << 10, source.into())));
     }
 
     #[test]

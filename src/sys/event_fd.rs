@@ -20,7 +20,7 @@ impl EventFd {
     pub fn new() -> Result<Self> {
         eventfd::EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .map(Self)
-            .map_err(|cause| error!(Io, "cannot create an eventfd: {cause}"))
+            .map_err(|cause| error!(Io, "cannot create an eventfd: {cause}").caused_by(&cause.into()))
     }
 
     pub fn raise(&self) {

@@ -10,7 +10,9 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::statfs::{EXT4_SUPER_MAGIC, FsType, XFS_SUPER_MAGIC, fstatfs};
 use rustix::fs::{AtFlags, StatxFlags, statx};
+use rustix::param::page_size;
 
 /// How a file's reads reach the drive.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -56,12 +58,30 @@ pub(crate) fn disable_direct_io(file: &File) -> io::Result<()> {
     Ok(())
 }
 
-/// What the offsets and lengths of direct reads must be multiples of, or 0 if the file has no direct
+/// What the offsets, lengths and addresses of direct reads must be multiples of, or 0 if the file has no direct
 /// I/O. Only Linux 6.1 and later know that, and only on some file systems.
 pub(crate) fn direct_io_alignment(file: &File) -> Option<usize> {
     let status = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok()?;
     let is_known = status.stx_mask & StatxFlags::DIOALIGN.bits() != 0;
-    is_known.then_some(status.stx_dio_offset_align as usize)
+    is_known.then_some(status.stx_dio_offset_align.max(status.stx_dio_mem_align) as usize)
+}
+
+/// The finest alignment that is worth trying for direct reads, where the kernel reports none.
+pub(crate) fn min_unreported_alignment(file: &File) -> usize {
+    match fstatfs(file) {
+        Ok(status) => min_alignment_on(status.filesystem_type(), status.block_size() as usize),
+        Err(_) => page_size(),
+    }
+}
+
+/// ext4 and XFS refuse a misaligned direct read, so trying small sectors finds the true alignment. Others, such
+/// as btrfs, serve a read that is finer than their block through the page cache, and report success.
+fn min_alignment_on(file_system: FsType, block_size: usize) -> usize {
+    match file_system {
+        EXT4_SUPER_MAGIC | XFS_SUPER_MAGIC => 0,
+        // A network file system gives its best transfer size here, which is far above what it needs.
+        _ => block_size.min(page_size()),
+    }
 }
 
 /// One `pread`, which may return fewer bytes than `out` holds.
@@ -98,6 +118,16 @@ pub(crate) struct FileStatus {
     pub mtime: (i64, i64),
     /// When its contents or its metadata last changed.
     pub ctime: (i64, i64),
+    pub attributes: Attributes,
+}
+
+/// The metadata whose change moves a file's ctime, and leaves its contents alone.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Attributes {
+    mode: u32,
+    owner: u32,
+    group: u32,
+    links: u64,
 }
 
 impl From<Metadata> for FileStatus {
@@ -108,6 +138,27 @@ impl From<Metadata> for FileStatus {
             size: metadata.len(),
             mtime: (metadata.mtime(), metadata.mtime_nsec()),
             ctime: (metadata.ctime(), metadata.ctime_nsec()),
+            attributes: Attributes {
+                mode: metadata.mode(),
+                owner: metadata.uid(),
+                group: metadata.gid(),
+                links: metadata.nlink(),
+            },
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::statfs::{BTRFS_SUPER_MAGIC, NFS_SUPER_MAGIC};
+
+    use super::*;
+
+    #[test]
+    fn only_file_systems_that_refuse_a_misaligned_read_are_probed_below_their_block_size() {
+        assert_eq!(min_alignment_on(EXT4_SUPER_MAGIC, 4096), 0);
+        assert_eq!(min_alignment_on(XFS_SUPER_MAGIC, 4096), 0);
+        assert_eq!(min_alignment_on(BTRFS_SUPER_MAGIC, 4096), 4096);
+        assert_eq!(min_alignment_on(NFS_SUPER_MAGIC, 1 << 20), page_size());
     }
 }

@@ -3,12 +3,14 @@
 use std::ffi::{c_ulong, c_void};
 use std::io;
 use std::num::NonZeroUsize;
-use std::ptr::NonNull;
+use std::ops::Range;
+use std::ptr::{NonNull, without_provenance_mut};
 
 use nix::errno::Errno;
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
 use nix::sys::resource::{Resource, getrlimit};
-use rustix::mm::{MlockFlags, mlock_with};
+use rustix::mm::{Advice, MlockFlags, mlock_with};
+use rustix::param::page_size;
 
 use crate::error::{Result, error};
 
@@ -30,8 +32,11 @@ impl Mapping {
         let mapped_len = NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN);
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let start = unsafe { mmap_anonymous(None, mapped_len, access, MapFlags::MAP_PRIVATE) }
-            .map_err(|cause| error!(Capacity, "cannot allocate {len} bytes of host memory: {cause}"))?;
+        let start =
+            unsafe { mmap_anonymous(None, mapped_len, access, MapFlags::MAP_PRIVATE) }.map_err(|cause| {
+                error!(Capacity, "cannot allocate {len} bytes of host memory: {cause}")
+                    .caused_by(&cause.into())
+            })?;
         // SAFETY: advice on our own mapping, which changes no contents. It may be refused.
         let _ = unsafe { madvise(start, mapped_len.get(), MmapAdvise::MADV_HUGEPAGE) };
         Ok(Self { start, len })
@@ -78,6 +83,7 @@ impl Mapping {
                  `ulimit -l`, or set memory.lock = false to let the table be swapped",
                 self.len
             )
+            .caused_by(&cause.into())
         })
     }
 
@@ -93,6 +99,16 @@ impl Mapping {
     pub fn len(&self) -> usize {
         self.len
     }
+}
+
+/// Makes pages resident without changing them, so others may be using them. It needs Linux 5.14.
+pub(crate) fn populate(addresses: Range<usize>) -> io::Result<()> {
+    let start = addresses.start - addresses.start % page_size();
+    // SAFETY: this advice reads and writes no memory, and fails if the range is not mapped.
+    unsafe {
+        rustix::mm::madvise(without_provenance_mut(start), addresses.end - start, Advice::LinuxPopulateWrite)
+    }?;
+    Ok(())
 }
 
 impl Drop for Mapping {

@@ -3,9 +3,11 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use io_uring::{IoUring, Probe, opcode, types};
+use io_uring::{IoUring, Probe, opcode, squeue, types};
+
+use crate::time::{Countdown, SystemClock};
 
 const ENTER_GETEVENTS: u32 = 1;
 
@@ -33,12 +35,23 @@ impl Uring {
 
     /// Queues a read, whose completion will carry `key`. The ring must have room for it.
     ///
+    /// With `may_block`, one of the kernel's own threads issues it. That thread can wait for room in the drive's
+    /// queue, where ours would get `EAGAIN`.
+    ///
     /// # Safety
     /// `file` and `out` must stay alive, and `out` unused, until that completion has been taken. The kernel
     /// writes to `out` even after the ring is dropped.
-    pub unsafe fn queue_read(&mut self, file: &File, offset: u64, out: &mut [u8], key: usize) {
+    pub unsafe fn queue_read(
+        &mut self,
+        file: &File,
+        offset: u64,
+        out: &mut [u8],
+        may_block: bool,
+        key: usize,
+    ) {
         let read = opcode::Read::new(types::Fd(file.as_raw_fd()), out.as_mut_ptr(), out.len() as u32);
-        let entry = read.offset(offset).build().user_data(key as u64);
+        let flags = if may_block { squeue::Flags::ASYNC } else { squeue::Flags::empty() };
+        let entry = read.offset(offset).build().flags(flags).user_data(key as u64);
         // SAFETY: the caller keeps the file and the memory.
         let pushed = unsafe { self.0.submission().push(&entry) };
         pushed.expect("the ring has an entry for every read in flight");
@@ -57,11 +70,12 @@ impl Uring {
 
     /// Submits every queued read. While the kernel is busy, it tries again for up to `timeout`.
     pub fn submit_all(&mut self, timeout: Duration) -> io::Result<()> {
-        let mut first_refusal = None;
+        let mut countdown = None;
         while self.queued() > 0 {
             let Err(cause) = self.0.submit() else { continue };
             let is_retryable = matches!(cause.raw_os_error(), Some(libc::EINTR | libc::EAGAIN | libc::EBUSY));
-            if !is_retryable || first_refusal.get_or_insert_with(Instant::now).elapsed() > timeout {
+            let countdown = countdown.get_or_insert_with(|| Countdown::new(&SystemClock, timeout));
+            if !is_retryable || countdown.next_wait().is_none() {
                 return Err(cause);
             }
             std::thread::yield_now();

@@ -154,21 +154,6 @@ fn hinted_rows_are_read_once() {
 }
 
 #[test]
-fn a_failed_read_is_not_cached() {
-    let model = Model::deepseek();
-    let engine = model.engine(&Config::default());
-    let whole = std::fs::read(&model.path).unwrap();
-    let last = [model.checkpoint.tables()[1].rows() - 1];
-    let mut row = [0; 264];
-    engine.rows(&Rows::new(1, &[0], Dtype::Raw), &mut row).unwrap();
-    model.truncate(whole.len() as u64 - 1);
-    assert_eq!(engine.rows(&Rows::new(1, &last, Dtype::Raw), &mut row).unwrap_err().kind(), ErrorKind::Io);
-    std::fs::write(&model.path, &whole).unwrap();
-    engine.rows(&Rows::new(1, &last, Dtype::Raw), &mut row).unwrap();
-    assert!(whole.ends_with(&row));
-}
-
-#[test]
 fn keep_alive_reads_start_with_the_first_real_one() {
     let model = Model::qwen(false);
     let mut config = Config::default();

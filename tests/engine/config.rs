@@ -76,7 +76,6 @@ fn a_bad_setting_names_the_line_and_the_fix() {
         ("\ndevice = \"gpu\"", "line 2: unknown device `gpu`, expected `host`, `cuda` or `cuda:N`"),
         ("[experts]\nslots = 0\ncache_mib = 1", "line 2: experts.slots is 0; set it between 1 and"),
         ("[io]\nexpert_read = \"big\"", "line 2: expected a number of bytes, or a size such as \"16 KiB\""),
-        ("[experts]\nslots = 4", "line 1: missing field `cache_mib`"),
         ("[rows]\nbatch_tokens = 4096", "line 2: rows.batch_tokens is 4096; set it between 1 and 2048"),
         (
             "\npipeline = \"fuzed\"",

@@ -139,7 +139,7 @@ fn succeed_and_fail(model: &Model) {
     model.truncate(fs::metadata(&model.path).unwrap().len() - 1);
     let last = [model.checkpoint.tables()[1].rows() - 1];
     for engine in engines {
-        engine.acquire(&Acquire::new(0, &[u32::MAX])).unwrap_err();
+        engine.acquire(&Acquire::new(0, &[u32::MAX - 1])).unwrap_err();
         engine.rows(&Rows::new(1, &last, Dtype::Raw), &mut [0; 264]).unwrap_err();
         engine.verify().unwrap_err();
     }

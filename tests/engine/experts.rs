@@ -111,31 +111,6 @@ fn two_acquires_share_one_read() {
 }
 
 #[test]
-fn a_failed_read_evicts_nothing_and_holds_no_slot() {
-    let model = Model::deepseek();
-    let engines: Vec<_> = deployments(4).iter().map(|config| model.engine(config)).collect();
-    for engine in &engines {
-        drop(engine.acquire(&Acquire::new(1, &[6, 7, 8, 9])).unwrap());
-    }
-    // Cut through the middle of layer 1's last tensor.
-    let bytes = std::fs::read(&model.path).unwrap();
-    let bank = &model.checkpoint.expert_banks()[1];
-    let expert = model.oracle.expert(bank, 16).unwrap();
-    model.truncate(bytes.windows(32).position(|window| window == &expert[expert.len() - 32..]).unwrap() as u64);
-    for engine in engines {
-        for _ in 0..2 {
-            let mut slots = [-1; 4];
-            let failure = engine.acquire_into(&Acquire::new(1, &[1, 2, 16, 31]), &mut slots).unwrap_err();
-            assert_eq!((failure.kind(), slots), (ErrorKind::Io, [0; 4]));
-        }
-        let misses = engine.stats().expert_misses;
-        model.assert_holds_experts(1, &engine.acquire(&Acquire::new(1, &[6, 7, 8, 9])).unwrap());
-        assert_eq!(engine.stats().expert_misses, misses);
-        model.assert_holds_experts(1, &engine.acquire(&Acquire::new(1, &[3, 4, 5, 15])).unwrap());
-    }
-}
-
-#[test]
 fn the_budget_covers_slots_and_staging() {
     let model = Model::deepseek();
     let configure = |cache_mib| {

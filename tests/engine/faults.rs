@@ -31,7 +31,7 @@ fn serve_everything(model: &Model) {
 }
 
 /// Also gives up the capability that lets root lock memory without limit.
-fn rerun_under(resource: Resource, limit: u64) -> bool {
+pub fn rerun_under(resource: Resource, limit: u64) -> bool {
     const CAP_IPC_LOCK: u64 = 14;
     let restrict = move || {
         // SAFETY: takes no pointer. It fails for a user, who does not have the capability.

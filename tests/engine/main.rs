@@ -1,18 +1,29 @@
 //! The library and the binary, driven as an application would drive them and judged by the oracle.
 
 mod cache;
+mod changed_files;
 mod config;
 mod cuda;
+mod download;
 mod embedding;
 mod expert_store;
 mod experts;
+mod failing_reads;
 mod fallbacks;
 mod faults;
+mod interposed;
+mod memory_figure;
 mod pinned;
 mod preflight;
 mod process;
 mod queue;
+mod recording;
 mod rows;
+mod slot_layouts;
 mod soak;
 mod spans;
+mod stats;
 mod support;
+mod threads;
+mod waiting;
+mod waves;

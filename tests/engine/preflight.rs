@@ -248,6 +248,23 @@ fn a_raw_tables_width_follows_from_its_encoding() {
 }
 
 #[test]
+fn a_raw_tables_scale_multiplies_a_ggml_type() {
+    let folder = scratch();
+    let path = folder.path().join("table.bin");
+    let bytes_of = |values: [f32; 2]| values.map(f32::to_le_bytes).concat();
+    fs::write(&path, bytes_of([3.0, -10.0])).unwrap();
+    let table = RawTable::new(0, 8).encoding("f32").scale(0.25).extent(&path, 0, 1);
+    let checkpoint = RawCheckpoint::new().table(table).open().unwrap();
+    let mut config = Config::default();
+    config.io.direct = DirectIo::Off;
+    let engine = Engine::open(&checkpoint, &config).unwrap();
+
+    let mut row = vec![0; 8];
+    engine.rows(&Rows::new(0, &[0], Dtype::F32), &mut row).unwrap();
+    assert_eq!(row, bytes_of([0.75, -2.5]));
+}
+
+#[test]
 fn a_wrong_description_is_refused() {
     let folder = scratch();
     let [(a, _), _] = blobs(&folder);
@@ -275,7 +292,8 @@ fn a_wrong_description_is_refused() {
         (table(rows(8).encoding("q9")), "the unknown encoding \"q9\""),
         (table(rows(8).encoding("e4m3")), "has no scale, expected one for e4m3"),
         (table(rows(8).encoding("e4m3").scale(-1.0)), "the scale -1, expected a finite positive one"),
-        (table(rows(8).encoding("bf16").scale(1.0)), "has a scale, expected none for bf16"),
+        (table(rows(8).encoding("bf16").scale(0.0)), "the scale 0, expected a finite positive one"),
+        (table(rows(33).encoding("mxfp8").scale(1.0)), "has a scale, expected none for mxfp8"),
         (bank(RawBank::new(2)), "layers.2.experts has no plane"),
         (
             bank(RawBank::new(2).plane(plane("up", 0, 3)).plane(plane("down", 99, 4))),

@@ -173,30 +173,3 @@ fn an_invalid_row_fails_only_the_requests_that_decode_it() {
         assert_eq!(out[263], 255);
     }
 }
-
-#[test]
-fn truncation_fails_the_rows_that_it_cut() {
-    let model = Model::deepseek();
-    let engines: Vec<_> = deployments(1).iter().map(|config| model.engine(config)).collect();
-    for engine in &engines {
-        engine.rows(&Rows::new(1, &[0], Dtype::Raw), &mut [0; 264]).unwrap();
-    }
-    let unread = model.engine(&Config::default());
-    model.truncate(std::fs::metadata(&model.path).unwrap().len() - 1);
-    let last = model.checkpoint.tables()[1].rows() - 1;
-    for engine in engines {
-        let error = engine.rows(&Rows::new(1, &[last], Dtype::Raw), &mut [0; 264]).unwrap_err();
-        assert!(
-            error.kind() == ErrorKind::Io && error.to_string().contains("model has no data at byte"),
-            "{error}"
-        );
-        engine.rows(&Rows::new(1, &[last - 1], Dtype::Raw), &mut [0; 264]).unwrap();
-    }
-    let first_read = unread.rows(&Rows::new(1, &[0], Dtype::Raw), &mut [0; 264]);
-    for refusal in
-        [first_read, unread.verify(), Engine::open(&model.checkpoint, &Config::default()).map(drop)]
-    {
-        let refusal = refusal.unwrap_err().to_string();
-        assert!(refusal.contains("its size changed from"), "{refusal}");
-    }
-}

@@ -39,7 +39,7 @@ fn every_stage_has_a_span() {
         return;
     }
     set_global_default(OnSpan(|name| SEEN.lock().unwrap().extend([name]))).unwrap();
-    let model = Model::deepseek();
+    let model = Model::unaligned();
     let engine = model.engine(&config(Pipeline::staged(), 1));
     engine.gather(&Gather::new(&[Sequence::new(&[], &[7])], Dtype::Raw), &mut [0; 48 * 264]).unwrap();
     engine.acquire(&Acquire::new(0, &[1])).unwrap();
@@ -51,7 +51,7 @@ fn every_stage_has_a_span() {
 
 #[test]
 fn the_profile_counts_what_each_actor_served() {
-    let model = Model::deepseek();
+    let model = Model::unaligned();
     let engine = model.engine(&config(Pipeline::staged(), 3));
     engine.gather(&Gather::new(&[Sequence::new(&[], &[7])], Dtype::Raw), &mut [0; 48 * 264]).unwrap();
     engine.acquire(&Acquire::new(0, &[1, 2, 3])).unwrap();
@@ -78,7 +78,7 @@ fn a_panic_in_any_actor_ends_every_ticket() {
         assert_ne!(name, planted, "planted");
     }))
     .unwrap();
-    let model = Model::deepseek();
+    let model = Model::unaligned();
     let text = distinct_tokens(300);
     let prompt = [Sequence::new(&[], &text)];
     let gather = Gather::new(&prompt, Dtype::Raw);

@@ -49,6 +49,13 @@ impl Model {
         Self::new(&DeepSeek::small().blueprint())
     }
 
+    /// Its tensors start on multiples of 32, as most GGUF files' do. So packed slots are filled from staging.
+    pub fn unaligned() -> Self {
+        let model = Self::new(&DeepSeek { alignment: 32, ..DeepSeek::small() }.blueprint());
+        assert!(model.checkpoint.external_tensors().all(|tensor| tensor.range().start % 512 != 0));
+        model
+    }
+
     /// `config`, made to work on a file system without direct I/O too.
     pub fn adapt(&self, config: &Config) -> Config {
         let mut config = config.clone();
@@ -152,6 +159,15 @@ pub fn config(pipeline: Pipeline, slots: usize) -> Config {
     let mut config = Config::default();
     config.pipeline = pipeline;
     config.experts = Some(ExpertConfig::new(slots, 16));
+    config
+}
+
+/// Serves experts alone, from a memory figure.
+pub fn config_from_memory(bytes: u64) -> Config {
+    let mut config = Config::default();
+    config.memory.total = Some(bytes);
+    config.rows.enabled = false;
+    config.experts = Some(ExpertConfig::default());
     config
 }
 

@@ -1,19 +1,4 @@
-// The one device, its contexts, and modules.
-
-int cuGetErrorName(int status, const char **name) {
-    *name = status == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY"
-          : status == NOT_SUPPORTED ? "CUDA_ERROR_NOT_SUPPORTED"
-          : status == INVALID_VALUE ? "CUDA_ERROR_INVALID_VALUE" : "CUDA_ERROR_UNKNOWN";
-    return SUCCESS;
-}
-
-int cuInit(unsigned flags) { LOCKED; require(!flags, "the flags must be 0"); is_initialised = 1; return OUTCOME; }
-int cuDriverGetVersion(int *version) { *version = 12000; return SUCCESS; }
-int cuDeviceGetCount(int *count) { CALL; *count = 1; return SUCCESS; }
-int cuDeviceGet(int *device, int ordinal) { CALL; *device = ordinal; return ordinal ? INVALID_VALUE : SUCCESS; }
-int cuDeviceGetName(char *text, int len, int device) { CALL; snprintf(text, len, "Fake GPU %d", device); return SUCCESS; }
-int cuDeviceGetPCIBusId(char *text, int len, int device) { CALL; snprintf(text, len, "0000:FE:%02X.0", device); return SUCCESS; }
-int cuDeviceGetAttribute(int *answer, int attribute, int device) { (void)attribute, (void)device; CALL; *answer = 0; return SUCCESS; }
+// Contexts and modules.
 
 static void push_context(Context *context) {
     require(context && context->references > 0, "the context is null or destroyed");
@@ -27,6 +12,7 @@ static void release_context(Context *context) {
     live_objects--;
     if (--context->references == 0) {
         require(!context->objects, "something outlives its context");
+        live_contexts[context->device]--;
         if (context->default_stream) {
             context->default_stream->handle.alive = 0;
             pthread_cond_signal(&context->default_stream->has_work);
@@ -36,28 +22,36 @@ static void release_context(Context *context) {
     log_destroyed("context");
 }
 
+static int has_room_for_context(int device) { return !is_exclusive() || !live_contexts[device]; }
+
+static Context *retain_context(Context *context, int device) {
+    context->device = device;
+    if (context->references++ == 0) live_contexts[device]++;
+    live_objects++;
+    return context;
+}
+
 int cuDevicePrimaryCtxRetain(Context **context, int device) {
-    (void)device;
-    CALL;
-    primary.references++, live_objects++;
-    *context = &primary;
+    ON_DEVICE(device);
+    if (!primaries[device].references && !has_room_for_context(device)) return DEVICE_UNAVAILABLE;
+    *context = retain_context(&primaries[device], device);
     return SUCCESS;
 }
 
-int cuDevicePrimaryCtxRelease_v2(int device) { (void)device; LOCKED; release_context(&primary); return OUTCOME; }
+int cuDevicePrimaryCtxRelease_v2(int device) { LOCKED; release_context(&primaries[device]); return OUTCOME; }
 
 int cuCtxCreate_v2(Context **context, unsigned flags, int device) {
-    (void)flags, (void)device;
-    CALL;
-    *context = calloc(1, sizeof **context);
-    (*context)->references = 1, live_objects++;
+    (void)flags;
+    ON_DEVICE(device);
+    if (!has_room_for_context(device)) return DEVICE_UNAVAILABLE;
+    *context = retain_context(calloc(1, sizeof **context), device);
     push_context(*context);
     return SUCCESS;
 }
 
 int cuCtxDestroy_v2(Context *context) {
     LOCKED;
-    require(context != &primary, "the primary context is destroyed");
+    require(context != &primaries[context->device], "the primary context is destroyed");
     release_context(context);
     if (context_depth && context_stack[context_depth - 1] == context) context_depth--;
     return OUTCOME;
@@ -80,21 +74,20 @@ int cuCtxSetCurrent(Context *context) {
     return SUCCESS;
 }
 
-int cuCtxGetDevice(int *device) { IN_CONTEXT; *device = 0; return SUCCESS; }
+int cuCtxGetDevice(int *device) { IN_CONTEXT; *device = CURRENT->device; return SUCCESS; }
 
 // An injected fault comes before the wait, because the real call refuses so during a capture.
 int cuCtxSynchronize(void) {
     IN_CONTEXT;
-    SPARE_CAPTURES;
-    for (Stream *stream = streams; stream; stream = stream->next)
-        require(!stream->capture || stream->handle.context != CURRENT, "this call spoils a capture, in any mode");
+    UNSAFE_IN_CAPTURE;
+    TRY(check_context_wait(CURRENT));
     await_context(CURRENT);
     return SUCCESS;
 }
 
 int cuModuleLoadData(Module **module, const char *ptx) {
     IN_CONTEXT;
-    SPARE_CAPTURES;
+    UNSAFE_IN_CAPTURE;
     const char *kernel = strstr(ptx, ".entry expand_rows") ? "expand_rows" : strstr(ptx, ".entry read_slots") ? "read_slots" : NULL;
     require(kernel, "the PTX has no kernel that is known here");
     *module = new_handle(CURRENT, sizeof **module);
@@ -113,7 +106,7 @@ int cuModuleGetFunction(Module **kernel, Module *module, const char *name) {
 int cuModuleUnload(Module *module) {
     LOCKED;
     CHECK(module);
-    SPARE_CAPTURES;
+    UNSAFE_IN_CAPTURE;
     await_context(CURRENT);
     destroy(&module->handle, "module");
     return OUTCOME;

@@ -8,13 +8,20 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
     return SUCCESS;
 }
 
-int cuStreamIsCapturing(Stream *stream, int *status) { IN_CONTEXT; *status = RESOLVE(stream)->capture != NULL; return SUCCESS; }
+int cuStreamIsCapturing(Stream *stream, int *status) {
+    enum { NONE, ACTIVE, INVALIDATED };
+    IN_CONTEXT;
+    stream = RESOLVE(stream);
+    if (captured_partner(stream)) return CAPTURE_IMPLICIT;
+    *status = stream->is_invalidated ? INVALIDATED : stream->capture ? ACTIVE : NONE;
+    return SUCCESS;
+}
 
 int cuStreamBeginCapture_v2(Stream *stream, int mode) {
     IN_CONTEXT;
-    require((uintptr_t)stream > 2, "the default stream cannot be captured");
+    if ((uintptr_t)stream <= 2) return CAPTURE_UNSUPPORTED;
     CHECK(stream);
-    require(!stream->capture, "the stream is being captured already");
+    if (stream->capture) return ILLEGAL_STATE;
     stream->capture = new_handle(CURRENT, sizeof(Graph));
     stream->capture_mode = mode, stream->capturer = pthread_self();
     return SUCCESS;
@@ -29,12 +36,13 @@ static void destroy_graph(Graph *graph) {
 int cuStreamEndCapture(Stream *stream, Graph **graph) {
     LOCKED;
     CHECK(stream);
-    require(stream->capture, "the stream is not being captured");
-    require(stream->capture_mode == MODE_RELAXED || pthread_equal(stream->capturer, pthread_self()), "another thread began it");
-    int status = OUTCOME;
+    *graph = NULL;
+    if (!stream->capture) return ILLEGAL_STATE;
+    int is_wrong_thread = stream->capture_mode != MODE_RELAXED && !pthread_equal(stream->capturer, pthread_self());
+    int status = is_wrong_thread ? CAPTURE_WRONG_THREAD : stream->is_invalidated ? CAPTURE_INVALIDATED : OUTCOME;
     if (status) destroy_graph(stream->capture);
     *graph = status ? NULL : stream->capture;
-    stream->capture = NULL;
+    stream->capture = NULL, stream->is_invalidated = 0;
     return status;
 }
 
@@ -51,7 +59,8 @@ int cuGraphLaunch(Graph *executable, Stream *stream) {
     IN_CONTEXT;
     CHECK(executable);
     stream = RESOLVE(stream);
-    require(!stream->capture, "a graph is launched inside a capture");
+    TRY(check_not_captured(stream));
+    if (are_graphs_paused) enqueue(stream, (Op){.kind = START_GRAPH});
     for (Op *op = executable->ops.head; op; op = op->next) enqueue(stream, *op);
     if (getenv("FAKE_CUDA_SLOW_LAUNCH")) drain(stream);
     return SUCCESS;

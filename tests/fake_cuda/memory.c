@@ -1,6 +1,5 @@
 // Device memory, page-locked host memory, and copies.
 
-#define DEVICE_BYTES (4ull << 30)
 // The real driver takes a pageable source of up to this size along at once, and waits for the stream otherwise.
 #define INLINE_BYTES 65536
 
@@ -26,20 +25,12 @@ static void remove_range(Context *context, char *start, int on_device) {
     log_destroyed(on_device ? "memory" : "page-locked");
 }
 
-static size_t free_bytes(void) {
-    size_t left = DEVICE_BYTES;
-    for (Range *range = ranges; range; range = range->next) left -= range->on_device ? range->len : 0;
-    return left;
-}
-
-int cuMemGetInfo_v2(size_t *left, size_t *total) { IN_CONTEXT; *left = free_bytes(), *total = DEVICE_BYTES; return SUCCESS; }
-
 int cuMemAlloc_v2(uint64_t *address, size_t len) {
     IN_CONTEXT;
-    SPARE_CAPTURES;
+    UNSAFE_IN_CAPTURE;
     require(len > 0, "an allocation is empty");
     void *start;
-    if (len > free_bytes() || posix_memalign(&start, 256, len)) return OUT_OF_MEMORY;
+    if (len > free_bytes(CURRENT->device) || posix_memalign(&start, 256, len)) return OUT_OF_MEMORY;
     // Dirty, but not all of it: that would count against the tests' resident memory.
     memset(start, 0xA5, len < 4096 ? len : 4096);
     add_range(CURRENT, start, len, 1);
@@ -49,7 +40,7 @@ int cuMemAlloc_v2(uint64_t *address, size_t len) {
 
 int cuMemFree_v2(uint64_t address) {
     LOCKED;
-    SPARE_CAPTURES;
+    UNSAFE_IN_CAPTURE;
     remove_range(CURRENT, (char *)(address ^ DEVICE_TAG), 1);
     free((char *)(address ^ DEVICE_TAG));
     return OUTCOME;
@@ -57,7 +48,7 @@ int cuMemFree_v2(uint64_t address) {
 
 int cuMemHostRegister_v2(char *start, size_t len, unsigned flags) {
     IN_CONTEXT;
-    SPARE_CAPTURES;
+    UNSAFE_IN_CAPTURE;
     if (!len || flags > 15) return INVALID_VALUE;
     if (refuses("page-locking")) return OUT_OF_MEMORY;
     for (Range *range = ranges; range; range = range->next)
@@ -66,12 +57,12 @@ int cuMemHostRegister_v2(char *start, size_t len, unsigned flags) {
     return SUCCESS;
 }
 
-int cuMemHostUnregister(char *start) { LOCKED; SPARE_CAPTURES; remove_range(CURRENT, start, 0); return OUTCOME; }
+int cuMemHostUnregister(char *start) { LOCKED; UNSAFE_IN_CAPTURE; remove_range(CURRENT, start, 0); return OUTCOME; }
 
 int cuMemHostAlloc(void **start, size_t len, unsigned flags) {
     (void)flags;
     IN_CONTEXT;
-    SPARE_CAPTURES;
+    UNSAFE_IN_CAPTURE;
     if (refuses("page-locking") || posix_memalign(start, 4096, len)) return OUT_OF_MEMORY;
     add_range(CURRENT, *start, len, 0);
     return SUCCESS;
@@ -79,7 +70,7 @@ int cuMemHostAlloc(void **start, size_t len, unsigned flags) {
 
 int cuMemFreeHost(char *start) {
     LOCKED;
-    SPARE_CAPTURES;
+    UNSAFE_IN_CAPTURE;
     await_context(CURRENT);
     remove_range(CURRENT, start, 0);
     free(start);
@@ -107,7 +98,7 @@ int cuMemcpyHtoDAsync_v2(uint64_t to, const void *from, size_t len, Stream *stre
     Op op = {.kind = COPY, .to = to, .from = (uint64_t)from, .len = len};
     if (is_pageable(from, len)) {
         require(!stream->capture, "a graph captures the address of pageable memory");
-        if (len > INLINE_BYTES) drain(stream);
+        TRY(len > INLINE_BYTES ? drain(stream) : check_enqueue(stream));
         op.from = (uint64_t)(op.snapshot = memcpy(malloc(len + 1), from, len));
     }
     return enqueue(stream, op);
@@ -117,9 +108,8 @@ int cuMemcpyDtoHAsync_v2(void *to, uint64_t from, size_t len, Stream *stream) {
     IN_CONTEXT;
     require(from & DEVICE_TAG, "the source is not device memory");
     stream = RESOLVE(stream);
-    enqueue(stream, (Op){.kind = COPY, .to = (uint64_t)to, .from = from, .len = len});
-    if (is_pageable(to, len)) drain(stream);
-    return SUCCESS;
+    TRY(enqueue(stream, (Op){.kind = COPY, .to = (uint64_t)to, .from = from, .len = len}));
+    return is_pageable(to, len) ? drain(stream) : SUCCESS;
 }
 
 int cuMemcpyDtoDAsync_v2(uint64_t to, uint64_t from, size_t len, Stream *stream) {
@@ -130,8 +120,8 @@ int cuMemcpyDtoDAsync_v2(uint64_t to, uint64_t from, size_t len, Stream *stream)
 
 static int finish_default_stream(int status) {
     LOCKED;
-    SPARE_CAPTURES;
-    drain(RESOLVE(NULL));
+    UNSAFE_IN_CAPTURE;
+    TRY(drain(RESOLVE(NULL)));
     return status;
 }
 

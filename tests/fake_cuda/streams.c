@@ -1,14 +1,15 @@
 // Streams, events, operations on memory from a stream, and launches.
 
 int cuStreamCreate(Stream **stream, unsigned flags) { IN_CONTEXT; *stream = start_stream(CURRENT, !(flags & 1)); return SUCCESS; }
-int cuStreamSynchronize(Stream *stream) { LOCKED; SPARE_CAPTURES; drain(RESOLVE(stream)); return OUTCOME; }
+int cuStreamSynchronize(Stream *stream) { LOCKED; UNSAFE_IN_CAPTURE; TRY(drain(RESOLVE(stream))); return OUTCOME; }
 
+// Only a query that has an answer counts towards a fault, so that the count does not depend on timing.
 int cuStreamQuery(Stream *stream) {
-    IN_CONTEXT;
-    SPARE_CAPTURES;
+    LOCKED;
+    UNSAFE_IN_CAPTURE;
     stream = RESOLVE(stream);
-    require(!stream->capture, "the stream is being captured");
-    return has_passed(end_of(stream)) ? SUCCESS : NOT_READY;
+    TRY(check_not_captured(stream));
+    return has_passed(end_of(stream)) ? OUTCOME : NOT_READY;
 }
 
 // What it holds still runs.
@@ -34,8 +35,8 @@ int cuEventRecord(Event *event, Stream *stream) {
     IN_CONTEXT;
     CHECK(event);
     stream = RESOLVE(stream);
-    require(!stream->capture, "an event is captured, and so can order nothing outside its graph");
-    enqueue(stream, (Op){.kind = AWAIT_POINT});
+    TRY(enqueue(stream, (Op){.kind = AWAIT_POINT}));
+    event->capture = stream->capture;
     event->point = end_of(stream);
     return SUCCESS;
 }
@@ -44,14 +45,32 @@ int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
     IN_CONTEXT;
     CHECK(event);
     stream = RESOLVE(stream);
-    require(!flags && !stream->capture, "a capture waits for work outside it");
+    require(!flags, "the flags must be 0");
+    TRY(check_enqueue(stream));
+    require(!event->capture || event->capture == stream->capture, "a captured event orders nothing outside its graph");
+    if (stream->capture) return event->capture ? SUCCESS : invalidate(stream, CAPTURE_ISOLATION);
     if (getenv("FAKE_CUDA_LOSE_WAITS")) return SUCCESS;
     return enqueue(stream, (Op){.kind = AWAIT_POINT, .point = event->point});
 }
 
-// Only a query that has an answer counts towards a fault, so that the count does not depend on timing.
-int cuEventQuery(Event *event) { LOCKED; CHECK(event); SPARE_CAPTURES; return has_passed(event->point) ? OUTCOME : NOT_READY; }
-int cuEventSynchronize(Event *event) { LOCKED; CHECK(event); SPARE_CAPTURES; await_point(event->point); return OUTCOME; }
+// It counts towards a fault as cuStreamQuery does.
+int cuEventQuery(Event *event) {
+    LOCKED;
+    CHECK(event);
+    TRY(check_event_not_captured(event));
+    UNSAFE_IN_CAPTURE;
+    return has_passed(event->point) ? OUTCOME : NOT_READY;
+}
+
+int cuEventSynchronize(Event *event) {
+    LOCKED;
+    CHECK(event);
+    TRY(check_event_not_captured(event));
+    UNSAFE_IN_CAPTURE;
+    await_point(event->point);
+    return OUTCOME;
+}
+
 int cuEventDestroy_v2(Event *event) { LOCKED; CHECK(event); destroy(&event->handle, "event"); return OUTCOME; }
 
 static int enqueue_on_word(Stream *stream, Op op) {

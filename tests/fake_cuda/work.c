@@ -39,9 +39,10 @@ static void bind_expand(Op *op) {
     a->values = on_device((uint64_t)a->values, values_len, &op->ranges[2]);
     a->out = on_device((uint64_t)a->out, out_len, &op->ranges[3]);
     if (a->tally) a->tally = on_device((uint64_t)a->tally, sizeof(Tally), &op->ranges[4]);
+    if (a->flag) a->flag = on_device((uint64_t)a->flag, sizeof *a->flag, &op->ranges[5]);
 }
 
-static void bind(Op *op) {
+static void bind(Op *op, const Context *context) {
     require(!op->module || op->module->handle.alive, "a kernel's module is unloaded");
     if (op->kind == EXPAND) bind_expand(op);
     if (op->kind == READ_SLOTS && op->read.plane_bytes) {
@@ -56,6 +57,11 @@ static void bind(Op *op) {
     }
     if (op->kind == FILL || op->kind == AWAIT_VALUE || op->kind == WRITE_VALUE)
         op->to = (uint64_t)on_device(op->to, op->len, &op->ranges[0]);
+    // Without peer access, only a copy reaches the device memory of another context.
+    for (size_t i = 0; op->kind != COPY && i < sizeof op->ranges / sizeof *op->ranges; i++) {
+        const Range *range = op->ranges[i];
+        require(!range || !range->on_device || range->context == context, "device memory of another context is used");
+    }
 }
 
 static void unbind(Op *op) {
@@ -151,6 +157,7 @@ static void *serve(void *argument) {
         if (op->kind == AWAIT_POINT) await_point(op->point);
         if (op->kind == AWAIT_VALUE) await_value(stream, op);
         while (op->kind == COPY && is_any_held(stream->handle.context)) pthread_cond_wait(&progressed, &lock);
+        while (op->kind == START_GRAPH && are_graphs_paused) pthread_cond_wait(&progressed, &lock);
         while (waits_to_be_overtaken(op)) pthread_cond_wait(&progressed, &lock);
         pthread_mutex_unlock(&lock);
         if (rand_r(&stream->seed) % 4 == 0) usleep(rand_r(&stream->seed) % 400);
@@ -206,7 +213,7 @@ static Op *append(Ops *ops, Op op) {
 
 static void push(Stream *stream, Op op) {
     op.gathers_before = gathers_run;
-    bind(append(&stream->queue, op));
+    bind(append(&stream->queue, op), stream->handle.context);
     stream->enqueued++;
     pthread_cond_signal(&stream->has_work);
 }
@@ -221,15 +228,16 @@ static void take_turn(Stream *stream) {
     if (stream->is_blocking && default_stream) follow(stream, end_of(default_stream));
     for (Stream *other = streams; other && stream == default_stream; other = other->next) {
         if (!other->is_blocking || other->handle.context != stream->handle.context) continue;
-        require(!other->capture, "the default stream is used while a blocking one is captured");
         follow(stream, end_of(other));
     }
 }
 
 static int enqueue(Stream *stream, Op op) {
+    TRY(check_enqueue(stream));
     if (stream->capture) {
-        append(&stream->capture->ops, op);
-        bind(&op);
+        int is_lost = op.kind == AWAIT_VALUE && (loses_captured_waits || is_set("FAKE_CUDA_LOSE_CAPTURED_WAITS"));
+        if (!is_lost) append(&stream->capture->ops, op);
+        bind(&op, stream->handle.context);
         unbind(&op);
     } else {
         take_turn(stream);
@@ -238,8 +246,9 @@ static int enqueue(Stream *stream, Op op) {
     return SUCCESS;
 }
 
-static void drain(Stream *stream) {
-    require(!stream->capture, "a stream is waited for while it is captured");
+static int drain(Stream *stream) {
+    TRY(check_not_captured(stream));
     take_turn(stream);
     await_point(end_of(stream));
+    return SUCCESS;
 }

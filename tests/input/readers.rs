@@ -7,7 +7,7 @@ use std::path::Path;
 
 use understage::{
     Acquire, Checkpoint, Config, DirectIo, Dtype, Engine, Error, ErrorKind, ExpertConfig, Gather, Pipeline,
-    ReaderKind, Sequence,
+    ReaderKind, Rows, Sequence,
 };
 
 use crate::input::{self, Trace};
@@ -30,10 +30,12 @@ pub fn gguf(bytes: &[u8]) -> bool {
 /// config.json, tokenizer.json, the index, and two safetensors files. An empty one is left out. A
 /// header that starts with `{` gets its length put before it, and ends at a zero byte.
 pub fn safetensors(bytes: &[u8]) -> bool {
-    const NAMES: [&str; 5] =
-        ["config.json", "tokenizer.json", "model.safetensors.index.json", "model.safetensors", "b"];
+    // The first file's usual name would hide the index.
+    let has_index = files(bytes).nth(2).is_some_and(|index| !index.is_empty());
+    let first = if has_index { "a" } else { "model.safetensors" };
+    let names = ["config.json", "tokenizer.json", "model.safetensors.index.json", first, "b"];
     let folder = tempfile::tempdir().unwrap();
-    for (name, file) in NAMES.into_iter().zip(files(bytes)).filter(|(_, file)| !file.is_empty()) {
+    for (name, file) in names.into_iter().zip(files(bytes)).filter(|(_, file)| !file.is_empty()) {
         let path = folder.path().join(name);
         if name.ends_with(".json") {
             fs::write(path, file).unwrap();
@@ -145,7 +147,13 @@ fn serve(checkpoint: &Checkpoint) -> understage::Result<()> {
         let planes = lease.planes(lease.slots()[0]).unwrap();
         assert_eq!(planes.iter().map(|plane| plane.len()).sum::<usize>(), bank.expert_bytes());
     }
-    let Some(vocab_size) = checkpoint.tables().iter().map(|table| table.vocab_size()).min() else {
+    for (index, table) in checkpoint.tables().iter().enumerate() {
+        engine.rows(
+            &Rows::new(index, &[table.rows() - 1], Dtype::F32),
+            &mut vec![0; table.row_bytes(Dtype::F32)],
+        )?;
+    }
+    let Some(vocab_size @ 1..) = checkpoint.tables().iter().map(|table| table.vocab_size()).min() else {
         return Ok(());
     };
     let tokens = [0, vocab_size - 1, vocab_size / 2];

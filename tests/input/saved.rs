@@ -127,6 +127,70 @@ fn a_list_with_two_readings_or_none_is_refused_with_the_cause() {
 }
 
 #[test]
+fn grouped_digits_are_refused_wherever_they_stand() {
+    for (list, found) in [
+        ("5,\"13,769\",671,\"4,787\"", "13,769"),
+        ("5,17\n671,\"4,787\"", "4,787"),
+        ("\"13,769\"", "13,769"),
+        ("5,\" 13,769 \",671", "13,769"),
+        ("5,\"13,769.00\",671", "13,769.00"),
+        ("5,\"13 769\",671", "13 769"),
+        ("5,\"2,48,320\",671", "2,48,320"),
+        ("5,13'769,671", "13'769"),
+        ("5;13 769;671", "13 769"),
+        ("5,00;17,00", "17,00"),
+        ("5\t13 769\t671", "13 769"),
+        ("5\n13 769\n671", "13 769"),
+        ("5, 13,769, 671", "13,769"),
+        ("[5, 13,769, 671]", "13,769"),
+        ("['5', '13,769']", "13,769"),
+        ("{\"input_ids\": [5,\"13,769\"]}", "13,769"),
+        ("# ids 1,2, and more\n5\n13,769", "13,769"),
+    ] {
+        for text in every_way(&[list]) {
+            let message = input::tokens(&text).expect_err(list).to_string();
+            assert!(
+                message.contains(&format!("found `{found}`, which may be one number or two")),
+                "{message}"
+            );
+        }
+    }
+    let trace = Trace::parse("{\"layers\":1,\"experts\":2000,\"top_k\":2}\n[[\"1,100\"]]");
+    assert!(trace.err().expect("it is refused").to_string().starts_with("line 2: found `1,100`"));
+}
+
+#[test]
+fn values_that_only_look_like_groups_are_read() {
+    for list in [
+        "5 100 200",
+        "[5,100,200]",
+        "[  5 100 200]",
+        "5  100 200",
+        "5, 100, 200",
+        "5\n100\n200",
+        "\"5\",\"100\",\"200\"",
+        "'5' '100' '200'",
+        "\"5, 100, 200\"",
+        "\"[5,100,200]\"",
+        "{\"input_ids\":[5,100,200],\"attention_mask\":[1,1,1]}",
+    ] {
+        assert_eq!(input::tokens(list).expect(list), [5, 100, 200], "{list}");
+    }
+    assert_eq!(input::tokens("5 100\n7 8").unwrap(), [5, 100, 7, 8]);
+    assert_eq!(input::tokens("5,100\n7,8").unwrap(), [5, 100, 7, 8]);
+    let trace = Trace::parse("{\"layers\":2,\"experts\":300,\"top_k\":2}\n[[5,100],[7,200]]").unwrap();
+    assert_eq!(trace.acquires().collect::<Vec<_>>(), [(0, &[5, 100][..]), (1, &[7, 200])]);
+}
+
+#[test]
+fn an_empty_cell_in_one_column_is_a_missing_value() {
+    for text in every_way(&["5\n\"\"\n17", "\"\"\n5\n17", "ids\n\"5\"\n\"\"\n\"17\""]) {
+        let message = input::tokens(&text).expect_err(&text).to_string();
+        assert!(message.contains("a value is missing"), "{message}");
+    }
+}
+
+#[test]
 fn a_line_that_ends_in_cr_alone_has_its_number() {
     let message = input::tokens("1,\r,2 # two\rx").unwrap_err().to_string();
     assert!(message.starts_with("line 3: found `x`"), "{message}");

@@ -86,6 +86,12 @@ pub fn gguf() -> Vec<Vec<u8>> {
     let joined = [tensor("per_layer_token_embd.weight", &[32, 12], 2)];
     let heads = [0, 1].map(|head| tensor(&format!("ple_ngram_embd.{head}.weight"), &[256, 7], 12));
     let merged = experts("_exps", &[32, 32, 4]);
+    let norm = tensor("output_norm.weight", &[1], 0);
+    let padded = [
+        tensor("blk.1.ffn_up_exps.weight", &[32, 20, 4], 8),
+        tensor("blk.1.ffn_down_exps.weight", &[32, 32, 4], 8),
+        tensor("blk.1.ffn_down_exps.bias", &[32, 4], 0),
+    ];
     vec![
         gguf_file("qwen4exp", &[&ple, &qwen], &joined),
         gguf_file("qwen4moe", &[&ple, &qwen], &heads),
@@ -96,6 +102,25 @@ pub fn gguf() -> Vec<Vec<u8>> {
         ),
         gguf_file("deepseek41", &[&engram, &per_layer], &[tensor("blk.1.engram_embd.weight", &[32, 10], 8)]),
         gguf_file("deepseek41", &[&ple, &shared], &joined),
+        // Tensors lie 65,536 bytes apart, which these two fill.
+        gguf_file(
+            "qwen4exp",
+            &[&ple, &qwen],
+            &[tensor("per_layer_token_embd.weight", &[32, 2048], 43), norm.clone()],
+        ),
+        gguf_file(
+            "deepseek41",
+            &[&ple, &shared],
+            &[tensor("per_layer_token_embd.weight", &[32, 1985], 43), norm],
+        ),
+        gguf_file("qwen4exp", &[&ple, &qwen[..1]], &[tensor("per_layer_token_embd.weight", &[256, 12], 23)]),
+        gguf_file("gemma3n", &[], &joined),
+        gguf_file(
+            "qwen4exp",
+            &[&ple, &qwen],
+            &[&joined[..], &[tensor("per_layer_token_embd.scale", &[12], 0)], &merged].concat(),
+        ),
+        gguf_file("llama", &[&routing], &padded),
         gguf_file("grovemoe", &[&routing], &[merged.clone(), experts("_chexps", &[32, 32, 2])].concat()),
         gguf_file("llama", &[], &[experts(".0", &[32, 32]), experts(".1", &[32, 32])].concat()),
         [gguf_file("llama", &[&split(0)], &merged[..1]), gguf_file("llama", &[&split(1)], &merged[1..])]
@@ -111,7 +136,7 @@ fn safetensors_file(prefix: &str, tensors: &[Tensor<'_>]) -> Vec<u8> {
     let mut header = json!({ "__metadata__": { "format": "pt" } });
     let mut end = 0;
     for (name, dtype, shape) in tensors {
-        let size = [("I64", 8), ("F32", 4), ("F16", 2)]
+        let size = [("I64", 8), ("F32", 4), ("I32", 4), ("F16", 2)]
             .iter()
             .find(|(name, _)| dtype.ends_with(name))
             .map_or(1, |of| of.1);
@@ -130,7 +155,7 @@ fn folder(
     first: &[Tensor<'_>],
     second: &[Tensor<'_>],
 ) -> Vec<u8> {
-    let weight_map = [(first, "model.safetensors"), (second, "b")].into_iter().flat_map(|(tensors, file)| {
+    let weight_map = [(first, "a"), (second, "b")].into_iter().flat_map(|(tensors, file)| {
         tensors.iter().map(move |(name, ..)| (format!("{prefix}{name}"), file.into()))
     });
     let index = json!({ "weight_map": weight_map.collect::<Map<_, _>>() }).to_string();
@@ -173,6 +198,48 @@ pub fn safetensors() -> Vec<Vec<u8>> {
         ),
         folder(&qwen, "", "layers.0.ple.ple_embedding.", &constants, &[]),
         folder(&deepseek, tokenizer, "layers.1.engram.embed.", &engram, &[]),
+        folder(
+            &deepseek,
+            tokenizer,
+            "layers.1.engram.embed.",
+            &[("weight", "I8", &[12, 16]), ("weight_scale", "U8", &[12, 1])],
+            &[],
+        ),
+        folder(&json!({}), "", "embed_tokens_per_layer.", &[("weight", "BF16", &[3, 8])], &[]),
+        folder(
+            &json!({ "num_experts_per_layer": { "0": 1 } }),
+            "",
+            "layers.0.mlp.experts.0.",
+            &[("w3.qweight", "I32", &[8, 1]), ("w3.scales", "F16", &[1, 8]), ("w3.qzeros", "I32", &[1, 1])],
+            &[
+                ("w2.qweight", "I32", &[1, 8]),
+                ("w2.scales", "F16", &[1, 8]),
+                ("w2.qzeros", "I32", &[1, 1]),
+                ("w2.g_idx", "I32", &[8]),
+            ],
+        ),
+        folder(
+            &json!({ "model_type": "ernie", "moe_num_experts": [1, 1] }),
+            "",
+            "layers.0.mlp.experts.",
+            &[
+                ("0.w3.weight", "BF16", &[4, 8]),
+                ("0.w2.weight", "BF16", &[8, 4]),
+                ("1.w2.weight", "BF16", &[8, 2]),
+            ],
+            &[],
+        ),
+        folder(
+            &routing,
+            "",
+            "layers.0.moe.",
+            &[
+                ("up_proj.weight_packed", "I32", &[2, 8, 1]),
+                ("up_proj.weight_scale", "F16", &[2, 8, 1]),
+                ("up_proj.weight_zero_point", "I32", &[2, 1, 1]),
+            ],
+            &[("down_proj.weight", "BF16", &[2, 8, 8])],
+        ),
         experts(
             &[("experts.0.w3.weight", "BF16", &[4, 8]), ("experts.0.w2.weight", "BF16", &[8, 4])],
             &[("experts.1.w3.weight", "BF16", &[4, 8]), ("experts.1.w2.weight", "BF16", &[8, 4])],

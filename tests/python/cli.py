@@ -72,6 +72,14 @@ class Cli:
         message = self.refusal("inspect", checkpoint)
         assert [phrase for phrase in phrases if str(phrase) not in message] == [], message
 
+    def note(self, checkpoint, tables, layers):
+        """The one note of a checkpoint that serves so many tables, and these layers' experts."""
+        report = self.report("inspect", checkpoint)
+        assert len(report["tables"]) == tables
+        assert [bank["layer"] for bank in report["experts"]] == layers
+        [note] = report["notes"]
+        return note
+
     def gather_arguments(self, checkpoint, tokens, mask=None, **options):
         """`tokens` is a list of ids, or a file of them."""
         if not isinstance(tokens, Path):

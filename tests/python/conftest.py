@@ -45,9 +45,7 @@ def cli(binary, direct_io, tmp_path_factory):
 @pytest.fixture(scope="session")
 def fake_driver(tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")
-    flags = ["-O1", "-shared", "-fPIC", "-pthread", "-Wl,-soname,libcuda.so"]
-    source = ROOT / "tests/fake_cuda/driver.c"
-    subprocess.run(["cc", *flags, "-o", folder / "libcuda.so", source], check=True)
+    subprocess.run([ROOT / "tests/fake_cuda/build", folder], check=True)
     return folder
 
 

@@ -237,7 +237,10 @@ def test_header_length(cli, tmp_path, claimed, size):
 
 
 def write_index(folder, changes=()):
-    weight_map = {**dict.fromkeys(MODEL.tensors(), FILE), **dict(changes)}
+    """A file with the usual name would be used instead of the index, so that is renamed."""
+    if (folder / FILE).exists():
+        (folder / FILE).rename(folder / f"only-{FILE}")
+    weight_map = {**dict.fromkeys(MODEL.tensors(), f"only-{FILE}"), **dict(changes)}
     (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
 
 
@@ -252,13 +255,14 @@ def test_index_and_files_disagree(cli, tmp_path):
     MODEL.save(tmp_path)
     save_file({shard(3): codes(SHARD_ROWS, 160)}, tmp_path / "second")
     write_index(tmp_path, {shard(3): "second"})
-    cli.assert_refused(tmp_path, f"second: tensor {shard(3)} has a duplicate in", FILE)
+    assert cli.report("inspect", tmp_path)["external_tensors"][3]["file"].endswith("second")
     write_index(tmp_path, {shard(2): "second"})
     cli.assert_refused(tmp_path, f"second: tensor {shard(2)} is missing, though {INDEX} puts it")
 
 
 def test_index_repeats_a_name_or_names_too_many_files(cli, tmp_path):
-    (MODEL.save(tmp_path) / INDEX).write_text('{"weight_map": {"a": "x", "a": "y"}}')
+    write_index(MODEL.save(tmp_path))
+    (tmp_path / INDEX).write_text('{"weight_map": {"a": "x", "a": "y"}}')
     cli.assert_refused(tmp_path, f"{INDEX}: tensor a is listed twice")
     write_index(tmp_path, {str(number): str(number) for number in range(2**16)})
     cli.assert_refused(tmp_path, f"{INDEX}: it names more than 65536 files")
@@ -290,15 +294,17 @@ def sparse(path):
 )
 def test_discovery(cli, tmp_path, name, replace, phrase):
     path = MODEL.save(tmp_path) / name
-    path.unlink(missing_ok=True)
+    (tmp_path / FILE if name == INDEX else path).unlink()
     replace(path)
     cli.assert_refused(tmp_path, name, phrase)
 
 
 def test_a_folder_with_nothing_to_serve(cli, tmp_path):
-    tensors = {"model.layers.0.mlp.experts.0.up_proj.qweight": codes(1)}
+    tensors = {"model.layers.0.mlp.experts.0.up_proj.trellis": codes(1)}
     save_folder(tmp_path, {"model_type": "olmoe"}, tensors)
-    cli.assert_refused(tmp_path, "this olmoe checkpoint has no n-gram table", "up_proj.qweight")
+    cli.assert_refused(tmp_path, "the form of tensor", "up_proj.trellis is unknown")
+    save_folder(tmp_path, {"model_type": "olmoe"}, {"model.norm.weight": codes(1)})
+    cli.assert_refused(tmp_path, "this olmoe checkpoint has no n-gram table")
 
 
 @pytest.mark.parametrize(

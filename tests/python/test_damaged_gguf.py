@@ -53,7 +53,7 @@ def test_qwen_keys(cli, tmp_path, key, value, phrase):
     [
         ({}, {}, f"tensor {JOINED} is missing"),
         (
-            TABLE,
+            {**TABLE, "output_norm.weight": halves(4)},
             {"vocab_size": None},
             "expected key qwen4exp.vocab_size, key tokenizer.ggml.tokens",
         ),
@@ -196,7 +196,9 @@ def test_split_keys(cli, tmp_path, file, key, phrase):
 
 def test_split_files(cli, tmp_path):
     first, second = save_qwen(tmp_path, HEADS, split_max_tensors=8)
-    cli.assert_refused(second, "one of 2 splits; expected the first, *-00001-of-00002.gguf")
+    assert cli.report("inspect", second)["tables"] == cli.report("inspect", first)["tables"]
+    (renamed := tmp_path / "renamed.gguf").write_bytes(second.read_bytes())
+    cli.assert_refused(renamed, "one of 2 splits; expected the first, *-00001-of-00002.gguf")
     second.write_bytes(second.read_bytes().replace(b"embd.9.", b"embd.2."))
     cli.assert_refused(first, f"{second.name}: tensor {HEAD} is listed twice", first.name)
     second.unlink()

@@ -128,7 +128,7 @@ def test_deepseek_without_tables_still_requires_direct_io(cli, tmp_path):
     ("name", "layers", "reason"),
     [
         ("model.layers.2.mlp.experts.0.up_proj.qzeros", [], "is unknown"),
-        ("model.layers.3.mlp.experts.w13_weight", [], "is unknown"),
+        ("model.layers.3.mlp.experts.w123_weight", [], "is unknown"),
         ("model.layers.3.mlp.switch_mlp.up_proj.weight", [], "is unknown"),
         ("other.layers.2.mlp.experts.down_proj", [], "under both"),
         ("talker.layers.2.mlp.experts.down_proj", list(LAYERS), "no layer of the language model"),
@@ -163,6 +163,7 @@ def test_gguf_chunk_and_draft_experts_are_not_routed(cli, tmp_path):
             tensors[gguf_name(layer, name)] = rng.random((8, *size), np.float32)
         tensors[f"blk.0.ffn_{name}_chexps.weight"] = rng.random((2, *size), np.float32)
     tensors["blk.0.ffn_norm_exps.weight"] = np.ones(4, np.float32)
+    tensors["blk.1.nextn.enorm.weight"] = np.ones(4, np.float32)
     keys = {"experts_per_group": 4, "block_count": 2, "nextn_predict_layers": 1}
     [path] = gguf_files.save(tmp_path / "model.gguf", "grovemoe", keys, tensors)
     check_served(cli, path, {0: storage.gguf_banks(path)[0]})

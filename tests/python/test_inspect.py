@@ -154,6 +154,7 @@ def test_names_from_files_cannot_steer_the_terminal(cli, tmp_path):
     assert report["family"] == STEERING
     assert all(each["name"] in tensors for each in report["external_tensors"])
 
+    (folder / "model.safetensors").unlink()
     (folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(tensors, STEERING)}))
     assert_plain(cli.refusal("inspect", folder))
     [path] = gguf_files.save(tmp_path / "model.gguf", STEERING, {}, {"x": np.ones(1, np.float32)})
@@ -165,7 +166,7 @@ def test_names_from_files_cannot_steer_the_terminal(cli, tmp_path):
 
 
 def test_a_long_name_is_cut_in_a_message(cli, tmp_path):
-    QWEN.save(tmp_path)
+    QWEN.save(tmp_path, files=2)
     (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"é" * MIB: "../x"}}))
     message = cli.refusal("inspect", tmp_path)
     assert len(message) < 5000

@@ -267,7 +267,9 @@ FOLDERS = {
 @pytest.mark.parametrize("case", FOLDERS)
 def test_folder(capped, case):
     files, phrase = FOLDERS[case]
-    for name, parts in {"config.json": [b"{}"], FILE: [header(0)], **files()}.items():
+    own = files()
+    single = {} if INDEX in own else {FILE: [header(0)]}
+    for name, parts in {"config.json": [b"{}"], **single, **own}.items():
         write(capped.scratch / name, parts)
     capped.assert_refused(capped.scratch, phrase)
 

@@ -9,6 +9,7 @@ import bundled
 import expert_files
 import reference
 from cli import assert_same
+from denials import DENIED_READ_BYTES, run_without
 from engram_files import Official
 from expert_files import EXPERTS, Q2, gguf_banks, random_routing, save_gguf, save_trace
 from qwen_files import SMALL, Qwen
@@ -96,3 +97,35 @@ def test_the_default_policy_misses_less_than_lru_on_real_routing(cli, tmp_path):
     flags = ["--trace", bundled.GRANITE_TRACE, "--slots", 16, "--cache-mib", 64]
     report = cli.report("replay", path, *flags, "--config", write_config(cli, ""))
     assert report["misses"] < 0.95 * sum(reference.lru_misses(bundled.granite_routing(), 16))
+
+
+@pytest.mark.parametrize("profile", [False, True])
+def test_a_warning_during_a_run_is_printed_once(cli, tmp_path, profile):
+    if not cli.direct_io:
+        pytest.skip("this file system has no direct I/O")
+    config = write_config(cli, f'io = {{ reader = "pread", min_read = {DENIED_READ_BYTES} }}')
+    options = {"config": config, "profile": tmp_path / "trace.json" if profile else None}
+    arguments = cli.gather_arguments(Qwen.random().save(tmp_path / "qwen"), [5], **options)
+    result = run_without("some_reads", cli, *arguments)
+    assert result.stderr.count("warning: a direct read of") == 1, result.stderr
+
+
+def test_gather_counts_useful_bytes(cli, tmp_path):
+    rows, report = cli.gather(Qwen.random().save(tmp_path), [5], dtype="raw")
+    assert report["useful_bytes"] == rows.size <= report["bytes_read"]
+    quiet = ("read_errors", "read_retries", "direct_io_fallbacks", "row_evictions")
+    assert [report[key] for key in quiet] == [0] * len(quiet)
+    assert report["row_stall_ns"] <= report["seconds"] * 1e9
+
+
+def test_replay_counts_misses_by_layer_and_evictions(cli, tmp_path):
+    [path] = save_gguf(tmp_path / "model.gguf", {1: Q2, 3: Q2})
+    top_k = cli.report("inspect", path)["experts"][0]["top_k"] or 1
+    steps = [[[expert], [0]] for expert in range(top_k + 2)]
+    trace = tmp_path / "trace.json"
+    trace.write_text(json.dumps([{"layers": 2, "experts": EXPERTS, "top_k": 1}, *steps]))
+    _, report = cli.replay(path, trace, top_k)
+    counts = [(each["layer"], each["requests"], each["misses"]) for each in report["layer_stats"]]
+    assert counts == [(1, len(steps), len(steps)), (3, len(steps), 1)]
+    assert report["expert_evictions"] == 2
+    assert report["expert_stall_ns"] > 0

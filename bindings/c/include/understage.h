@@ -27,6 +27,20 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// Something has failed for good, or memory had to be leaked.
+#define UNDERSTAGE_LOG_ERROR 1
+
+// The engine works, but not as well as it could.
+#define UNDERSTAGE_LOG_WARNING 2
+
+#define UNDERSTAGE_LOG_INFO 3
+
+// A kind of role: one plane of a layer's experts.
+#define UNDERSTAGE_ROLE_EXPERTS 1
+
+// A kind of role: consecutive rows of a table, or their scales.
+#define UNDERSTAGE_ROLE_ROWS 2
+
 // A dtype: the stored bytes, neither decoded nor checked. A request's dtype has no default.
 #define UNDERSTAGE_RAW 1
 
@@ -62,6 +76,19 @@
 // placeholders. Before the submit, enqueue on the same stream a copy of the real ones to the gate's
 // `late_tokens`.
 #define UNDERSTAGE_LATE_TOKENS 16
+
+// A flag for an acquire: wait, first come first served, while others hold the slots that it needs. A blocking
+// call does not wait if its thread has taken a lease that still exists, because that could deadlock.
+#define UNDERSTAGE_WAIT_FOR_SLOTS 32
+
+// A flag for waves: hand the experts over as they land. In decode each miss is then a wave of its own.
+#define UNDERSTAGE_IN_LANDING_ORDER 64
+
+// A flag for a prefill's waves: load ahead into all the slots, which may evict what decode was using.
+#define UNDERSTAGE_BORROW_POOL 128
+
+// An expert id that names no expert. It is -1 as an `int32_t`, and so is its slot.
+#define UNDERSTAGE_NO_EXPERT 4294967295
 
 // A timeout that never ends. Other timeouts are in microseconds.
 #define UNDERSTAGE_FOREVER -1
@@ -101,6 +128,8 @@ enum understage_status
     UNDERSTAGE_ERROR_NOT_READY = 13,
     // A bug in this library. Free the handles that the call was given.
     UNDERSTAGE_ERROR_INTERNAL = 14,
+    // The ticket's completion has been taken already, or the engine never gave that ticket.
+    UNDERSTAGE_ERROR_UNKNOWN_TICKET = 15,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -115,6 +144,9 @@ typedef struct understage_cancel_token understage_cancel_token;
 
 // The tables and routed experts of a model's files.
 typedef struct understage_checkpoint understage_checkpoint;
+
+// What the check of a download found.
+typedef struct understage_download_report understage_download_report;
 
 // Serves one checkpoint's rows and experts.
 typedef struct understage_engine understage_engine;
@@ -135,6 +167,9 @@ typedef struct understage_plan understage_plan;
 // Leases that together hold each expert of an acquire once.
 typedef struct understage_waves understage_waves;
 
+// `message` is one line of UTF-8 with no line end, and lasts until the callback returns.
+typedef void (*understage_log_callback)(void *data, uint32_t level, const char *message);
+
 // What a checkpoint holds.
 typedef struct understage_checkpoint_info {
     size_t struct_size;
@@ -149,6 +184,11 @@ typedef struct understage_checkpoint_info {
     size_t note_count;
     // 1 if an engine refuses to fall back to buffered reads for this model.
     uint64_t requires_direct_io;
+    // The bytes of its files that are not served, and that you load yourself.
+    uint64_t dense_bytes;
+    // The names of the tensors that belong with what is served, and that you must load and apply, such as biases.
+    const char *const *companion_tensors;
+    size_t companion_tensor_count;
 } understage_checkpoint_info;
 
 // One layer's n-gram table.
@@ -156,7 +196,7 @@ typedef struct understage_table_info {
     size_t struct_size;
     // The model's number for the layer, from 0.
     uint32_t layer;
-    // Token ids must be below this. It is 0 for a raw table, which has no hash.
+    // Token ids must be below this. It is 0 for a table that has no hash, and is read by row id.
     uint32_t vocab_size;
     uint64_t rows;
     // Rows for each token.
@@ -236,7 +276,7 @@ typedef struct understage_extent {
 typedef struct understage_raw_table {
     size_t struct_size;
     uint32_t layer;
-    // The table's one scale, which the encodings "e4m3" and "nvfp4" need. It is 0 for any other.
+    // The table's one scale, which the encodings "e4m3" and "nvfp4" need and ggml's may have. 0 is none.
     float scale;
     size_t row_bytes;
     // Such as "bf16" or "Q8_0". With NULL, rows can be delivered only as UNDERSTAGE_RAW.
@@ -265,6 +305,68 @@ typedef struct understage_raw_bank {
     size_t plane_count;
 } understage_raw_bank;
 
+// What an engine serves in place of a tensor, or of a part of one. Fields of the other kind are 0.
+typedef struct understage_tensor_role {
+    size_t struct_size;
+    // UNDERSTAGE_ROLE_EXPERTS, UNDERSTAGE_ROLE_ROWS, or 0 if there is no such role.
+    uint32_t kind;
+    // For experts: the model's number for the layer.
+    uint32_t layer;
+    // 1 if they are its chunk experts.
+    uint32_t chunk_experts;
+    // The expert if the tensor holds only one of several, and otherwise UNDERSTAGE_NO_EXPERT.
+    uint32_t expert;
+    // An index into the bank's planes.
+    size_t plane;
+    // For rows: an index into the checkpoint's tables.
+    size_t table;
+    // The first row's id in the table.
+    uint64_t table_row;
+    // That row's index in the tensor.
+    uint64_t tensor_row;
+    uint64_t rows;
+} understage_tensor_role;
+
+// How to check a download. Every pointer may be NULL.
+typedef struct understage_verify_options {
+    size_t struct_size;
+    // The path of an output of `sha256sum` to compare with, in place of any beside the checkpoint.
+    const char *sha256sums;
+    // Cancelling it stops the check, which then fails.
+    const struct understage_cancel_token *cancel;
+    // Is called on the calling thread with the bytes that are hashed so far. It must not throw.
+    void (*progress)(void *data, uint64_t done, uint64_t total);
+    void *progress_data;
+} understage_verify_options;
+
+// A download as a whole.
+typedef struct understage_download_info {
+    size_t struct_size;
+    // 1 if no file is bad. That includes files with no digest to compare with.
+    uint64_t is_whole;
+    // Every weights file, and each other file that has a recorded digest or is bad.
+    size_t file_count;
+} understage_download_info;
+
+// One file of a download.
+typedef struct understage_file_info {
+    size_t struct_size;
+    const char *path;
+    // "match" or "no_record" if it is good. Else "mismatch", "holes", "damaged" or "unreadable". Later
+    // releases may add more.
+    const char *verdict;
+    // Sentences that say what is wrong with it. There are none unless it is bad.
+    const char *const *problems;
+    size_t problem_count;
+    uint64_t bytes;
+    uint64_t hole_bytes;
+    // Its digest in lower-case hexadecimal, or NULL if it cannot be read.
+    const char *sha256;
+    // The digest that it was compared with, and the path of that record. Both are NULL if there is none.
+    const char *recorded_sha256;
+    const char *recorded_in;
+} understage_file_info;
+
 // Bytes in host memory or, with a `CUdeviceptr` as the address, on a GPU.
 typedef struct understage_memory {
     void *address;
@@ -276,7 +378,7 @@ typedef struct understage_options {
     size_t struct_size;
     // The text of a configuration file, such as "experts = { slots = 12, cache_mib = 1024 }".
     const char *config_toml;
-    // Or the path of one. With neither, the defaults apply, and they serve no experts.
+    // Or the path of one. With neither, the defaults apply, and they serve no experts without `memory`.
     const char *config_path;
     // Your own memory for the expert slots, on the engine's device: one for each slot array of the plan, in
     // that order. Keep it until the engine, its waves and its leases are freed, and only read it.
@@ -290,6 +392,8 @@ typedef struct understage_options {
     // Is called on the opening thread with the bytes of tables that are in memory so far. It must not throw.
     void (*progress)(void *data, uint64_t done, uint64_t total);
     void *progress_data;
+    // Unless it is 0, all the bytes that the engine may use. It replaces the configuration's `memory`.
+    uint64_t memory;
 } understage_options;
 
 // Memory for one purpose. The purposes are for people, and may change.
@@ -310,10 +414,12 @@ typedef struct understage_plan_info {
     const char *refusal;
     const struct understage_plan_item *items;
     size_t item_count;
+    // It is 0 for padded slots.
     size_t slot_array_count;
+    size_t slot_pool_count;
 } understage_plan_info;
 
-// One plane of all the slots of a layer or of a pool. Slot s starts s times the plane's bytes into it, so
+// One plane of all the slots of a layer or of a pool. Slot s starts s * (bytes / slots) bytes into it, so
 // `ggml_mul_mat_id` or a grouped GEMM can read it as it is.
 typedef struct understage_slot_array {
     size_t struct_size;
@@ -329,9 +435,30 @@ typedef struct understage_slot_array {
     size_t bytes;
     // Where it starts on the engine's device, until the engine is freed. It is NULL in a plan.
     void *address;
+    // With `experts.join_gate_up`, the plane that follows `plane` in each slot. Otherwise it is 0.
+    size_t joined_plane;
 } understage_slot_array;
 
-// What an engine settled on when it opened. The strings are spelt as in a configuration file.
+// The slots of one layer, or those that several layers share.
+typedef struct understage_slot_pool {
+    size_t struct_size;
+    // The layers whose experts go here, ascending.
+    const uint32_t *layers;
+    size_t layer_count;
+    // 1 if those are chunk experts.
+    uint64_t chunk_experts;
+    // Slot ids are below this.
+    size_t slots;
+    // How many of them are kept free for misses and hints. One acquire may hold all the others.
+    size_t spare_slots;
+    // The memory of one slot.
+    size_t slot_bytes;
+    // 1 if the slots are padded. They then have no arrays, and understage_lease_plane gives each address.
+    uint64_t is_padded;
+} understage_slot_pool;
+
+// What an engine settled on when it opened. Only a later fallback from direct I/O changes it. The strings are
+// spelt as in a configuration file.
 typedef struct understage_engine_info {
     size_t struct_size;
     const char *pipeline;
@@ -355,6 +482,7 @@ typedef struct understage_engine_info {
     // Fallbacks taken, and placement that failed.
     const char *const *warnings;
     size_t warning_count;
+    size_t slot_pool_count;
 } understage_engine_info;
 
 // Table rows for tokens, written as [token][table][head][value]. The tokens of several sequences follow
@@ -401,8 +529,8 @@ typedef struct understage_rows_request {
     const struct understage_cancel_token *cancel;
 } understage_rows_request;
 
-// A lease on all of some experts of one layer, or on none. It never waits for other leases: if they leave
-// too few slots, it fails and changes nothing.
+// A lease on all of some experts of one layer, or on none. If other leases leave too few slots, it fails and
+// changes nothing, unless it has UNDERSTAGE_WAIT_FOR_SLOTS.
 typedef struct understage_acquire_request {
     size_t struct_size;
     // The model's number for the layer.
@@ -411,7 +539,7 @@ typedef struct understage_acquire_request {
     // They may repeat and may cover many tokens. Give them token after token: eviction learns from that.
     const uint32_t *ids;
     size_t id_count;
-    // UNDERSTAGE_CHUNK_EXPERTS.
+    // UNDERSTAGE_CHUNK_EXPERTS, UNDERSTAGE_WAIT_FOR_SLOTS, UNDERSTAGE_IN_LANDING_ORDER, UNDERSTAGE_BORROW_POOL.
     uint64_t flags;
     // May be NULL.
     const struct understage_cancel_token *cancel;
@@ -426,6 +554,31 @@ typedef struct understage_lease_info {
     const uint32_t *slots;
     size_t count;
 } understage_lease_info;
+
+// A matrix of codes in host memory, such as a leased plane. Each block of rows and columns has a scale. A value
+// is its code times its scale, computed in f32.
+typedef struct understage_matrix {
+    size_t struct_size;
+    size_t rows;
+    size_t columns;
+    // "e4m3", "e2m1", "i8", or "offset8" or "offset4" for unsigned codes less 128 or 8. In a byte of two codes,
+    // the low half comes first.
+    const char *code_encoding;
+    // Each row has an equal share of these, and may end in padding.
+    const void *codes;
+    size_t code_bytes;
+    // The last blocks may be partial.
+    size_t block_rows;
+    size_t block_columns;
+    // "f32", "bf16", "f16", "e4m3" or "e8m0".
+    const char *scale_encoding;
+    // One for each block, row after row.
+    const void *scales;
+    size_t scale_bytes;
+    // Each scale is first multiplied by this, and then divided by `divisor`. Set both to 1 if there are none.
+    float multiplier;
+    float divisor;
+} understage_matrix;
 
 // What a gate delivers.
 typedef struct understage_gate_options {
@@ -482,7 +635,48 @@ typedef struct understage_stats {
     uint64_t expert_staging_hits;
     // Experts whose reading began, for a miss or for a hint.
     uint64_t experts_read;
+    // The bytes of rows and experts that were fetched. The rest of `bytes_read` is padding, gaps between merged
+    // rows, and reads for requests that failed or were cancelled.
+    uint64_t useful_bytes;
+    // Reads that failed for good.
+    uint64_t read_errors;
+    // Times that a read was issued again after an error that may pass, such as `EAGAIN`.
+    uint64_t read_retries;
+    // Files that refused a direct read after the engine had opened, and are now read through the page cache.
+    uint64_t direct_io_fallbacks;
+    // Requests that ended in an error. Those that were refused, or cancelled, do not count.
+    uint64_t failed_requests;
+    // Nanoseconds that callers spent waiting for rows, summed over the threads: in blocking calls, and in waits
+    // for a request that was running.
+    uint64_t row_stall_ns;
+    // The same for experts, waves included.
+    uint64_t expert_stall_ns;
+    // Entries that left the row cache. An entry is the rows of one n-gram, or one row that was asked for by id.
+    uint64_t row_evictions;
+    // Experts that lost their slot to an acquire that succeeded.
+    uint64_t expert_evictions;
+    // Entries of the row cache that a hint read, and a request then used.
+    uint64_t row_hints_used;
+    // Those that were evicted unused, or that a request had read for itself meanwhile.
+    uint64_t row_hints_wasted;
+    // Experts that a hint read, and an acquire then used. Waves hint their next experts when slots are short.
+    uint64_t expert_hints_used;
+    // Those that left staging unused.
+    uint64_t expert_hints_wasted;
+    // Hints that were dropped at the call, because too many were waiting or there is no row cache.
+    uint64_t hints_dropped;
 } understage_stats;
+
+// One bank's share of `expert_requests` and `expert_misses`.
+typedef struct understage_layer_stats {
+    size_t struct_size;
+    // The model's number for the layer.
+    uint32_t layer;
+    // 1 if these are the layer's chunk experts.
+    uint32_t chunk_experts;
+    uint64_t requests;
+    uint64_t misses;
+} understage_layer_stats;
 
 // A summary of durations, to within 1%.
 typedef struct understage_durations {
@@ -511,8 +705,25 @@ extern "C" {
 // The message of this thread's last failed call, or "". It lasts until the thread's next failure.
 const char *understage_last_error(void);
 
+// The errno of the system call behind this thread's last failed call, or 0 if there was none.
+int understage_last_error_errno(void);
+
+// The file or folder that this thread's last failed call was about, or NULL. It lasts as long as the message.
+const char *understage_last_error_path(void);
+
+// 1 if this thread's last failed call can succeed once leases have been freed or completions taken. That tells
+// an acquire whose slots others are holding from one that can never fit: both give UNDERSTAGE_ERROR_CAPACITY.
+int understage_last_error_is_temporary(void);
+
 // The library's version, such as "0.1.0".
 const char *understage_version(void);
+
+// Sends the library's warnings and errors, for all engines, to `callback`. NULL, the default, discards them.
+//
+// The callback may run on any thread, ours too, and on several at once. It must return soon, and must not call
+// this library. Once this function has returned, the previous callback is not running and is not called again.
+understage_status understage_set_log_callback(understage_log_callback callback,
+                                              void *data);
 
 // Makes a token that is not cancelled.
 understage_status understage_cancel_token_new(struct understage_cancel_token **token);
@@ -524,8 +735,13 @@ understage_status understage_cancel(const struct understage_cancel_token *token)
 // Frees the token. This cancels nothing.
 void understage_cancel_token_free(struct understage_cancel_token *token);
 
-// Reads and checks the headers of a Hugging Face folder, a GGUF file, or the first file of a split GGUF.
+// Reads and checks the headers of a Hugging Face folder, a GGUF file, or any file of a split GGUF.
 understage_status understage_checkpoint_open(const char *path, struct understage_checkpoint **checkpoint);
+
+// Opens a GGUF model that lacks its table, together with a GGUF that holds only that table.
+understage_status understage_checkpoint_open_with_table(const char *model,
+                                                        const char *table,
+                                                        struct understage_checkpoint **checkpoint);
 
 // Fails if a file's identity, size, times or header have changed since the checkpoint was opened.
 understage_status understage_checkpoint_verify(const struct understage_checkpoint *checkpoint);
@@ -581,11 +797,40 @@ understage_status understage_checkpoint_open_raw(const struct understage_raw_tab
                                                  size_t bank_count,
                                                  struct understage_checkpoint **checkpoint);
 
+// Role `index` of the tensor with this name. A tensor that you must load yourself has none, and one that
+// tables share has several. Past the last, `kind` is 0.
+understage_status understage_checkpoint_tensor_role(const struct understage_checkpoint *checkpoint,
+                                                    const char *tensor,
+                                                    size_t index,
+                                                    struct understage_tensor_role *role);
+
+// Hashes the files of a Hugging Face folder or a GGUF, compares them with their recorded SHA-256, and finds
+// holes and files that are missing or cut short. The checkpoint need not be one that opens. `options` may be
+// NULL. A bad file is no failure: see the report's `is_whole`.
+understage_status understage_verify_download(const char *path,
+                                             const struct understage_verify_options *options,
+                                             struct understage_download_report **report);
+
+// Whether the download is whole.
+understage_status understage_download_report_describe(const struct understage_download_report *report,
+                                                      struct understage_download_info *info);
+
+// Describes a file. Files are sorted by path.
+understage_status understage_download_report_file(const struct understage_download_report *report,
+                                                  size_t index,
+                                                  struct understage_file_info *info);
+
+// Frees the report and its strings.
+void understage_download_report_free(struct understage_download_report *report);
+
 // Plans without allocating, and without opening a device. Of `options`, which may be NULL, only the
 // configuration counts. A plan that does not fit is no failure: see its `refusal`.
 understage_status understage_plan_new(const struct understage_checkpoint *checkpoint,
                                       const struct understage_options *options,
                                       struct understage_plan **plan);
+
+// The most host bytes that an engine may take on this machine now, or UINT64_MAX if that is not known.
+uint64_t understage_usable_host_bytes(void);
 
 // What the memory is for, and whether it fits.
 understage_status understage_plan_describe(const struct understage_plan *plan,
@@ -595,6 +840,11 @@ understage_status understage_plan_describe(const struct understage_plan *plan,
 understage_status understage_plan_slot_array(const struct understage_plan *plan,
                                              size_t index,
                                              struct understage_slot_array *array);
+
+// How many slots there would be, and which layers would share them.
+understage_status understage_plan_slot_pool(const struct understage_plan *plan,
+                                            size_t index,
+                                            struct understage_slot_pool *pool);
 
 // An engine does not need its plan.
 void understage_plan_free(struct understage_plan *plan);
@@ -609,7 +859,12 @@ understage_status understage_engine_open(const struct understage_checkpoint *che
 understage_status understage_engine_describe(const struct understage_engine *engine,
                                              struct understage_engine_info *info);
 
-// Where the expert slots are.
+// How many slots there are, and which layers share them.
+understage_status understage_engine_slot_pool(const struct understage_engine *engine,
+                                              size_t index,
+                                              struct understage_slot_pool *pool);
+
+// Where packed slots are.
 understage_status understage_engine_slot_array(const struct understage_engine *engine,
                                                size_t index,
                                                struct understage_slot_array *array);
@@ -689,6 +944,17 @@ understage_status understage_submit_acquire(const struct understage_engine *engi
 understage_status understage_hint_experts(const struct understage_engine *engine,
                                           const struct understage_acquire_request *request);
 
+// Gives guesses for a layer's next acquire, the likeliest first. They replace earlier ones for that layer. The
+// engine measures how often each rank is right and how long the disk is idle, and hints only those that pay.
+understage_status understage_look_ahead(const struct understage_engine *engine,
+                                        const struct understage_acquire_request *guesses);
+
+// Writes 1 to `resident` for each id of a request whose expert is in a slot or on its way to one, and otherwise 0.
+// `resident` has room for all its ids. This holds none of them, so another caller's acquire may evict them at once.
+understage_status understage_engine_resident(const struct understage_engine *engine,
+                                             const struct understage_acquire_request *request,
+                                             uint8_t *resident);
+
 // The experts that it holds, and their slots.
 understage_status understage_lease_describe(const struct understage_lease *lease,
                                             struct understage_lease_info *info);
@@ -706,6 +972,15 @@ understage_status understage_lease_release_on(struct understage_lease *lease, vo
 // Lets its slots be reused, so whatever reads them must have finished.
 void understage_lease_free(struct understage_lease *lease);
 
+// Writes the rows from `first_row` to before `end_row` as UNDERSTAGE_BF16 or UNDERSTAGE_F32. `out` has exactly
+// the room for them. It runs on the calling thread, so give other rows to other threads.
+understage_status understage_decode_matrix(const struct understage_matrix *matrix,
+                                           size_t first_row,
+                                           size_t end_row,
+                                           uint32_t dtype,
+                                           void *out,
+                                           size_t out_bytes);
+
 // Serves an acquire of any size as a series of leases: the experts that are resident, and then the others
 // by ascending id. A prefill's waves reuse a few slots, and leave the rest to the experts that decode uses.
 understage_status understage_waves_start(const struct understage_engine *engine,
@@ -721,7 +996,14 @@ understage_status understage_waves_resident(const struct understage_waves *waves
 // lease before you ask for the next. A failure ends the series.
 understage_status understage_waves_next(struct understage_waves *waves, struct understage_lease **lease);
 
-// Waits for a wave that is loading. Leases that were handed out stay valid.
+// Like understage_waves_next, but gives UNDERSTAGE_ERROR_NOT_READY after `timeout_us`, which may be 0. The
+// descriptor of understage_completion_fd then becomes readable when it is time to call this again.
+understage_status understage_waves_try_next(struct understage_waves *waves,
+                                            int64_t timeout_us,
+                                            struct understage_lease **lease);
+
+// Waits for a wave that is loading. To give it up first, cancel the request's token.
+// Leases that were handed out stay valid.
 void understage_waves_free(struct understage_waves *waves);
 
 // Takes the oldest completion, and returns its request's status. A `timeout_us` of 0 polls, and
@@ -734,15 +1016,22 @@ understage_status understage_wait(const struct understage_engine *engine,
                                   uint64_t *ticket,
                                   struct understage_lease **lease);
 
-// Like understage_wait, for one ticket. If its completion has been taken already, this returns
-// UNDERSTAGE_ERROR_NOT_READY at once.
+// Like understage_wait, for one ticket. UNDERSTAGE_ERROR_NOT_READY means that the request is still running. If
+// its completion has been taken already, this returns UNDERSTAGE_ERROR_UNKNOWN_TICKET at once.
+understage_status understage_try_wait_for(const struct understage_engine *engine,
+                                          uint64_t ticket,
+                                          int64_t timeout_us,
+                                          struct understage_lease **lease);
+
+// The same, but it returns UNDERSTAGE_ERROR_NOT_READY whenever it has no completion.
 understage_status understage_wait_for(const struct understage_engine *engine,
                                       uint64_t ticket,
                                       int64_t timeout_us,
                                       struct understage_lease **lease);
 
 // An eventfd that is readable while a completion is ready, or -1 after a failure. Watch it, but neither read
-// nor close it. It lasts until the engine is freed. The inline pipeline has none.
+// nor close it. It lasts until the engine is freed. The inline pipeline has none. Each completion is also an
+// edge for EPOLLET.
 understage_status understage_completion_fd(const struct understage_engine *engine, int *fd);
 
 // Makes a gate on the engine's GPU. It takes page-locked host memory outside the budget: about the size of
@@ -783,6 +1072,11 @@ void understage_gate_free(struct understage_gate *gate);
 // Reads the engine's counters. This costs a few atomic loads, and holds up no request.
 understage_status understage_engine_stats(const struct understage_engine *engine,
                                           struct understage_stats *stats);
+
+// `bank` counts as in understage_checkpoint_bank.
+understage_status understage_engine_layer_stats(const struct understage_engine *engine,
+                                                size_t bank,
+                                                struct understage_layer_stats *stats);
 
 // `stage` is below the engine's `stage_count`. This copies histograms, so keep it out of a decode step.
 understage_status understage_engine_profile(const struct understage_engine *engine,

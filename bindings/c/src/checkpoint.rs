@@ -17,6 +17,7 @@ pub struct understage_checkpoint {
     pub(crate) checkpoint: Checkpoint,
     strings: Strings,
     notes: Vec<*const c_char>,
+    companions: Vec<*const c_char>,
     /// Listed on first use, because there may be a hundred thousand.
     tensors: OnceLock<Vec<understage_tensor_info>>,
 }
@@ -36,6 +37,11 @@ pub struct understage_checkpoint_info {
     pub note_count: usize,
     /// 1 if an engine refuses to fall back to buffered reads for this model.
     pub requires_direct_io: u64,
+    /// The bytes of its files that are not served, and that you load yourself.
+    pub dense_bytes: u64,
+    /// The names of the tensors that belong with what is served, and that you must load and apply, such as biases.
+    pub companion_tensors: *const *const c_char,
+    pub companion_tensor_count: usize,
 }
 
 /// One layer's n-gram table.
@@ -44,7 +50,7 @@ pub struct understage_table_info {
     pub struct_size: usize,
     /// The model's number for the layer, from 0.
     pub layer: u32,
-    /// Token ids must be below this. It is 0 for a raw table, which has no hash.
+    /// Token ids must be below this. It is 0 for a table that has no hash, and is read by row id.
     pub vocab_size: u32,
     pub rows: u64,
     /// Rows for each token.
@@ -115,7 +121,13 @@ tagged!(understage_tensor_info, bytes);
 impl understage_checkpoint {
     pub(crate) fn new(checkpoint: Checkpoint) -> Self {
         let strings = Strings::default();
-        Self { notes: strings.keep_all(checkpoint.notes()), checkpoint, strings, tensors: OnceLock::new() }
+        Self {
+            notes: strings.keep_all(checkpoint.notes()),
+            companions: strings.keep_all(checkpoint.companion_tensors()),
+            checkpoint,
+            strings,
+            tensors: OnceLock::new(),
+        }
     }
 
     fn table(&self, index: usize) -> Result<&Table> {
@@ -147,7 +159,7 @@ impl understage_checkpoint {
     }
 }
 
-/// Reads and checks the headers of a Hugging Face folder, a GGUF file, or the first file of a split GGUF.
+/// Reads and checks the headers of a Hugging Face folder, a GGUF file, or any file of a split GGUF.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_checkpoint_open(
     path: *const c_char,
@@ -159,6 +171,23 @@ pub unsafe extern "C" fn understage_checkpoint_open(
         // SAFETY: the same.
         let path = unsafe { pointer::path(path, "path") }?;
         out.give(understage_checkpoint::new(Checkpoint::open(path)?));
+        Ok(())
+    })
+}
+
+/// Opens a GGUF model that lacks its table, together with a GGUF that holds only that table.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_checkpoint_open_with_table(
+    model: *const c_char,
+    table: *const c_char,
+    checkpoint: *mut *mut understage_checkpoint,
+) -> understage_status {
+    // SAFETY: the header's rules for pointers.
+    guard(|| unsafe {
+        let out = Out::new(checkpoint, "checkpoint")?;
+        let opened =
+            Checkpoint::open_with_table(pointer::path(model, "model")?, pointer::path(table, "table")?)?;
+        out.give(understage_checkpoint::new(opened));
         Ok(())
     })
 }
@@ -190,6 +219,9 @@ pub unsafe extern "C" fn understage_checkpoint_describe(
                 notes: handle.notes.as_ptr(),
                 note_count: handle.notes.len(),
                 requires_direct_io: handle.checkpoint.requires_direct_io().into(),
+                dense_bytes: handle.checkpoint.dense_bytes(),
+                companion_tensors: handle.companions.as_ptr(),
+                companion_tensor_count: handle.companions.len(),
             })
         })
     }

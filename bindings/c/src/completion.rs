@@ -4,18 +4,21 @@ use std::ffi::c_int;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use understage::Completion;
+use understage::{Completion, WaitError};
 
 use crate::engine::{engine_of, understage_engine};
 use crate::experts::understage_lease;
 use crate::pointer::{Out, optional};
-use crate::status::understage_status::{UNDERSTAGE_ERROR_NOT_READY, UNDERSTAGE_ERROR_STOPPED};
+use crate::status::understage_status::{
+    UNDERSTAGE_ERROR_INTERNAL, UNDERSTAGE_ERROR_NOT_READY, UNDERSTAGE_ERROR_STOPPED,
+    UNDERSTAGE_ERROR_UNKNOWN_TICKET,
+};
 use crate::status::{Failure, Result, guard, understage_status};
 
 /// A timeout that never ends. Other timeouts are in microseconds.
 pub const UNDERSTAGE_FOREVER: i64 = -1;
 
-fn timeout(microseconds: i64) -> Result<Duration> {
+pub(crate) fn timeout(microseconds: i64) -> Result<Duration> {
     match u64::try_from(microseconds) {
         Ok(microseconds) => Ok(Duration::from_micros(microseconds)),
         Err(_) if microseconds == UNDERSTAGE_FOREVER => Ok(Duration::MAX),
@@ -66,8 +69,29 @@ pub unsafe extern "C" fn understage_wait(
     })
 }
 
-/// Like understage_wait, for one ticket. If its completion has been taken already, this returns
-/// UNDERSTAGE_ERROR_NOT_READY at once.
+/// Like understage_wait, for one ticket. UNDERSTAGE_ERROR_NOT_READY means that the request is still running. If
+/// its completion has been taken already, this returns UNDERSTAGE_ERROR_UNKNOWN_TICKET at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_try_wait_for(
+    engine: *const understage_engine,
+    ticket: u64,
+    timeout_us: i64,
+    lease: *mut *mut understage_lease,
+) -> understage_status {
+    let explain = |error: WaitError| {
+        let status = match error {
+            WaitError::TimedOut => UNDERSTAGE_ERROR_NOT_READY,
+            WaitError::UnknownTicket => UNDERSTAGE_ERROR_UNKNOWN_TICKET,
+            WaitError::Forked => UNDERSTAGE_ERROR_STOPPED,
+            _ => UNDERSTAGE_ERROR_INTERNAL,
+        };
+        Failure::new(status, format_args!("ticket {ticket}: {error}"))
+    };
+    // SAFETY: the header's rules for pointers.
+    guard(|| unsafe { wait_for(engine, ticket, timeout_us, lease, explain) })
+}
+
+/// The same, but it returns UNDERSTAGE_ERROR_NOT_READY whenever it has no completion.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_wait_for(
     engine: *const understage_engine,
@@ -75,21 +99,32 @@ pub unsafe extern "C" fn understage_wait_for(
     timeout_us: i64,
     lease: *mut *mut understage_lease,
 ) -> understage_status {
-    guard(|| {
-        // SAFETY: the header's rules for pointers.
-        let lease = unsafe { optional(lease, || Out::new(lease, "lease")) }?;
-        // SAFETY: the same.
-        let engine = unsafe { engine_of(engine) }?;
-        let completion = engine.wait_for(ticket.into(), timeout(timeout_us)?).ok_or_else(|| {
-            let message = format_args!("ticket {ticket} has not completed, or its completion was taken");
-            Failure::new(UNDERSTAGE_ERROR_NOT_READY, message)
-        })?;
-        deliver(completion, lease)
-    })
+    let explain = |_| {
+        let message = format_args!("ticket {ticket} has not completed, or its completion was taken");
+        Failure::new(UNDERSTAGE_ERROR_NOT_READY, message)
+    };
+    // SAFETY: the header's rules for pointers.
+    guard(|| unsafe { wait_for(engine, ticket, timeout_us, lease, explain) })
+}
+
+/// The pointers must keep the header's rules.
+unsafe fn wait_for(
+    engine: *const understage_engine,
+    ticket: u64,
+    timeout_us: i64,
+    lease: *mut *mut understage_lease,
+    explain: impl FnOnce(WaitError) -> Failure,
+) -> Result<()> {
+    // SAFETY: the caller vouches for it.
+    let lease = unsafe { optional(lease, || Out::new(lease, "lease")) }?;
+    // SAFETY: the same.
+    let engine = unsafe { engine_of(engine) }?;
+    deliver(engine.try_wait_for(ticket.into(), timeout(timeout_us)?).map_err(explain)?, lease)
 }
 
 /// An eventfd that is readable while a completion is ready, or -1 after a failure. Watch it, but neither read
-/// nor close it. It lasts until the engine is freed. The inline pipeline has none.
+/// nor close it. It lasts until the engine is freed. The inline pipeline has none. Each completion is also an
+/// edge for EPOLLET.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_completion_fd(
     engine: *const understage_engine,

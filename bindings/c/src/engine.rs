@@ -2,13 +2,12 @@
 
 use std::ffi::c_char;
 use std::sync::Arc;
-use std::time::Duration;
 
 use understage::Engine;
 
 use crate::checkpoint::understage_checkpoint;
 use crate::opening::understage_options;
-use crate::plan::{slot_array, understage_slot_array};
+use crate::plan::{slot_array, slot_pool, understage_slot_array, understage_slot_pool};
 use crate::pointer::{Out, borrow, optional, take};
 use crate::status::{Result, guard, understage_status};
 use crate::tagged::{report, tagged};
@@ -19,10 +18,10 @@ pub struct understage_engine {
     /// Waves share it, so that C may free the two in either order.
     pub(crate) engine: Arc<Engine>,
     pub(crate) strings: Strings,
-    warnings: Vec<*const c_char>,
 }
 
-/// What an engine settled on when it opened. The strings are spelt as in a configuration file.
+/// What an engine settled on when it opened. Only a later fallback from direct I/O changes it. The strings are
+/// spelt as in a configuration file.
 #[repr(C)]
 pub struct understage_engine_info {
     pub struct_size: usize,
@@ -47,6 +46,7 @@ pub struct understage_engine_info {
     /// Fallbacks taken, and placement that failed.
     pub warnings: *const *const c_char,
     pub warning_count: usize,
+    pub slot_pool_count: usize,
 }
 
 tagged!(understage_engine_info, warning_count);
@@ -70,8 +70,7 @@ pub unsafe extern "C" fn understage_engine_open(
         let out = Out::new(engine, "engine")?;
         let handle = borrow(checkpoint, "checkpoint")?;
         let engine = Arc::new(understage_options::read(options)?.open(&handle.checkpoint)?);
-        let strings = Strings::default();
-        out.give(understage_engine { warnings: strings.keep_all(&engine.info().warnings), engine, strings });
+        out.give(understage_engine { engine, strings: Strings::default() });
         Ok(())
     })
 }
@@ -82,7 +81,7 @@ pub unsafe extern "C" fn understage_engine_describe(
     engine: *const understage_engine,
     info: *mut understage_engine_info,
 ) -> understage_status {
-    let describe = |understage_engine { engine, strings, warnings }: &understage_engine| {
+    let describe = |understage_engine { engine, strings }: &understage_engine| {
         let info = engine.info();
         Ok(understage_engine_info {
             struct_size: 0,
@@ -99,15 +98,28 @@ pub unsafe extern "C" fn understage_engine_describe(
             cache_bytes: info.cache_bytes,
             slot_array_count: info.slot_arrays.len(),
             stage_count: engine.profile().len(),
-            warnings: warnings.as_ptr(),
-            warning_count: warnings.len(),
+            warnings: strings.keep_list(&info.warnings),
+            warning_count: info.warnings.len(),
+            slot_pool_count: info.slot_pools.len(),
         })
     };
     // SAFETY: the header's rules for pointers.
     unsafe { report(engine, "engine", info, "info", describe) }
 }
 
-/// Where the expert slots are.
+/// How many slots there are, and which layers share them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_engine_slot_pool(
+    engine: *const understage_engine,
+    index: usize,
+    pool: *mut understage_slot_pool,
+) -> understage_status {
+    let describe = |handle: &understage_engine| slot_pool(&handle.engine.info().slot_pools, index);
+    // SAFETY: the header's rules for pointers.
+    unsafe { report(engine, "engine", pool, "pool", describe) }
+}
+
+/// Where packed slots are.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_engine_slot_array(
     engine: *const understage_engine,
@@ -145,15 +157,6 @@ pub unsafe extern "C" fn understage_engine_free(engine: *mut understage_engine) 
     guard(|| {
         // SAFETY: the header's rules for handles.
         let Some(handle) = optional(engine, || unsafe { take(engine, "engine") })? else { return Ok(()) };
-        match Arc::try_unwrap(handle.engine) {
-            Ok(engine) => engine.close()?,
-            // Waves still hold the engine, so it cannot be closed. Take every completion all the same, so
-            // that the caller has its destinations back when this returns.
-            Err(engine) => {
-                engine.shutdown();
-                while engine.wait(Duration::MAX).is_some() {}
-            }
-        }
-        Ok(())
+        Ok(handle.engine.join()?)
     })
 }

@@ -4,28 +4,24 @@ use std::ffi::c_void;
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 
-use understage::{Acquire, CudaStream, Engine, Lease, Waves};
+use understage::{Acquire, CudaStream, Engine, Lease};
 
 use crate::cancel::{token, understage_cancel_token};
 use crate::engine::{engine_of, understage_engine};
 use crate::opening::understage_memory;
-use crate::pointer::{Out, array, array_mut, borrow, check, check_array, free, item, take};
-use crate::request::{UNDERSTAGE_CHUNK_EXPERTS, With, flags, priority};
+use crate::pointer::{Out, array, array_mut, borrow, check_array, free, item, take};
+use crate::request::{
+    UNDERSTAGE_BORROW_POOL, UNDERSTAGE_CHUNK_EXPERTS, UNDERSTAGE_IN_LANDING_ORDER, UNDERSTAGE_WAIT_FOR_SLOTS,
+    With, flags, priority,
+};
 use crate::status::{Failure, Result, guard, understage_status};
 use crate::tagged::{read, report, tagged};
 
 /// Experts of one layer that stay in their slots until this is freed.
 pub struct understage_lease(pub(crate) Lease);
 
-/// Leases that together hold each expert of an acquire once.
-pub struct understage_waves {
-    /// It borrows the engine, so it is listed, and dropped, first.
-    waves: Waves<'static>,
-    _engine: Arc<Engine>,
-}
-
-/// A lease on all of some experts of one layer, or on none. It never waits for other leases: if they leave
-/// too few slots, it fails and changes nothing.
+/// A lease on all of some experts of one layer, or on none. If other leases leave too few slots, it fails and
+/// changes nothing, unless it has UNDERSTAGE_WAIT_FOR_SLOTS.
 #[repr(C)]
 pub struct understage_acquire_request {
     pub struct_size: usize,
@@ -35,7 +31,7 @@ pub struct understage_acquire_request {
     /// They may repeat and may cover many tokens. Give them token after token: eviction learns from that.
     pub ids: *const u32,
     pub id_count: usize,
-    /// UNDERSTAGE_CHUNK_EXPERTS.
+    /// UNDERSTAGE_CHUNK_EXPERTS, UNDERSTAGE_WAIT_FOR_SLOTS, UNDERSTAGE_IN_LANDING_ORDER, UNDERSTAGE_BORROW_POOL.
     pub flags: u64,
     /// May be NULL.
     pub cancel: *const understage_cancel_token,
@@ -58,20 +54,31 @@ tagged!(understage_lease_info, count);
 impl understage_acquire_request {
     /// The pointers must follow the header's rules for as long as the result is used.
     unsafe fn acquire<'a>(&self) -> Result<Acquire<'a>> {
-        let [is_chunk] = flags(self.flags, [UNDERSTAGE_CHUNK_EXPERTS])?;
+        let [is_chunk, waits, in_landing_order, borrows] = flags(
+            self.flags,
+            [
+                UNDERSTAGE_CHUNK_EXPERTS,
+                UNDERSTAGE_WAIT_FOR_SLOTS,
+                UNDERSTAGE_IN_LANDING_ORDER,
+                UNDERSTAGE_BORROW_POOL,
+            ],
+        )?;
         // SAFETY: see above.
         let ids = unsafe { array(self.ids, self.id_count, "ids") }?;
         // SAFETY: the same.
         let cancel = unsafe { token(self.cancel) }?;
-        let acquire = Acquire::new(self.layer, ids)
+        Ok(Acquire::new(self.layer, ids)
             .with(priority(self.priority)?, Acquire::priority)
-            .with(cancel, Acquire::cancel_on);
-        Ok(if is_chunk { acquire.chunk_experts() } else { acquire })
+            .with(cancel, Acquire::cancel_on)
+            .when(is_chunk, Acquire::chunk_experts)
+            .when(waits, Acquire::wait_for_slots)
+            .when(in_landing_order, Acquire::in_landing_order)
+            .when(borrows, Acquire::borrow_pool))
     }
 }
 
 /// The pointers must follow the header's rules for as long as the result is used.
-unsafe fn translate<'a>(
+pub(crate) unsafe fn translate<'a>(
     engine: *const understage_engine,
     request: *const understage_acquire_request,
 ) -> Result<(&'a Arc<Engine>, Acquire<'a>)> {
@@ -166,6 +173,41 @@ pub unsafe extern "C" fn understage_hint_experts(
     })
 }
 
+/// Gives guesses for a layer's next acquire, the likeliest first. They replace earlier ones for that layer. The
+/// engine measures how often each rank is right and how long the disk is idle, and hints only those that pay.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_look_ahead(
+    engine: *const understage_engine,
+    guesses: *const understage_acquire_request,
+) -> understage_status {
+    guard(|| {
+        // SAFETY: the header's rules for pointers.
+        let (engine, guesses) = unsafe { translate(engine, guesses) }?;
+        Ok(engine.look_ahead(&guesses)?)
+    })
+}
+
+/// Writes 1 to `resident` for each id of a request whose expert is in a slot or on its way to one, and otherwise 0.
+/// `resident` has room for all its ids. This holds none of them, so another caller's acquire may evict them at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_engine_resident(
+    engine: *const understage_engine,
+    request: *const understage_acquire_request,
+    resident: *mut u8,
+) -> understage_status {
+    // SAFETY: the header's rules for pointers.
+    guard(|| unsafe {
+        let (engine, acquire) = translate(engine, request)?;
+        let from = read(request, "request")?;
+        let flags = array_mut(resident, from.id_count, "resident")?;
+        let found = engine.resident(&acquire)?;
+        for (flag, id) in flags.iter_mut().zip(array(from.ids, from.id_count, "ids")?) {
+            *flag = found.binary_search(id).is_ok().into();
+        }
+        Ok(())
+    })
+}
+
 /// The experts that it holds, and their slots.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_lease_describe(
@@ -227,65 +269,4 @@ pub unsafe extern "C" fn understage_lease_release_on(
 pub unsafe extern "C" fn understage_lease_free(lease: *mut understage_lease) {
     // SAFETY: the header's rules for handles.
     unsafe { free(lease) }
-}
-
-/// Serves an acquire of any size as a series of leases: the experts that are resident, and then the others
-/// by ascending id. A prefill's waves reuse a few slots, and leave the rest to the experts that decode uses.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn understage_waves_start(
-    engine: *const understage_engine,
-    request: *const understage_acquire_request,
-    waves: *mut *mut understage_waves,
-) -> understage_status {
-    // SAFETY: the header's rules for pointers. The handle keeps the engine that the waves borrow.
-    guard(|| unsafe {
-        let out = Out::new(waves, "waves")?;
-        let (engine, acquire) = translate(engine, request)?;
-        let kept: &'static Engine = &*Arc::as_ptr(engine);
-        out.give(understage_waves { waves: kept.waves(&acquire)?, _engine: engine.clone() });
-        Ok(())
-    })
-}
-
-/// The experts that needed no load, ascending.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn understage_waves_resident(
-    waves: *const understage_waves,
-    ids: *mut *const u32,
-    id_count: *mut usize,
-) -> understage_status {
-    // SAFETY: the header's rules for pointers.
-    guard(|| unsafe {
-        let ids = Out::new(ids, "ids")?;
-        let count = Out::new(id_count, "id_count")?;
-        let resident = borrow(waves, "waves")?.waves.resident();
-        ids.set(resident.as_ptr());
-        count.set(resident.len());
-        Ok(())
-    })
-}
-
-/// Waits for the next wave, and gives NULL after the last. The one after it loads meanwhile, so free each
-/// lease before you ask for the next. A failure ends the series.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn understage_waves_next(
-    waves: *mut understage_waves,
-    lease: *mut *mut understage_lease,
-) -> understage_status {
-    // SAFETY: the header's rules for pointers, by which no other thread is using the handle.
-    guard(|| unsafe {
-        let out = Out::new(lease, "lease")?;
-        check(waves, "waves")?;
-        if let Some(lease) = (*waves).waves.next() {
-            out.give(understage_lease(lease?));
-        }
-        Ok(())
-    })
-}
-
-/// Waits for a wave that is loading. Leases that were handed out stay valid.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn understage_waves_free(waves: *mut understage_waves) {
-    // SAFETY: the header's rules for handles.
-    unsafe { free(waves) }
 }

@@ -8,9 +8,14 @@
 // The header lists things in this order, which blank lines keep from being sorted.
 mod status;
 
+mod log;
+
 mod cancel;
 mod checkpoint;
 mod raw;
+mod roles;
+
+mod download;
 
 mod opening;
 mod plan;
@@ -20,6 +25,8 @@ mod request;
 mod rows;
 
 mod experts;
+mod matrix;
+mod waves;
 
 mod completion;
 mod gate;

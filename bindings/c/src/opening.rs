@@ -23,7 +23,7 @@ pub struct understage_options {
     pub struct_size: usize,
     /// The text of a configuration file, such as "experts = { slots = 12, cache_mib = 1024 }".
     pub config_toml: *const c_char,
-    /// Or the path of one. With neither, the defaults apply, and they serve no experts.
+    /// Or the path of one. With neither, the defaults apply, and they serve no experts without `memory`.
     pub config_path: *const c_char,
     /// Your own memory for the expert slots, on the engine's device: one for each slot array of the plan, in
     /// that order. Keep it until the engine, its waves and its leases are freed, and only read it.
@@ -37,6 +37,8 @@ pub struct understage_options {
     /// Is called on the opening thread with the bytes of tables that are in memory so far. It must not throw.
     pub progress: Option<unsafe extern "C" fn(data: *mut c_void, done: u64, total: u64)>,
     pub progress_data: *mut c_void,
+    /// Unless it is 0, all the bytes that the engine may use. It replaces the configuration's `memory`.
+    pub memory: u64,
 }
 
 tagged!(understage_options, progress_data);
@@ -61,6 +63,15 @@ impl understage_options {
     }
 
     pub(crate) unsafe fn config(&self) -> Result<Config> {
+        // SAFETY: see above.
+        let mut config = unsafe { self.config_file() }?;
+        if self.memory > 0 {
+            config.memory.total = Some(self.memory);
+        }
+        Ok(config)
+    }
+
+    unsafe fn config_file(&self) -> Result<Config> {
         match (self.config_toml.is_null(), self.config_path.is_null()) {
             (true, true) => Ok(Config::default()),
             // SAFETY: see above.

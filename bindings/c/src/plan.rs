@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::ptr::{null, with_exposed_provenance_mut};
 
-use understage::{Engine, MemoryPlan, SlotArray};
+use understage::{Engine, MemoryPlan, SlotArray, SlotLayout, SlotPool};
 
 use crate::checkpoint::understage_checkpoint;
 use crate::opening::understage_options;
@@ -39,10 +39,12 @@ pub struct understage_plan_info {
     pub refusal: *const c_char,
     pub items: *const understage_plan_item,
     pub item_count: usize,
+    /// It is 0 for padded slots.
     pub slot_array_count: usize,
+    pub slot_pool_count: usize,
 }
 
-/// One plane of all the slots of a layer or of a pool. Slot s starts s times the plane's bytes into it, so
+/// One plane of all the slots of a layer or of a pool. Slot s starts s * (bytes / slots) bytes into it, so
 /// `ggml_mul_mat_id` or a grouped GEMM can read it as it is.
 #[repr(C)]
 pub struct understage_slot_array {
@@ -59,10 +61,46 @@ pub struct understage_slot_array {
     pub bytes: usize,
     /// Where it starts on the engine's device, until the engine is freed. It is NULL in a plan.
     pub address: *mut c_void,
+    /// With `experts.join_gate_up`, the plane that follows `plane` in each slot. Otherwise it is 0.
+    pub joined_plane: usize,
+}
+
+/// The slots of one layer, or those that several layers share.
+#[repr(C)]
+pub struct understage_slot_pool {
+    pub struct_size: usize,
+    /// The layers whose experts go here, ascending.
+    pub layers: *const u32,
+    pub layer_count: usize,
+    /// 1 if those are chunk experts.
+    pub chunk_experts: u64,
+    /// Slot ids are below this.
+    pub slots: usize,
+    /// How many of them are kept free for misses and hints. One acquire may hold all the others.
+    pub spare_slots: usize,
+    /// The memory of one slot.
+    pub slot_bytes: usize,
+    /// 1 if the slots are padded. They then have no arrays, and understage_lease_plane gives each address.
+    pub is_padded: u64,
 }
 
 tagged!(understage_plan_info, slot_array_count);
 tagged!(understage_slot_array, address);
+tagged!(understage_slot_pool, is_padded);
+
+pub(crate) fn slot_pool(pools: &[SlotPool], index: usize) -> Result<understage_slot_pool> {
+    let pool = item(pools, index, "slot pool")?;
+    Ok(understage_slot_pool {
+        struct_size: 0,
+        layers: pool.layers.as_ptr(),
+        layer_count: pool.layers.len(),
+        chunk_experts: pool.chunk_experts.into(),
+        slots: pool.slots,
+        spare_slots: pool.spare_slots,
+        slot_bytes: pool.slot_bytes,
+        is_padded: (pool.layout == SlotLayout::Padded).into(),
+    })
+}
 
 pub(crate) fn slot_array(arrays: &[SlotArray], index: usize) -> Result<understage_slot_array> {
     let array = item(arrays, index, "slot array")?;
@@ -75,6 +113,7 @@ pub(crate) fn slot_array(arrays: &[SlotArray], index: usize) -> Result<understag
         slots: array.slots,
         bytes: array.bytes,
         address: with_exposed_provenance_mut(array.address),
+        joined_plane: array.joined_plane.unwrap_or(0),
     })
 }
 
@@ -110,6 +149,12 @@ pub unsafe extern "C" fn understage_plan_new(
     })
 }
 
+/// The most host bytes that an engine may take on this machine now, or UINT64_MAX if that is not known.
+#[unsafe(no_mangle)]
+pub extern "C" fn understage_usable_host_bytes() -> u64 {
+    understage::usable_host_bytes().unwrap_or(u64::MAX)
+}
+
 /// What the memory is for, and whether it fits.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_plan_describe(
@@ -127,6 +172,7 @@ pub unsafe extern "C" fn understage_plan_describe(
             items: items.as_ptr(),
             item_count: items.len(),
             slot_array_count: plan.slot_arrays.len(),
+            slot_pool_count: plan.slot_pools.len(),
         })
     };
     // SAFETY: the header's rules for pointers.
@@ -142,6 +188,17 @@ pub unsafe extern "C" fn understage_plan_slot_array(
 ) -> understage_status {
     // SAFETY: the header's rules for pointers.
     unsafe { report(plan, "plan", array, "array", |handle| slot_array(&handle.plan.slot_arrays, index)) }
+}
+
+/// How many slots there would be, and which layers would share them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_plan_slot_pool(
+    plan: *const understage_plan,
+    index: usize,
+    pool: *mut understage_slot_pool,
+) -> understage_status {
+    // SAFETY: the header's rules for pointers.
+    unsafe { report(plan, "plan", pool, "pool", |handle| slot_pool(&handle.plan.slot_pools, index)) }
 }
 
 /// An engine does not need its plan.

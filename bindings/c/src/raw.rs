@@ -22,7 +22,7 @@ pub struct understage_extent {
 pub struct understage_raw_table {
     pub struct_size: usize,
     pub layer: u32,
-    /// The table's one scale, which the encodings "e4m3" and "nvfp4" need. It is 0 for any other.
+    /// The table's one scale, which the encodings "e4m3" and "nvfp4" need and ggml's may have. 0 is none.
     pub scale: f32,
     pub row_bytes: usize,
     /// Such as "bf16" or "Q8_0". With NULL, rows can be delivered only as UNDERSTAGE_RAW.

@@ -33,6 +33,16 @@ pub const UNDERSTAGE_FILL_BEFORE_LAUNCH: u64 = 8;
 /// placeholders. Before the submit, enqueue on the same stream a copy of the real ones to the gate's
 /// `late_tokens`.
 pub const UNDERSTAGE_LATE_TOKENS: u64 = 16;
+/// A flag for an acquire: wait, first come first served, while others hold the slots that it needs. A blocking
+/// call does not wait if its thread has taken a lease that still exists, because that could deadlock.
+pub const UNDERSTAGE_WAIT_FOR_SLOTS: u64 = 32;
+/// A flag for waves: hand the experts over as they land. In decode each miss is then a wave of its own.
+pub const UNDERSTAGE_IN_LANDING_ORDER: u64 = 64;
+/// A flag for a prefill's waves: load ahead into all the slots, which may evict what decode was using.
+pub const UNDERSTAGE_BORROW_POOL: u64 = 128;
+
+/// An expert id that names no expert. It is -1 as an `int32_t`, and so is its slot.
+pub const UNDERSTAGE_NO_EXPERT: u32 = 0xFFFF_FFFF;
 
 /// New tokens of one sequence. The engine keeps no sequence state, so a rollback or a fork needs no call.
 #[repr(C)]
@@ -116,6 +126,10 @@ pub(crate) trait With: Sized {
             Some(value) => set(self, value),
             None => self,
         }
+    }
+
+    fn when(self, is_set: bool, set: impl FnOnce(Self) -> Self) -> Self {
+        if is_set { set(self) } else { self }
     }
 }
 

@@ -29,6 +29,48 @@ pub struct understage_stats {
     pub expert_staging_hits: u64,
     /// Experts whose reading began, for a miss or for a hint.
     pub experts_read: u64,
+    /// The bytes of rows and experts that were fetched. The rest of `bytes_read` is padding, gaps between merged
+    /// rows, and reads for requests that failed or were cancelled.
+    pub useful_bytes: u64,
+    /// Reads that failed for good.
+    pub read_errors: u64,
+    /// Times that a read was issued again after an error that may pass, such as `EAGAIN`.
+    pub read_retries: u64,
+    /// Files that refused a direct read after the engine had opened, and are now read through the page cache.
+    pub direct_io_fallbacks: u64,
+    /// Requests that ended in an error. Those that were refused, or cancelled, do not count.
+    pub failed_requests: u64,
+    /// Nanoseconds that callers spent waiting for rows, summed over the threads: in blocking calls, and in waits
+    /// for a request that was running.
+    pub row_stall_ns: u64,
+    /// The same for experts, waves included.
+    pub expert_stall_ns: u64,
+    /// Entries that left the row cache. An entry is the rows of one n-gram, or one row that was asked for by id.
+    pub row_evictions: u64,
+    /// Experts that lost their slot to an acquire that succeeded.
+    pub expert_evictions: u64,
+    /// Entries of the row cache that a hint read, and a request then used.
+    pub row_hints_used: u64,
+    /// Those that were evicted unused, or that a request had read for itself meanwhile.
+    pub row_hints_wasted: u64,
+    /// Experts that a hint read, and an acquire then used. Waves hint their next experts when slots are short.
+    pub expert_hints_used: u64,
+    /// Those that left staging unused.
+    pub expert_hints_wasted: u64,
+    /// Hints that were dropped at the call, because too many were waiting or there is no row cache.
+    pub hints_dropped: u64,
+}
+
+/// One bank's share of `expert_requests` and `expert_misses`.
+#[repr(C)]
+pub struct understage_layer_stats {
+    pub struct_size: usize,
+    /// The model's number for the layer.
+    pub layer: u32,
+    /// 1 if these are the layer's chunk experts.
+    pub chunk_experts: u32,
+    pub requests: u64,
+    pub misses: u64,
 }
 
 /// A summary of durations, to within 1%.
@@ -54,6 +96,7 @@ pub struct understage_stage_profile {
 }
 
 tagged!(understage_stats, experts_read);
+tagged!(understage_layer_stats, misses);
 tagged!(understage_stage_profile, actor);
 
 fn summary(samples: &Histogram) -> understage_durations {
@@ -86,6 +129,40 @@ pub unsafe extern "C" fn understage_engine_stats(
             expert_misses: stats.expert_misses,
             expert_staging_hits: stats.expert_staging_hits,
             experts_read: stats.experts_read,
+            useful_bytes: stats.useful_bytes,
+            read_errors: stats.read_errors,
+            read_retries: stats.read_retries,
+            direct_io_fallbacks: stats.direct_io_fallbacks,
+            failed_requests: stats.failed_requests,
+            row_stall_ns: stats.row_stall_ns,
+            expert_stall_ns: stats.expert_stall_ns,
+            row_evictions: stats.row_evictions,
+            expert_evictions: stats.expert_evictions,
+            row_hints_used: stats.row_hints_used,
+            row_hints_wasted: stats.row_hints_wasted,
+            expert_hints_used: stats.expert_hints_used,
+            expert_hints_wasted: stats.expert_hints_wasted,
+            hints_dropped: stats.hints_dropped,
+        })
+    };
+    // SAFETY: the header's rules for pointers.
+    unsafe { report(engine, "engine", stats, "stats", describe) }
+}
+
+/// `bank` counts as in understage_checkpoint_bank.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_engine_layer_stats(
+    engine: *const understage_engine,
+    bank: usize,
+    stats: *mut understage_layer_stats,
+) -> understage_status {
+    let describe = |handle: &understage_engine| {
+        item(&handle.engine.layer_stats(), bank, "bank").map(|stats| understage_layer_stats {
+            struct_size: 0,
+            layer: stats.layer,
+            chunk_experts: stats.chunk_experts.into(),
+            requests: stats.requests,
+            misses: stats.misses,
         })
     };
     // SAFETY: the header's rules for pointers.

@@ -1,8 +1,9 @@
 //! How failures, and panics, reach C.
 
 use std::cell::RefCell;
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, c_char, c_int};
 use std::fmt::Display;
+use std::os::unix::ffi::OsStrExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use understage::{Error, ErrorKind, Rejected};
@@ -43,19 +44,30 @@ pub enum understage_status {
     UNDERSTAGE_ERROR_NOT_READY = 13,
     /// A bug in this library. Free the handles that the call was given.
     UNDERSTAGE_ERROR_INTERNAL = 14,
+    /// The ticket's completion has been taken already, or the engine never gave that ticket.
+    UNDERSTAGE_ERROR_UNKNOWN_TICKET = 15,
 }
 
 #[derive(Debug)]
 pub(crate) struct Failure {
     status: understage_status,
-    message: String,
+    message: CString,
+    errno: Option<c_int>,
+    path: Option<CString>,
+    is_temporary: bool,
 }
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
 impl Failure {
     pub fn new(status: understage_status, message: impl Display) -> Self {
-        Self { status, message: message.to_string() }
+        Self {
+            status,
+            message: c_string(message.to_string().as_bytes()),
+            errno: None,
+            path: None,
+            is_temporary: false,
+        }
     }
 
     pub fn argument(message: impl Display) -> Self {
@@ -79,7 +91,13 @@ impl From<Error> for Failure {
             ErrorKind::Stopped => UNDERSTAGE_ERROR_STOPPED,
             _ => UNDERSTAGE_ERROR_INTERNAL,
         };
-        Self::new(status, error)
+        let path = error.path().map(|path| c_string(path.as_os_str().as_bytes()));
+        Self {
+            errno: error.raw_os_error(),
+            path,
+            is_temporary: error.is_temporary(),
+            ..Self::new(status, error)
+        }
     }
 }
 
@@ -101,7 +119,7 @@ macro_rules! require {
 pub(crate) use require;
 
 thread_local! {
-    static LAST_ERROR: RefCell<CString> = RefCell::default();
+    static LAST_FAILURE: RefCell<Failure> = RefCell::new(Failure::new(UNDERSTAGE_OK, ""));
 }
 
 /// Runs the body of an entry point.
@@ -115,16 +133,37 @@ pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> understage_status {
             Failure::new(UNDERSTAGE_ERROR_INTERNAL, format_args!("understage panicked: {text}"))
         }
     };
+    let status = failure.status;
     // The variable is gone if the call comes from an exit handler.
-    let _ = LAST_ERROR.try_with(|last| last.replace(c_string(failure.message.as_bytes())));
-    failure.status
+    let _ = LAST_FAILURE.try_with(|last| last.replace(failure));
+    status
 }
 
 /// The message of this thread's last failed call, or "". It lasts until the thread's next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn understage_last_error() -> *const c_char {
-    let last = LAST_ERROR.try_with(|last| last.borrow().as_ptr());
+    let last = LAST_FAILURE.try_with(|last| last.borrow().message.as_ptr());
     last.unwrap_or(c"no message is kept while a thread exits".as_ptr())
+}
+
+/// The errno of the system call behind this thread's last failed call, or 0 if there was none.
+#[unsafe(no_mangle)]
+pub extern "C" fn understage_last_error_errno() -> c_int {
+    LAST_FAILURE.try_with(|last| last.borrow().errno).ok().flatten().unwrap_or(0)
+}
+
+/// The file or folder that this thread's last failed call was about, or NULL. It lasts as long as the message.
+#[unsafe(no_mangle)]
+pub extern "C" fn understage_last_error_path() -> *const c_char {
+    let path = LAST_FAILURE.try_with(|last| last.borrow().path.as_ref().map(|path| path.as_ptr()));
+    path.ok().flatten().unwrap_or(std::ptr::null())
+}
+
+/// 1 if this thread's last failed call can succeed once leases have been freed or completions taken. That tells
+/// an acquire whose slots others are holding from one that can never fit: both give UNDERSTAGE_ERROR_CAPACITY.
+#[unsafe(no_mangle)]
+pub extern "C" fn understage_last_error_is_temporary() -> c_int {
+    LAST_FAILURE.try_with(|last| last.borrow().is_temporary).unwrap_or(false).into()
 }
 
 /// The library's version, such as "0.1.0".
@@ -141,7 +180,7 @@ mod tests {
     fn a_panic_becomes_a_status_with_its_message() {
         let id = 7;
         assert_eq!(guard(|| panic!("slot {id}\0 is lost")), UNDERSTAGE_ERROR_INTERNAL);
-        let message = LAST_ERROR.with_borrow(CString::clone);
+        let message = LAST_FAILURE.with_borrow(|last| last.message.clone());
         assert_eq!(message.to_str(), Ok("understage panicked: slot 7  is lost"));
     }
 }

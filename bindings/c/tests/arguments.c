@@ -10,7 +10,8 @@ _Static_assert(UNDERSTAGE_OK == 0 && UNDERSTAGE_ERROR_ARGUMENT == 1 && UNDERSTAG
                    UNDERSTAGE_ERROR_CANCELLED == 6 && UNDERSTAGE_ERROR_CAPACITY == 7 && UNDERSTAGE_ERROR_IO == 8 &&
                    UNDERSTAGE_ERROR_DIRECT_IO == 9 && UNDERSTAGE_ERROR_INVALID_ROW == 10 &&
                    UNDERSTAGE_ERROR_DEVICE == 11 && UNDERSTAGE_ERROR_STOPPED == 12 &&
-                   UNDERSTAGE_ERROR_NOT_READY == 13 && UNDERSTAGE_ERROR_INTERNAL == 14,
+                   UNDERSTAGE_ERROR_NOT_READY == 13 && UNDERSTAGE_ERROR_INTERNAL == 14 &&
+                   UNDERSTAGE_ERROR_UNKNOWN_TICKET == 15,
                "a status was renumbered");
 _Static_assert(sizeof(understage_sequence) == 40 && sizeof(understage_extent) == 24 &&
                    sizeof(understage_memory) == 16 && sizeof(understage_plan_item) == 24 &&

@@ -40,7 +40,10 @@ void stored_row(void *out, size_t table, uint64_t id);
 
 void test_arguments(void);
 void test_checkpoints(void);
+void test_download(void);
 void test_opening(void);
 void test_rows(void);
 void test_experts(void);
+void test_matrix(void);
+void test_watching(void);
 void test_cuda(void);

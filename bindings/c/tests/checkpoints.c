@@ -154,6 +154,8 @@ static void raw_extents(void) {
 }
 
 void test_checkpoints(void) {
+    understage_checkpoint *doubled;
+    FAILS(CHECKPOINT, "listed twice", understage_checkpoint_open_with_table(MODEL, MODEL, &doubled));
     contents();
     chunk_experts_and_a_changed_file();
     raw_extents();

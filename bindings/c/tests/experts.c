@@ -77,9 +77,9 @@ static void failures_give_slot_zero(const understage_engine *engine, understage_
     request.id_count = 2, request.cancel = token;
     FAILS(CANCELLED, "cancelled", fail_to_acquire(engine, &request, 2));
     understage_cancel_token_free(token);
-    request.ids = (uint32_t[]){1, (uint32_t)-1}, request.cancel = NULL;
-    FAILS(REQUEST, "no expert 4294967295", fail_to_acquire(engine, &request, 2));
-    FAILS(REQUEST, "no expert 4294967295", understage_hint_experts(engine, &request));
+    request.ids = (uint32_t[]){1, (uint32_t)-2}, request.cancel = NULL;
+    FAILS(REQUEST, "no expert 4294967294", fail_to_acquire(engine, &request, 2));
+    FAILS(REQUEST, "no expert 4294967294", understage_hint_experts(engine, &request));
 
     int32_t slots[2];
     understage_lease *lease;
@@ -122,6 +122,77 @@ static void handles_outlive_their_engine(const char *toml, understage_acquire_re
     understage_lease_free(lease);
 }
 
+static void memory_figure(understage_acquire_request request) {
+    SIZED(understage_options, options, .config_toml = "rows.enabled = false", .memory = 1000);
+    understage_engine *engine;
+    FAILS(CAPACITY, "expected at least", understage_engine_open(model, &options, &engine));
+    CHECK(!understage_last_error_is_temporary());
+    options.memory = 3 << 20;
+    OK(understage_engine_open(model, &options, &engine));
+    SIZED(understage_engine_info, info);
+    SIZED(understage_slot_pool, pool);
+    OK(understage_engine_describe(engine, &info));
+    OK(understage_engine_slot_pool(engine, 0, &pool));
+    CHECK(info.host_bytes <= options.memory && info.slot_pool_count == 1 && info.slot_array_count == 0);
+    CHECK(pool.is_padded && pool.layer_count == LAYERS && pool.slots * pool.slot_bytes > options.memory / 2);
+
+    understage_plan *plan;
+    SIZED(understage_slot_pool, planned);
+    OK(understage_plan_new(model, &options, &plan));
+    OK(understage_plan_slot_pool(plan, 0, &planned));
+    CHECK(planned.slots == pool.slots && planned.spare_slots == pool.spare_slots);
+    understage_plan_free(plan);
+
+    OK(understage_look_ahead(engine, &request));
+    request.flags = UNDERSTAGE_IN_LANDING_ORDER | UNDERSTAGE_BORROW_POOL | UNDERSTAGE_WAIT_FOR_SLOTS;
+    understage_waves *waves;
+    understage_lease *lease;
+    OK(understage_waves_start(engine, &request, &waves));
+    for (size_t served = 0; served < EXPERTS; served++) {
+        understage_status status;
+        do status = understage_waves_try_next(waves, 100, &lease);
+        while (status == UNDERSTAGE_ERROR_NOT_READY);
+        CHECK(status == UNDERSTAGE_OK && check_lease(lease, request.layer).count == 1);
+        understage_lease_free(lease);
+    }
+    OK(understage_waves_try_next(waves, 0, &lease));
+    CHECK(!lease);
+    understage_waves_free(waves);
+    OK(understage_engine_free(engine));
+}
+
+static void waiting_for_slots(const understage_engine *engine, understage_acquire_request request) {
+    int32_t slots[SLOTS];
+    understage_lease *all, *late;
+    request.id_count = SLOTS;
+    OK(understage_acquire(engine, &request, slots, SLOTS, &all));
+    request.ids = (uint32_t[]){UNDERSTAGE_NO_EXPERT, EXPERTS - 1}, request.id_count = 2;
+    FAILS(CAPACITY, "must load 1", understage_acquire(engine, &request, slots, 2, &late));
+    CHECK(understage_last_error_is_temporary());
+    uint64_t ticket;
+    request.flags = UNDERSTAGE_WAIT_FOR_SLOTS;
+    OK(understage_submit_acquire(engine, &request, &ticket));
+    CHECK(understage_wait_for(engine, ticket, 1000, &late) == UNDERSTAGE_ERROR_NOT_READY);
+    understage_lease_free(all);
+    OK(understage_wait_for(engine, ticket, UNDERSTAGE_FOREVER, &late));
+    SIZED(understage_lease_info, info);
+    OK(understage_lease_describe(late, &info));
+    CHECK(info.slots[0] == UNDERSTAGE_NO_EXPERT && info.slots[1] < SLOTS);
+    understage_lease_free(late);
+}
+
+static void roles(void) {
+    SIZED(understage_tensor_role, role);
+    OK(understage_checkpoint_tensor_role(model, "blk.3.ffn_up_exps.weight", 0, &role));
+    CHECK(role.kind == UNDERSTAGE_ROLE_EXPERTS && role.layer == 3 && role.plane == 1);
+    CHECK(role.expert == UNDERSTAGE_NO_EXPERT);
+    OK(understage_checkpoint_tensor_role(model, "blk.14.engram_embd.weight", 0, &role));
+    CHECK(role.kind == UNDERSTAGE_ROLE_ROWS && role.table == 1);
+    CHECK(role.rows * STORED == tensor_named("blk.14.engram_embd.weight").bytes);
+    OK(understage_checkpoint_tensor_role(model, "blk.14.engram_embd.weight", 1, &role));
+    CHECK(role.kind == 0);
+}
+
 void test_experts(void) {
     uint32_t all[EXPERTS];
     for (uint32_t id = 0; id < EXPERTS; id++) all[id] = id;
@@ -130,7 +201,10 @@ void test_experts(void) {
     leases(engine);
     failures_give_slot_zero(engine, request);
     waves_hold_each_expert_once(engine, request);
+    waiting_for_slots(engine, request);
     OK(understage_engine_free(engine));
+    memory_figure(request);
+    roles();
     handles_outlive_their_engine(WITH_EXPERTS, request);
     handles_outlive_their_engine(WITH_EXPERTS "pipeline = 'inline'", request);
 }

@@ -85,9 +85,12 @@ int main(int argc, char **argv) {
     OK(understage_checkpoint_open(MODEL, &model));
     test_arguments();
     test_checkpoints();
+    test_download();
     test_opening();
     test_rows();
     test_experts();
+    test_matrix();
+    test_watching();
     test_cuda();
     understage_checkpoint_free(model);
     CHECK(open_descriptors() == descriptors);

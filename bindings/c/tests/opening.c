@@ -67,6 +67,7 @@ static void own_slot_memory(void) {
     OK(understage_plan_new(model, &options, &plan));
     OK(understage_plan_describe(plan, &info));
     CHECK(!info.refusal && info.slot_array_count == LAYERS * PLANES && info.usable_host_bytes >= info.host_bytes);
+    CHECK(understage_usable_host_bytes() >= info.host_bytes);
     uint64_t sum = 0;
     for (size_t item = 0; item < info.item_count; item++) {
         CHECK(*info.items[item].purpose && info.items[item].device_bytes == 0);

@@ -1,6 +1,6 @@
 """Generates text from a mixture-of-experts model whose experts stay on disk.
 
-python generate.py "Why is the sky blue?" --slots 12
+python generate.py "Why is the sky blue?" --memory 2GiB
 """
 
 import argparse
@@ -34,13 +34,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--slots", type=int, default=12, help="experts in memory, for each layer")
+    parser.add_argument("--memory", help="for the whole process; by default, what is free")
+    parser.add_argument("--slots", type=int, help="experts in memory, for each layer")
     parser.add_argument("--tokens", type=int, default=64, help="the most tokens to generate")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
 
     model = understage.transformers.load(
-        arguments.model, slots=arguments.slots, device=arguments.device
+        arguments.model, memory=arguments.memory, slots=arguments.slots, device=arguments.device
     )
     engine = understage.transformers.engine_of(model)
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)

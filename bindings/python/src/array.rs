@@ -10,9 +10,10 @@ use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use understage::{Device, Dtype, Plane};
+use understage::{Device, Dtype, Plane, Table};
 
 use crate::Object;
+use crate::error::unknown_device;
 
 /// A type of value, under NumPy's name for it.
 #[derive(Clone, Copy, PartialEq)]
@@ -32,14 +33,6 @@ impl Element {
     /// `code` is DLPack's type code.
     const fn new(name: &'static str, code: u8, bytes: usize) -> Self {
         Self { name, code, bytes }
-    }
-
-    pub fn of(dtype: Dtype) -> Self {
-        match dtype {
-            Dtype::Bf16 => Self::BFLOAT16,
-            Dtype::F32 => Self::FLOAT32,
-            _ => Self::UINT8,
-        }
     }
 
     fn stored_as(encoding: &str) -> Option<Self> {
@@ -75,6 +68,24 @@ impl Element {
     }
 }
 
+/// The form in which rows are served, and the type of their values.
+#[derive(Clone, Copy, PartialEq)]
+pub struct RowType {
+    pub dtype: Dtype,
+    pub element: Element,
+}
+
+impl RowType {
+    pub const F32: Self = Self { dtype: Dtype::F32, element: Element::FLOAT32 };
+    pub const BF16: Self = Self { dtype: Dtype::Bf16, element: Element::BFLOAT16 };
+    pub const RAW: Self = Self { dtype: Dtype::Raw, element: Element::UINT8 };
+
+    /// The values in one of the table's rows.
+    pub fn width(self, table: &Table) -> usize {
+        table.row_bytes(self.dtype) / self.element.bytes
+    }
+}
+
 /// A packed array in host or CUDA memory. Take it with `from_dlpack`, or with `numpy.asarray`.
 #[pyclass(frozen, module = "understage")]
 #[derive(Clone)]
@@ -90,10 +101,11 @@ pub struct Array {
 }
 
 impl Array {
-    fn dlpack_device(&self) -> DLDevice {
+    fn dlpack_device(&self) -> PyResult<DLDevice> {
         match self.device {
-            Device::Cuda(ordinal) => DLDevice::cuda(ordinal as i32),
-            _ => DLDevice::CPU,
+            Device::Host => Ok(DLDevice::CPU),
+            Device::Cuda(ordinal) => Ok(DLDevice::cuda(ordinal as i32)),
+            other => Err(unknown_device(other)),
         }
     }
 
@@ -104,7 +116,7 @@ impl Array {
             .initialize_as::<M>(Box::new(self.owner.clone()))
             .map_err(|cause| refuse(&cause))?;
         tensor.set_data(with_exposed_provenance_mut(self.address));
-        tensor.set_dtype(self.element.dlpack()).set_device(self.dlpack_device());
+        tensor.set_dtype(self.element.dlpack()).set_device(self.dlpack_device()?);
         if !flags.is_empty() {
             tensor.set_flags(flags).map_err(|cause| refuse(&cause))?;
         }
@@ -158,16 +170,16 @@ impl Array {
         flags.set(DlpackFlags::READ_ONLY, self.is_read_only && request.abi() == ExportAbi::Versioned);
         request.export_zero_copy(
             py,
-            self.dlpack_device(),
+            self.dlpack_device()?,
             flags,
             || self.export(flags),
             || self.export(flags),
         )
     }
 
-    fn __dlpack_device__(&self) -> (u32, i32) {
-        let device = self.dlpack_device();
-        (device.device_type.0, device.device_id)
+    fn __dlpack_device__(&self) -> PyResult<(u32, i32)> {
+        let device = self.dlpack_device()?;
+        Ok((device.device_type.0, device.device_id))
     }
 
     /// NumPy's `from_dlpack` refuses the types of `ml_dtypes`, such as bfloat16. So this exports bytes, and

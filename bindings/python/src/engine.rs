@@ -1,67 +1,84 @@
 //! The engine's methods, with Python's signatures.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PyRange, PyTuple};
+use understage::{ExpertBank, Table};
 
 use crate::checkpoint::Checkpoint;
 use crate::error::{OrRaise, StoppedError};
+use crate::experts::{ExpertRequest, Switches};
 use crate::gate::Gate;
-use crate::lease::{ExpertRequest, LeaseContext, Waves};
-use crate::rows::{RowRequest, Source};
+use crate::lease::LeaseContext;
+use crate::process::ProcessOwned;
+use crate::rows::{RowRequest, SourceArguments};
+use crate::shared::{Core, SharedEngine};
+use crate::text::Name;
 use crate::ticket::Ticket;
-use crate::{Object, input, lock, records};
+use crate::waves::Waves;
+use crate::{Object, gil, input, lock, log, records};
 
 type Optional<'a, 'py> = Option<&'a Object<'py>>;
 
 /// Serves one checkpoint's rows and experts to any thread. It is a context manager.
 #[pyclass(frozen, module = "understage")]
 pub struct Engine {
-    core: Mutex<Option<Arc<understage::Engine>>>,
-    /// The id of the process that opened it.
-    process: u32,
+    /// `None` once it is closed.
+    core: Mutex<Option<Core>>,
 }
 
 impl Engine {
-    pub fn new(engine: understage::Engine) -> Self {
-        Self { core: Some(Arc::new(engine)).into(), process: std::process::id() }
+    pub fn new(engine: SharedEngine) -> Self {
+        Self { core: Some(ProcessOwned::new(engine)).into() }
     }
 
-    fn core(&self) -> PyResult<Arc<understage::Engine>> {
+    /// For what a forked child may still ask: the description and the totals.
+    fn core_to_describe(&self, py: Python<'_>) -> PyResult<Core> {
+        log::deliver(py);
+        self.open_core()
+    }
+
+    fn core(&self) -> PyResult<Core> {
+        let core = self.open_core()?;
+        core.check_process()?;
+        Ok(core)
+    }
+
+    fn open_core(&self) -> PyResult<Core> {
         lock(&self.core).clone().ok_or_else(|| StoppedError::new_err("the engine was closed"))
     }
 
     fn context(&self, layer: u32, chunk_experts: bool) -> PyResult<LeaseContext> {
-        Ok(LeaseContext::new(self.core()?, self.process, layer, chunk_experts))
-    }
-
-    fn hint(&self, py: Python<'_>, source: &Source) -> PyResult<()> {
-        let core = self.core()?;
-        py.detach(|| source.hint(&core)).or_raise()
+        Ok(LeaseContext::new(self.core()?, layer, chunk_experts))
     }
 }
 
 #[pymethods]
 impl Engine {
     #[getter]
-    fn checkpoint(&self) -> PyResult<Checkpoint> {
-        Ok(Checkpoint(self.core()?.checkpoint().clone()))
+    fn checkpoint(&self, py: Python<'_>) -> PyResult<Checkpoint> {
+        Ok(Checkpoint(self.core_to_describe(py)?.checkpoint().clone()))
     }
 
     #[getter]
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        records::info(py, self.core()?.info())
+        records::info(py, self.core_to_describe(py)?.info())
     }
 
     /// Totals since it opened.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        records::stats(py, &self.core()?.stats())
+        records::stats(py, &self.core_to_describe(py)?.stats())
+    }
+
+    /// The experts asked for and missed in each layer, since it opened.
+    fn layer_stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        records::tuple(py, &self.core_to_describe(py)?.layer_stats(), records::layer_stats)
     }
 
     /// How long work has waited for each actor, and taken in it, since it opened.
     fn profile<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        records::tuple(py, &self.core()?.profile(), records::stage)
+        records::tuple(py, &self.core_to_describe(py)?.profile(), records::stage)
     }
 
     /// The tokens' rows as [token, table, head, value]. The tokens of several sequences follow each other.
@@ -75,14 +92,15 @@ impl Engine {
         mask: Optional<'_, 'py>,
         tables: Optional<'_, 'py>,
         heads: Optional<'_, 'py>,
-        dtype: Option<&str>,
+        dtype: Option<Name>,
         out: Optional<'_, 'py>,
         stream: Optional<'_, 'py>,
-        priority: Option<&str>,
+        priority: Option<Name>,
     ) -> PyResult<Py<PyAny>> {
         let py = tokens.py();
-        let source = Source::tokens(tokens, history, mask, tables, heads)?;
-        RowRequest::new(py, self.core()?, source, dtype, out, stream, priority)?.run(py)
+        let core = self.core()?;
+        let source = SourceArguments::tokens(&core, tokens, history, mask, tables, heads)?;
+        RowRequest::new(py, core, source, dtype.as_deref(), out, stream, priority.as_deref())?.run(py)
     }
 
     /// Starts a `gather`.
@@ -96,14 +114,15 @@ impl Engine {
         mask: Optional<'_, 'py>,
         tables: Optional<'_, 'py>,
         heads: Optional<'_, 'py>,
-        dtype: Option<&str>,
+        dtype: Option<Name>,
         out: Optional<'_, 'py>,
         stream: Optional<'_, 'py>,
-        priority: Option<&str>,
+        priority: Option<Name>,
     ) -> PyResult<Ticket> {
         let py = tokens.py();
-        let source = Source::tokens(tokens, history, mask, tables, heads)?;
-        RowRequest::new(py, self.core()?, source, dtype, out, stream, priority)?.submit(py)
+        let core = self.core()?;
+        let source = SourceArguments::tokens(&core, tokens, history, mask, tables, heads)?;
+        RowRequest::new(py, core, source, dtype.as_deref(), out, stream, priority.as_deref())?.submit(py)
     }
 
     /// Reads the tokens' rows into the cache while the disk is idle.
@@ -116,7 +135,8 @@ impl Engine {
         tables: Optional<'_, 'py>,
         heads: Optional<'_, 'py>,
     ) -> PyResult<()> {
-        self.hint(tokens.py(), &Source::tokens(tokens, history, mask, tables, heads)?)
+        let core = self.core()?;
+        SourceArguments::tokens(&core, tokens, history, mask, tables, heads)?.hint(tokens.py(), &core)
     }
 
     /// Rows by id, with the shape of `ids` and then the row's width.
@@ -125,13 +145,22 @@ impl Engine {
         &self,
         ids: &Object<'py>,
         table: usize,
-        dtype: Option<&str>,
+        dtype: Option<Name>,
         out: Optional<'_, 'py>,
         stream: Optional<'_, 'py>,
-        priority: Option<&str>,
+        priority: Option<Name>,
     ) -> PyResult<Py<PyAny>> {
         let py = ids.py();
-        RowRequest::new(py, self.core()?, Source::ids(ids, table)?, dtype, out, stream, priority)?.run(py)
+        RowRequest::new(
+            py,
+            self.core()?,
+            SourceArguments::ids(ids, table)?,
+            dtype.as_deref(),
+            out,
+            stream,
+            priority.as_deref(),
+        )?
+        .run(py)
     }
 
     /// Starts a `rows`.
@@ -140,72 +169,119 @@ impl Engine {
         &self,
         ids: &Object<'py>,
         table: usize,
-        dtype: Option<&str>,
+        dtype: Option<Name>,
         out: Optional<'_, 'py>,
         stream: Optional<'_, 'py>,
-        priority: Option<&str>,
+        priority: Option<Name>,
     ) -> PyResult<Ticket> {
         let py = ids.py();
-        RowRequest::new(py, self.core()?, Source::ids(ids, table)?, dtype, out, stream, priority)?.submit(py)
+        RowRequest::new(
+            py,
+            self.core()?,
+            SourceArguments::ids(ids, table)?,
+            dtype.as_deref(),
+            out,
+            stream,
+            priority.as_deref(),
+        )?
+        .submit(py)
     }
 
     /// Reads these rows into the cache while the disk is idle.
     #[pyo3(signature = (ids, *, table=0))]
     fn hint_rows(&self, ids: &Object<'_>, table: usize) -> PyResult<()> {
-        self.hint(ids.py(), &Source::ids(ids, table)?)
+        let core = self.core()?;
+        SourceArguments::ids(ids, table)?.hint(ids.py(), &core)
     }
 
-    /// A lease on all of these experts of a layer. Give the ids token after token.
-    #[pyo3(signature = (layer, ids, *, slots_out=None, stream=None, priority=None, chunk_experts=false))]
+    /// A lease on all of these experts of a layer. Give the ids token after token. An id of -1 names no expert.
+    #[pyo3(signature = (
+        layer, ids, *, slots_out=None, stream=None, priority=None, chunk_experts=false, wait_for_slots=false
+    ))]
     fn acquire<'py>(
         &self,
         layer: u32,
         ids: &Object<'py>,
         slots_out: Optional<'_, 'py>,
         stream: Optional<'_, 'py>,
-        priority: Option<&str>,
+        priority: Option<Name>,
         chunk_experts: bool,
+        wait_for_slots: bool,
     ) -> PyResult<Py<PyAny>> {
-        let request = ExpertRequest::new(self.context(layer, chunk_experts)?, ids, stream, priority)?;
+        let context = self.context(layer, chunk_experts)?;
+        let switches = Switches { wait_for_slots, ..Switches::default() };
         match slots_out {
-            Some(out) => request.run_into(out, stream),
-            None => request.run(ids.py()),
+            Some(out) => ExpertRequest::run_into(context, ids, out, stream, priority.as_deref(), switches),
+            None => ExpertRequest::new(context, ids, stream, priority.as_deref())?
+                .with_switches(switches)
+                .run(ids.py()),
         }
     }
 
     /// Starts an `acquire`.
-    #[pyo3(signature = (layer, ids, *, stream=None, priority=None, chunk_experts=false))]
+    #[pyo3(signature = (layer, ids, *, stream=None, priority=None, chunk_experts=false, wait_for_slots=false))]
     fn submit_acquire<'py>(
         &self,
         layer: u32,
         ids: &Object<'py>,
         stream: Optional<'_, 'py>,
-        priority: Option<&str>,
+        priority: Option<Name>,
         chunk_experts: bool,
+        wait_for_slots: bool,
     ) -> PyResult<Ticket> {
-        ExpertRequest::new(self.context(layer, chunk_experts)?, ids, stream, priority)?.submit(ids.py())
+        ExpertRequest::new(self.context(layer, chunk_experts)?, ids, stream, priority.as_deref())?
+            .with_switches(Switches { wait_for_slots, ..Switches::default() })
+            .submit(ids.py())
     }
 
     /// Serves any number of experts as a series of leases, the resident ones first.
-    #[pyo3(signature = (layer, ids, *, stream=None, priority=None, chunk_experts=false))]
+    #[pyo3(signature = (
+        layer, ids, *, stream=None, priority=None, chunk_experts=false, wait_for_slots=false, in_landing_order=false,
+        borrow_pool=false
+    ))]
     fn waves<'py>(
         &self,
         layer: u32,
         ids: &Object<'py>,
         stream: Optional<'_, 'py>,
-        priority: Option<&str>,
+        priority: Option<Name>,
         chunk_experts: bool,
+        wait_for_slots: bool,
+        in_landing_order: bool,
+        borrow_pool: bool,
     ) -> PyResult<Waves> {
-        ExpertRequest::new(self.context(layer, chunk_experts)?, ids, stream, priority)?.waves(ids.py())
+        ExpertRequest::new(self.context(layer, chunk_experts)?, ids, stream, priority.as_deref())?
+            .with_switches(Switches { wait_for_slots, in_landing_order, borrow_pool })
+            .waves(ids.py())
     }
 
-    /// Reads these experts, the likeliest first, into staging while the disk is idle.
+    /// Reads these experts, the likeliest first, while the disk is idle.
     #[pyo3(signature = (layer, ids, *, chunk_experts=false))]
     fn hint_experts(&self, layer: u32, ids: &Object<'_>, chunk_experts: bool) -> PyResult<()> {
         ExpertRequest::new(self.context(layer, chunk_experts)?, ids, None, None)?.hint(ids.py())
     }
 
-    /// Each plane of a layer's slots by name, as [slot, ...]. Read only the slots that are leased.
+    /// Gives guesses for a layer's next acquire, the likeliest first. Only those that pay are read.
+    #[pyo3(signature = (layer, ids, *, chunk_experts=false))]
+    fn look_ahead(&self, layer: u32, ids: &Object<'_>, chunk_experts: bool) -> PyResult<()> {
+        ExpertRequest::new(self.context(layer, chunk_experts)?, ids, None, None)?.look_ahead(ids.py())
+    }
+
+    /// Those of a layer's experts, or of `ids`, that are in a slot or on their way to one. This holds none of them.
+    #[pyo3(signature = (layer, ids=None, *, chunk_experts=false))]
+    fn resident<'py>(
+        &self,
+        py: Python<'py>,
+        layer: u32,
+        ids: Optional<'_, 'py>,
+        chunk_experts: bool,
+    ) -> PyResult<Bound<'py, PyTuple>> {
+        let context = self.context(layer, chunk_experts)?;
+        let all = PyRange::new(py, 0, context.bank().map_or(0, ExpertBank::experts) as isize)?;
+        PyTuple::new(py, ExpertRequest::new(context, ids.unwrap_or(&all), None, None)?.resident()?)
+    }
+
+    /// Each plane of a layer's packed slots by name, as [slot, ...]. Read only the slots that are leased.
     #[pyo3(signature = (layer, *, chunk_experts=false))]
     fn slot_arrays<'py>(
         &self,
@@ -217,32 +293,46 @@ impl Engine {
     }
 
     /// A gate for CUDA graphs, for steps of up to `max_tokens` tokens.
-    #[pyo3(signature = (max_tokens, *, table=0, dtype="f32", heads=None, timeout=None, fill_before_launch=false))]
+    #[pyo3(
+        signature = (max_tokens, *, table=0, dtype=Name("f32".into()), heads=None, timeout=None, fill_before_launch=false),
+        text_signature = "($self, max_tokens, *, table=0, dtype='f32', heads=None, timeout=None, fill_before_launch=False)"
+    )]
     fn gate<'py>(
         &self,
         py: Python<'py>,
         max_tokens: usize,
         table: usize,
-        dtype: &str,
+        dtype: Name,
         heads: Optional<'_, 'py>,
         timeout: Option<f64>,
         fill_before_launch: bool,
     ) -> PyResult<Gate> {
-        let dtype = input::dtype(dtype)?;
-        let heads = input::indices(heads, "heads")?;
-        Gate::new(py, self.core()?, max_tokens, table, dtype, heads, timeout, fill_before_launch)
+        let core = self.core()?;
+        let row_type = input::row_type(&dtype)?;
+        let head_count = core.checkpoint().tables().get(table).map_or(0, Table::heads);
+        let heads = input::indices(heads, "heads", head_count)?;
+        Gate::new(py, core, max_tokens, table, row_type, heads, timeout, fill_before_launch)
     }
 
     /// Raises if a file that it reads has changed since the checkpoint was opened.
     fn verify(&self, py: Python<'_>) -> PyResult<()> {
         let core = self.core()?;
-        py.detach(|| core.verify()).or_raise()
+        gil::released(py, || core.verify()).or_raise()
     }
 
-    /// Refuses further calls. Its memory is freed once its tickets, leases, gates and slot views are gone.
+    /// Refuses all later requests and ends the open ones with StoppedError, without waiting. Statistics can still
+    /// be read, and finished tickets keep their results.
+    fn shutdown(&self) {
+        let core = lock(&self.core).clone();
+        core.iter().filter(|core| !core.is_inherited()).for_each(|core| core.shutdown());
+    }
+
+    /// Stops the engine, and waits for the work that has started. Unfinished requests raise StoppedError.
+    /// Leases and slot views stay valid. It raises if memory had to be leaked.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let last = lock(&self.core).take().and_then(Arc::into_inner);
-        py.detach(|| last.map_or(Ok(()), understage::Engine::close)).or_raise()
+        let core = lock(&self.core).take().and_then(ProcessOwned::into_inner);
+        let Some(core) = core else { return Ok(()) };
+        gil::released(py, || core.close()).or_raise()
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

@@ -1,20 +1,26 @@
 //! The core's errors as the exceptions of `understage._errors`.
 
-use pyo3::{PyErr, PyResult, import_exception};
-use understage::ErrorKind;
+use std::path::Path;
 
-import_exception!(understage._errors, Error);
-import_exception!(understage._errors, BusyError);
-import_exception!(understage._errors, CancelledError);
-import_exception!(understage._errors, CapacityError);
-import_exception!(understage._errors, CheckpointError);
-import_exception!(understage._errors, ConfigError);
-import_exception!(understage._errors, DeviceError);
-import_exception!(understage._errors, DirectIoError);
-import_exception!(understage._errors, InvalidRowError);
-import_exception!(understage._errors, ReadError);
-import_exception!(understage._errors, RequestError);
-import_exception!(understage._errors, StoppedError);
+use pyo3::import_exception;
+use pyo3::prelude::*;
+use understage::{Device, ErrorKind};
+
+macro_rules! classes {
+    ($($class:ident),+) => {
+        $(import_exception!(understage._errors, $class);)+
+
+        /// The first use of a class takes a lock, which a forked child must not inherit.
+        pub fn import_classes(py: Python<'_>) {
+            $(py.get_type::<$class>();)+
+        }
+    };
+}
+
+classes! {
+    Error, BusyError, CancelledError, CapacityError, CheckpointError, ConfigError, DeviceError, DirectIoError,
+    InvalidRowError, ReadError, RequestError, SlotsBusyError, StoppedError
+}
 
 pub trait OrRaise<T> {
     fn or_raise(self) -> PyResult<T>;
@@ -30,6 +36,7 @@ fn exception(error: &understage::Error) -> PyErr {
     let raise: fn(String) -> PyErr = match error.kind() {
         ErrorKind::Busy => BusyError::new_err,
         ErrorKind::Cancelled => CancelledError::new_err,
+        ErrorKind::Capacity if error.is_temporary() => SlotsBusyError::new_err,
         ErrorKind::Capacity => CapacityError::new_err,
         ErrorKind::Checkpoint => CheckpointError::new_err,
         ErrorKind::Config => ConfigError::new_err,
@@ -39,9 +46,24 @@ fn exception(error: &understage::Error) -> PyErr {
         ErrorKind::Io => ReadError::new_err,
         ErrorKind::Request => RequestError::new_err,
         ErrorKind::Stopped => StoppedError::new_err,
+        // The base class says nothing untrue. A test checks that no kind gets here.
         _ => Error::new_err,
     };
-    raise(error.to_string())
+    let exception = raise(error.to_string());
+    if error.raw_os_error().is_none() && error.path().is_none() {
+        return exception;
+    }
+    let described = Python::attach(|py| {
+        let value = exception.value(py);
+        value.setattr("errno", error.raw_os_error())?;
+        value.setattr("filename", error.path().map(Path::as_os_str))
+    });
+    described.err().unwrap_or(exception)
+}
+
+/// For a kind of device that the core has and this extension has not learnt.
+pub fn unknown_device(device: Device) -> PyErr {
+    DeviceError::new_err(format!("the Python package cannot use memory on {device}"))
 }
 
 /// Builds a `RequestError` from a format string.

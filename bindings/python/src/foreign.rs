@@ -1,16 +1,21 @@
 //! The caller's arrays and tensors, borrowed through DLPack.
 
+use std::ops::Range;
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+
 use dlpark::ffi::{DLDataType, DLDataTypeCode};
 use dlpark::{AllocationDeleter, DlpackFlags};
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use understage::{Buffer, Device, Dtype};
+use understage::{Buffer, Device};
 
 use crate::Object;
-use crate::array::Element;
+use crate::array::RowType;
 use crate::error::{refusal, require};
+use crate::integers::product;
 use crate::stream::Stream;
+use crate::torch::TorchCuda;
 
 /// A borrowed array or tensor. Its memory stays allocated for as long as this lives.
 pub struct Foreign {
@@ -38,20 +43,40 @@ pub fn device_of(object: &Object<'_>) -> PyResult<Option<Device>> {
     })
 }
 
-impl Foreign {
-    pub fn borrow(object: &Object<'_>, device: Device, stream: Option<Stream>) -> PyResult<Self> {
-        let options = PyDict::new(object.py());
-        if let Some(stream) = &stream {
-            options.set_item("stream", stream.for_dlpack())?;
+/// Asks for an object's capsule. Its memory is then ready for work on `stream`.
+fn export<'py>(object: &Object<'py>, stream: Option<i64>) -> PyResult<Object<'py>> {
+    let options = PyDict::new(object.py());
+    if let Some(stream) = stream {
+        options.set_item("stream", stream)?;
+    }
+    options.set_item("max_version", (1, 0))?;
+    object.call_method("__dlpack__", (), Some(&options)).or_else(|cause| {
+        if !cause.is_instance_of::<PyTypeError>(object.py()) {
+            return Err(cause);
         }
-        options.set_item("max_version", (1, 0))?;
-        let capsule = object.call_method("__dlpack__", (), Some(&options)).or_else(|cause| {
-            if !cause.is_instance_of::<PyTypeError>(object.py()) {
-                return Err(cause);
-            }
-            options.del_item("max_version")?;
-            object.call_method("__dlpack__", (), Some(&options))
-        })?;
+        options.del_item("max_version")?;
+        object.call_method("__dlpack__", (), Some(&options))
+    })
+}
+
+fn export_on<'py>(object: &Object<'py>, device: Device, stream: &Stream) -> PyResult<Object<'py>> {
+    if let Device::Cuda(ordinal) = device
+        && let Some(torch) = TorchCuda::of_tensor(object)?
+    {
+        let stream = stream.for_torch(&torch, ordinal)?;
+        // torch exports only the tensors of the thread's current GPU.
+        return torch.on_device(ordinal, || export(object, Some(stream)));
+    }
+    export(object, Some(stream.for_dlpack()))
+}
+
+impl Foreign {
+    /// For memory that no stream is working on.
+    pub fn borrow(object: &Object<'_>, device: Device) -> PyResult<Self> {
+        Self::import(&export(object, None)?, device, None)
+    }
+
+    fn import(capsule: &Object<'_>, device: Device, stream: Option<Stream>) -> PyResult<Self> {
         let imported = dlpark::python::from_dlpack(capsule.as_borrowed(), None, None)?;
         let invalid = |cause| PyBufferError::new_err(format!("invalid DLPack tensor: {cause}"));
         let tensor = imported.validate().map_err(invalid)?;
@@ -67,12 +92,17 @@ impl Foreign {
         })
     }
 
-    /// Borrows the argument called `name`, to write to it.
-    pub fn destination(object: &Object<'_>, stream: Option<&Object<'_>>, name: &str) -> PyResult<Self> {
+    pub fn check_kind(object: &Object<'_>, name: &str) -> PyResult<()> {
         if !object.hasattr("__dlpack__")? {
             let kind = object.get_type().name()?;
             return Err(PyTypeError::new_err(format!("{name} is a {kind}, expected an array or a tensor")));
         }
+        Ok(())
+    }
+
+    /// Borrows the argument called `name`, to write to it.
+    pub fn destination(object: &Object<'_>, stream: Option<&Object<'_>>, name: &str) -> PyResult<Self> {
+        Self::check_kind(object, name)?;
         let device =
             device_of(object)?.ok_or_else(|| refusal!("{name} is neither on the host nor on CUDA"))?;
         let stream = Stream::choose(object.py(), stream, device, name)?;
@@ -80,13 +110,47 @@ impl Foreign {
         let is_numpy_bf16 =
             object.hasattr("__array_interface__")? && object.getattr("dtype")?.str()? == "bfloat16";
         let object = if is_numpy_bf16 { &object.call_method1("view", ("uint16",))? } else { object };
-        let borrowed = Self::borrow(object, device, stream)?;
+        let borrowed = match stream {
+            Some(stream) => Self::import(&export_on(object, device, &stream)?, device, Some(stream))?,
+            None => Self::borrow(object, device)?,
+        };
         require!(!borrowed.is_read_only, "{name} is read-only");
         Ok(borrowed)
     }
 
     pub fn values(&self) -> usize {
-        self.shape.iter().product()
+        product(&self.shape)
+    }
+
+    /// The addresses of a packed array's bytes.
+    fn span(&self) -> Range<usize> {
+        self.address..self.address + self.values() * self.dtype.element_size()
+    }
+
+    /// Both are packed.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let [own, theirs] = [self.span(), other.span()];
+        self.device == other.device && own.start.max(theirs.start) < own.end.min(theirs.end)
+    }
+
+    /// # Safety
+    /// It is packed and on the host, and nothing writes to it meanwhile.
+    pub unsafe fn bytes(&self) -> &[u8] {
+        match self.span().len() {
+            0 => &[],
+            // SAFETY: the exporter vouches for the memory.
+            len => unsafe { std::slice::from_raw_parts(with_exposed_provenance(self.address), len) },
+        }
+    }
+
+    /// # Safety
+    /// It is a destination that is packed, on the host and not empty. Nothing else uses it meanwhile.
+    #[allow(clippy::mut_from_ref, reason = "the memory is the exporter's, and no part of this")]
+    pub unsafe fn bytes_mut(&self) -> &mut [u8] {
+        // SAFETY: the exporter vouches for the memory.
+        unsafe {
+            std::slice::from_raw_parts_mut(with_exposed_provenance_mut(self.address), self.span().len())
+        }
     }
 
     /// Whether the dimensions from `first` on have no gaps.
@@ -102,19 +166,31 @@ impl Foreign {
     }
 
     /// The type of rows that this array can hold. If `wanted` is given, it must be that type.
-    pub fn row_dtype(&self, wanted: Option<Dtype>) -> PyResult<Dtype> {
+    pub fn row_type(&self, wanted: Option<RowType>) -> PyResult<RowType> {
         const BF16_BITS: DLDataType = DLDataType::scalar(DLDataTypeCode(1), 16);
-        let holds = |dtype: &Dtype| {
-            self.dtype.matches(Element::of(*dtype).dlpack())
-                || (*dtype == Dtype::Bf16 && self.dtype.matches(BF16_BITS))
+        let holds = |row_type: &RowType| {
+            self.dtype.matches(row_type.element.dlpack())
+                || (*row_type == RowType::BF16 && self.dtype.matches(BF16_BITS))
         };
-        let found = [Dtype::F32, Dtype::Bf16, Dtype::Raw].into_iter().find(holds).ok_or_else(|| {
+        let found = [RowType::F32, RowType::BF16, RowType::RAW].into_iter().find(holds).ok_or_else(|| {
             refusal!("out has another type than float32, bfloat16 (or uint16 for its bits) and uint8")
         })?;
-        let name = Element::of(found).name;
-        let expected = Element::of(wanted.unwrap_or(found)).name;
+        let name = found.element.name;
+        let expected = wanted.unwrap_or(found).element.name;
         require!(name == expected, "out holds {name}, expected {expected}");
         Ok(found)
+    }
+
+    /// Refuses an array that is too small, before the request's ids are converted.
+    pub fn check_room(&self, lines: usize, line_values: usize, name: &str) -> PyResult<()> {
+        if self.values() < lines.saturating_mul(line_values) {
+            return Err(self.wrong_size(lines, line_values, name));
+        }
+        Ok(())
+    }
+
+    fn wrong_size(&self, lines: usize, line_values: usize, name: &str) -> PyErr {
+        refusal!("{name} has shape {:?}, expected {lines} x {line_values} values", self.shape)
     }
 
     /// Checks that it holds `lines` lines of `line_values` each, with gaps only between the lines. Returns
@@ -122,10 +198,9 @@ impl Foreign {
     pub fn line_stride(&self, lines: usize, line_values: usize, name: &str) -> PyResult<usize> {
         let shape = &self.shape;
         let strides = &self.strides;
-        require!(
-            self.values() == lines * line_values,
-            "{name} has shape {shape:?}, expected {lines} x {line_values} values"
-        );
+        if self.values() != lines.saturating_mul(line_values) {
+            return Err(self.wrong_size(lines, line_values, name));
+        }
         let is_packed = self.is_packed_from(0);
         require!(
             is_packed || (shape[0] == lines && self.is_packed_from(1) && strides[0] >= line_values as i64),

@@ -4,59 +4,66 @@ use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use understage::{Device, Dtype, Engine, GateOptions, GateStep};
+use understage::{Device, GateOptions, GateStep};
 
-use crate::array::{Array, Element};
+use crate::array::{Array, Element, RowType};
+use crate::batch::BatchArguments;
 use crate::checkpoint::table_of;
 use crate::error::{OrRaise, StoppedError, refusal, require};
 use crate::foreign::Foreign;
-use crate::input::{self, Batch, with};
+use crate::input::{self, with};
+use crate::process::ProcessOwned;
+use crate::shared::Core;
 use crate::stream::Stream;
-use crate::{Object, lock};
+use crate::{Object, gil, lock};
 
 /// A place in captured CUDA graphs at which the stream waits for one table's rows.
 #[pyclass(frozen, module = "understage")]
 pub struct Gate {
-    open: Mutex<Option<Arc<Open>>>,
+    open: Mutex<Option<Arc<ProcessOwned<Open>>>>,
     device: Device,
-    dtype: Dtype,
+    row_type: RowType,
     max_tokens: usize,
     line_values: usize,
+    vocab_size: u32,
 }
 
 struct Open {
     /// Listed first, so that it is dropped first. That waits for the GPU, which may still be writing to the
     /// destinations.
     gate: understage::Gate,
-    _engine: Arc<Engine>,
+    _engine: Core,
     destinations: Mutex<Vec<Foreign>>,
 }
 
 impl Gate {
     pub fn new(
         py: Python<'_>,
-        engine: Arc<Engine>,
+        engine: Core,
         max_tokens: usize,
         table: usize,
-        dtype: Dtype,
+        row_type: RowType,
         heads: Option<Vec<usize>>,
         timeout: Option<f64>,
         fill_before_launch: bool,
     ) -> PyResult<Self> {
-        let options = with(GateOptions::new(table, max_tokens, dtype), heads.as_deref(), GateOptions::heads);
+        let options =
+            with(GateOptions::new(table, max_tokens, row_type.dtype), heads.as_deref(), GateOptions::heads);
         let options = with(options, timeout.map(input::timeout).transpose()?, GateOptions::timeout);
         let options = if fill_before_launch { options.fill_before_launch() } else { options };
-        let gate = py.detach(|| engine.gate(&options)).or_raise()?;
+        let gate = gil::released(py, || engine.gate(&options)).or_raise()?;
         let table = table_of(engine.checkpoint(), table)?;
-        let line_bytes = heads.map_or(table.heads(), |heads| heads.len()) * table.row_bytes(dtype);
+        let line_values = heads.map_or(table.heads(), |heads| heads.len()) * row_type.width(table);
         let device = engine.info().device;
-        let line_values = line_bytes / Element::of(dtype).bytes;
-        let open = Some(Arc::new(Open { gate, _engine: engine, destinations: Mutex::default() })).into();
-        Ok(Self { open, device, dtype, max_tokens, line_values })
+        let open = engine.sibling(Open { gate, _engine: engine.clone(), destinations: Mutex::default() });
+        let open = Some(Arc::new(open)).into();
+        Ok(Self { open, device, row_type, max_tokens, line_values, vocab_size: table.vocab_size() })
     }
 
-    fn open(&self) -> PyResult<Arc<Open>> {
-        lock(&self.open).clone().ok_or_else(|| StoppedError::new_err("the gate was closed"))
+    fn open(&self) -> PyResult<Arc<ProcessOwned<Open>>> {
+        let open = lock(&self.open).clone().ok_or_else(|| StoppedError::new_err("the gate was closed"))?;
+        open.check_process()?;
+        Ok(open)
     }
 }
 
@@ -71,7 +78,7 @@ impl Gate {
         let expected = self.device;
         let stream =
             out.stream.as_ref().ok_or_else(|| refusal!("out is on the host, expected {expected}"))?.raw();
-        out.row_dtype(Some(self.dtype))?;
+        out.row_type(Some(self.row_type))?;
         require!(out.shape.len() > 1, "out has shape {:?}, expected [token, head, value]", out.shape);
         let tokens = out.shape[0];
         let stride = out.line_stride(tokens, self.line_values, "out")?;
@@ -97,12 +104,15 @@ impl Gate {
     ) -> PyResult<()> {
         let py = tokens.py();
         let open = self.open()?;
-        let batch = Batch::read(tokens, history, mask)?;
-        let stream = Stream::choose(py, stream, self.device, "a gate")?.expect("a gate is on a GPU");
-        let sequences = batch.sequences();
+        let mut arguments = BatchArguments::new(tokens, history, mask)?;
+        arguments.tokens = arguments.tokens.at_most(self.max_tokens)?;
+        let batch = arguments.read(self.vocab_size)?;
+        let stream = Stream::choose(py, stream, self.device, "a gate")?
+            .ok_or_else(|| refusal!("the gate is on {}, which has no streams", self.device))?;
+        let sequences = batch.sequences()?;
         let step = GateStep::new(&sequences);
         let step = if late { step.late_tokens() } else { step };
-        py.detach(|| open.gate.submit(stream.raw(), &step)).or_raise()
+        gil::released(py, || open.gate.submit(stream.raw(), &step)).or_raise()
     }
 
     /// Raises the first reason, since the last check, why a replay got zeros.
@@ -130,9 +140,9 @@ impl Gate {
 
     /// Waits for the GPU's work, and frees the gate. Its graphs must not be replayed afterwards.
     fn close(&self, py: Python<'_>) {
-        let open = lock(&self.open).take().and_then(Arc::into_inner);
+        let open = lock(&self.open).take().and_then(Arc::into_inner).and_then(ProcessOwned::into_inner);
         if let Some(Open { gate, _engine, destinations: _kept }) = open {
-            py.detach(|| drop(gate));
+            gil::released(py, || drop(gate));
         }
     }
 

@@ -1,58 +1,61 @@
-//! Leases on experts, one at a time or in waves.
+//! Leases, and views of their slots.
 
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use understage::{Acquire, CancelToken, Engine, ErrorKind, ExpertBank, Plane, Priority};
+use understage::{ExpertBank, Plane, SlotArray, SlotLayout};
 
 use crate::array::{Array, Element};
-use crate::error::{OrRaise, StoppedError, refusal, require};
-use crate::foreign::Foreign;
-use crate::input::{self, Integers, with};
+use crate::error::{OrRaise, refusal, require};
+use crate::integers::reserve;
+use crate::process::ProcessOwned;
+use crate::shared::Core;
 use crate::stream::Stream;
-use crate::ticket::{Promise, Ticket};
-use crate::{Object, lock};
+use crate::{lock, log};
+
+/// A lease's `repr` lists no more ids than this.
+const MAX_SHOWN_IDS: usize = 1024;
 
 /// What leases on one layer have in common.
 #[derive(Clone)]
 pub struct LeaseContext {
-    engine: Arc<Engine>,
-    /// The id of the process that opened the engine. A forked child has no slot memory.
-    process: u32,
-    layer: u32,
-    chunk_experts: bool,
+    pub engine: Core,
+    pub layer: u32,
+    pub chunk_experts: bool,
     /// On a GPU, the stream that reads the slots.
-    stream: Option<Arc<Stream>>,
+    pub stream: Option<Arc<Stream>>,
 }
 
 impl LeaseContext {
-    pub fn new(engine: Arc<Engine>, process: u32, layer: u32, chunk_experts: bool) -> Self {
-        Self { engine, process, layer, chunk_experts, stream: None }
+    pub fn new(engine: Core, layer: u32, chunk_experts: bool) -> Self {
+        Self { engine, layer, chunk_experts, stream: None }
     }
 
-    pub fn wrap(self, lease: understage::Lease) -> Lease {
-        Lease { ids: lease.ids().to_vec(), slots: lease.slots().to_vec(), held: Some((lease, self)).into() }
+    pub fn wrap(self, lease: understage::Lease) -> PyResult<Lease> {
+        let ids = copy(lease.ids())?;
+        let slots = copy(lease.slots())?;
+        let held = self.engine.clone().sibling(Some((lease, self)).into());
+        Ok(Lease(Arc::new(LeaseState { ids, slots, held })))
+    }
+
+    pub fn bank(&self) -> Option<&ExpertBank> {
+        let checkpoint = self.engine.checkpoint();
+        let banks = if self.chunk_experts { checkpoint.chunk_banks() } else { checkpoint.expert_banks() };
+        banks.iter().find(|bank| bank.layer() == self.layer)
     }
 
     fn bank_to_view(&self) -> PyResult<&ExpertBank> {
-        if self.process != std::process::id() {
-            return Err(StoppedError::new_err("the engine was opened before this process forked"));
-        }
-        let checkpoint = self.engine.checkpoint();
-        let layer = self.layer;
-        let banks = if self.chunk_experts { checkpoint.chunk_banks() } else { checkpoint.expert_banks() };
-        banks
-            .iter()
-            .find(|bank| bank.layer() == layer)
-            .ok_or_else(|| refusal!("layer {layer} has no such experts"))
+        // A forked child has no slot memory.
+        self.engine.check_process()?;
+        self.bank().ok_or_else(|| refusal!("layer {} has no such experts", self.layer))
     }
 
     /// A view of slot memory, which the engine keeps allocated.
     fn view(&self, plane: &Plane, address: usize, slots: Option<usize>) -> Array {
         let (element, shape) = Element::with_shape_of(plane);
         Array {
-            owner: self.engine.clone(),
+            owner: Arc::new(self.engine.clone()),
             address,
             device: self.engine.info().device,
             element,
@@ -67,129 +70,116 @@ impl LeaseContext {
         for array in &self.engine.info().slot_arrays {
             if array.chunk_experts == self.chunk_experts && array.layers.contains(&self.layer) {
                 let plane = &planes[array.plane];
-                arrays.set_item(plane.name(), self.view(plane, array.address, Some(array.slots)))?;
+                let mut view = self.view(plane, array.address, Some(array.slots));
+                if array.joined_plane.is_some() {
+                    // A scalar has no rows to double.
+                    match view.shape.get_mut(1) {
+                        Some(rows) => *rows *= 2,
+                        None => view.shape.push(2),
+                    }
+                }
+                arrays.set_item(array_name(array, planes), view)?;
             }
         }
-        require!(!arrays.is_empty(), "this engine serves no experts; open it with slots");
+        let is_padded = self.engine.info().slot_pools.iter().any(|pool| pool.layout == SlotLayout::Padded);
+        require!(
+            !is_padded,
+            "padded slots have no arrays; use Lease.planes, or set experts.layout = \"packed\""
+        );
+        require!(
+            !arrays.is_empty(),
+            "this engine serves no experts of layer {}; open it with memory or slots",
+            self.layer
+        );
         Ok(arrays)
     }
 }
 
-pub struct ExpertRequest {
-    context: LeaseContext,
-    ids: Vec<u32>,
-    priority: Option<Priority>,
-    cancel: CancelToken,
+/// Its key in `Engine.slot_arrays`. `planes` are its bank's.
+pub fn array_name(array: &SlotArray, planes: &[Plane]) -> String {
+    let name = planes[array.plane].name();
+    if array.joined_plane.is_some() { name.replacen("gate", "gate_up", 1) } else { name.to_owned() }
 }
 
-impl ExpertRequest {
-    pub fn new(
-        mut context: LeaseContext,
-        ids: &Object<'_>,
-        stream: Option<&Object<'_>>,
-        priority: Option<&str>,
-    ) -> PyResult<Self> {
-        context.stream =
-            Stream::choose(ids.py(), stream, context.engine.info().device, "an engine")?.map(Arc::new);
-        let ids = Integers::read(ids, "ids")?.values;
-        let priority = input::priority(priority)?;
-        Ok(Self { context, ids, priority, cancel: CancelToken::new() })
-    }
-
-    fn acquire(&self) -> Acquire<'_> {
-        let acquire = Acquire::new(self.context.layer, &self.ids).cancel_on(&self.cancel);
-        let acquire = with(acquire, self.priority, Acquire::priority);
-        if self.context.chunk_experts { acquire.chunk_experts() } else { acquire }
-    }
-
-    fn ticket(self, ticket: understage::Ticket) -> Ticket {
-        Ticket::new(self.context.engine.clone(), ticket, self.cancel, Promise::Lease(self.context))
-    }
-
-    pub fn hint(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.context.engine.hint_experts(&self.acquire())).or_raise()
-    }
-
-    pub fn submit(self, py: Python<'_>) -> PyResult<Ticket> {
-        let ticket = py.detach(|| self.context.engine.submit_acquire(&self.acquire())).or_raise()?;
-        Ok(self.ticket(ticket))
-    }
-
-    pub fn run(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        match py.detach(|| self.context.engine.submit_acquire(&self.acquire())) {
-            // Every ticket is taken. The core's blocking call still gets through, unlike a submit.
-            Err(error) if error.kind() == ErrorKind::Busy => {
-                let lease = py.detach(|| self.context.engine.acquire(&self.acquire())).or_raise()?;
-                Ok(Py::new(py, self.context.wrap(lease))?.into_any())
-            }
-            submitted => self.ticket(submitted.or_raise()?).result(py, None),
-        }
-    }
-
-    /// Also writes the slot ids to `out`, or zeros after an error.
-    pub fn run_into(self, out: &Object<'_>, stream: Option<&Object<'_>>) -> PyResult<Py<PyAny>> {
-        let py = out.py();
-        let count = self.ids.len();
-        let is_on_host = crate::foreign::device_of(out).ok().flatten() == Some(understage::Device::Host);
-        // The stream still orders the lease's release, but a write to host memory does not use it.
-        let stream = if is_on_host { None } else { stream };
-        let out = Foreign::destination(out, stream, "slots_out")?;
-        require!(
-            out.dtype.matches(Element::INT32.dlpack()) && out.address.is_multiple_of(align_of::<i32>()),
-            "slots_out has another type than aligned int32"
-        );
-        out.line_stride(1, count, "slots_out")?;
-        let lease = py.detach(|| match &out.stream {
-            _ if count == 0 => self.context.engine.acquire(&self.acquire()),
-            Some(stream) => {
-                // SAFETY: `out` outlives the call, and the write is enqueued on the stream that uses it.
-                let mut slots = unsafe { out.buffer() };
-                self.context.engine.acquire_on(&self.acquire(), &mut slots, stream.raw())
-            }
-            None => {
-                let first = std::ptr::with_exposed_provenance_mut(out.address);
-                // SAFETY: `out` is this many packed, aligned and writable i32s on the host.
-                let slots = unsafe { std::slice::from_raw_parts_mut(first, count) };
-                self.context.engine.acquire_into(&self.acquire(), slots)
-            }
-        });
-        Ok(Py::new(py, self.context.wrap(lease.or_raise()?))?.into_any())
-    }
-
-    pub fn waves(self, py: Python<'_>) -> PyResult<Waves> {
-        // SAFETY: `Series` keeps the engine, and drops the borrow first.
-        let engine: &'static Engine = unsafe { &*Arc::as_ptr(&self.context.engine) };
-        let waves = py.detach(|| engine.waves(&self.acquire())).or_raise()?;
-        let resident = waves.resident().to_vec();
-        let series = Series { waves, context: self.context, cancel: self.cancel };
-        Ok(Waves { resident, current: None, series: Some(series) })
-    }
+/// The id that names no expert, and its slot, become -1.
+fn copy(ids: &[u32]) -> PyResult<Vec<i32>> {
+    let mut copy = Vec::new();
+    reserve(&mut copy, ids.len(), "the lease")?;
+    copy.extend(ids.iter().map(|&id| id as i32));
+    Ok(copy)
 }
 
 /// Experts of one layer that stay in their slots until this is released. It is a context manager.
 #[pyclass(frozen, module = "understage")]
-pub struct Lease {
-    ids: Vec<u32>,
-    slots: Vec<u32>,
-    held: Mutex<Option<(understage::Lease, LeaseContext)>>,
+#[derive(Clone)]
+pub struct Lease(Arc<LeaseState>);
+
+struct LeaseState {
+    ids: Vec<i32>,
+    slots: Vec<i32>,
+    /// `None` once it is released.
+    held: ProcessOwned<Mutex<Option<(understage::Lease, LeaseContext)>>>,
+}
+
+impl LeaseState {
+    fn release(&self) -> PyResult<()> {
+        if self.held.is_inherited() {
+            return Ok(());
+        }
+        // The lock is kept, so that no other thread's release returns before the slots are free.
+        let mut held = lock(&self.held);
+        let Some((lease, context)) = held.take() else { return Ok(()) };
+        let outcome = match &context.stream {
+            Some(stream) => lease.release_on(stream.raw()),
+            None => {
+                drop(lease);
+                Ok(())
+            }
+        };
+        // Raising, and dropping the context, may run Python code.
+        drop(held);
+        outcome.or_raise()
+    }
+}
+
+impl Drop for LeaseState {
+    fn drop(&mut self) {
+        // The lease is released even if this fails, and a drop cannot raise the error.
+        let _ = self.release();
+    }
+}
+
+impl Lease {
+    /// Releases it, with or without the GIL.
+    pub fn give_back(&self) -> PyResult<()> {
+        self.0.release()
+    }
 }
 
 #[pymethods]
 impl Lease {
     #[getter]
     fn ids<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, &self.ids)
+        PyTuple::new(py, &self.0.ids)
     }
 
     #[getter]
     fn slots<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, &self.slots)
+        PyTuple::new(py, &self.0.slots)
+    }
+
+    /// The slot of an expert, or None if the lease does not hold it.
+    fn slot_of(&self, expert: i64) -> PyResult<Option<u32>> {
+        self.0.held.check_process()?;
+        let slot_in = |(lease, _): &(understage::Lease, _)| lease.slot_of(u32::try_from(expert).ok()?);
+        Ok(lock(&self.0.held).as_ref().and_then(slot_in))
     }
 
     /// An expert's planes by name. After the release they may hold another expert.
     fn planes<'py>(&self, py: Python<'py>, expert: u32) -> PyResult<Bound<'py, PyDict>> {
+        self.0.held.check_process()?;
         let (addresses, context): (Vec<usize>, LeaseContext) = {
-            let held = lock(&self.held);
+            let held = lock(&self.0.held);
             let (lease, context) = held.as_ref().ok_or_else(|| refusal!("the lease has been released"))?;
             let buffers = lease.slot_of(expert).and_then(|slot| lease.planes(slot));
             let buffers = buffers.ok_or_else(|| refusal!("the lease does not hold expert {expert}"))?;
@@ -203,14 +193,10 @@ impl Lease {
     }
 
     /// Lets the slots be reused: on a GPU, after the work that the lease's stream holds now.
-    fn release(&self) -> PyResult<()> {
-        let held = lock(&self.held).take();
-        match held {
-            Some((lease, LeaseContext { stream: Some(stream), .. })) => {
-                lease.release_on(stream.raw()).or_raise()
-            }
-            _ => Ok(()),
-        }
+    fn release(&self, py: Python<'_>) -> PyResult<()> {
+        let outcome = self.give_back();
+        log::deliver(py);
+        outcome
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -218,90 +204,15 @@ impl Lease {
     }
 
     #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
-        self.release()
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
+        self.release(py)
     }
 
     fn __repr__(&self) -> String {
-        format!("<understage.Lease of experts {:?} in slots {:?}>", self.ids, self.slots)
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        // The lease is released even if this fails, and a drop cannot raise the error.
-        let _ = self.release();
-    }
-}
-
-struct Series {
-    /// Borrows the engine of `context`, so it is listed, and dropped, first.
-    waves: understage::Waves<'static>,
-    context: LeaseContext,
-    cancel: CancelToken,
-}
-
-impl Drop for Series {
-    fn drop(&mut self) {
-        self.cancel.cancel();
-    }
-}
-
-/// Leases that together hold each expert once. Asking for the next releases the one before.
-#[pyclass(module = "understage")]
-pub struct Waves {
-    resident: Vec<u32>,
-    current: Option<Py<Lease>>,
-    series: Option<Series>,
-}
-
-impl Waves {
-    fn release_current(&mut self) -> PyResult<()> {
-        self.current.take().map_or(Ok(()), |lease| lease.get().release())
-    }
-}
-
-#[pymethods]
-impl Waves {
-    #[getter]
-    fn resident<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, &self.resident)
-    }
-
-    fn __iter__(this: Py<Self>) -> Py<Self> {
-        this
-    }
-
-    fn __next__(&mut self, py: Python<'_>) -> PyResult<Option<Py<Lease>>> {
-        self.release_current()?;
-        let Some(Series { waves, context, .. }) = &mut self.series else { return Ok(None) };
-        let Some(lease) = py.detach(|| waves.next()) else {
-            self.close(py)?;
-            return Ok(None);
-        };
-        let lease = Py::new(py, context.clone().wrap(lease.or_raise()?))?;
-        self.current = Some(lease.clone_ref(py));
-        if let Err(interruption) = py.check_signals() {
-            self.close(py)?;
-            return Err(interruption);
+        let LeaseState { ids, slots, .. } = &*self.0;
+        if ids.len() > MAX_SHOWN_IDS {
+            return format!("<understage.Lease of {} expert ids>", ids.len());
         }
-        Ok(Some(lease))
-    }
-
-    /// Releases the current lease, and cancels the waves to come.
-    fn close(&mut self, py: Python<'_>) -> PyResult<()> {
-        let released = self.release_current();
-        let series = self.series.take();
-        py.detach(|| drop(series));
-        released
-    }
-
-    fn __enter__(this: Py<Self>) -> Py<Self> {
-        this
-    }
-
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&mut self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
-        self.close(py)
+        format!("<understage.Lease of experts {ids:?} in slots {slots:?}>")
     }
 }

@@ -3,10 +3,13 @@
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 use understage::{
-    Device, EngineInfo, ExpertBank, ExternalTensor, Histogram, MemoryPlan, Plane, StageProfile, Stats, Table,
+    Checkpoint, Device, DownloadReport, EngineInfo, ExpertBank, ExternalTensor, FileReport, Histogram,
+    LayerStats, MemoryPlan, Plane, SlotArray, SlotPool, StageProfile, Stats, Table, TensorRole,
 };
 
 use crate::Object;
+use crate::error::Error;
+use crate::lease::array_name;
 
 macro_rules! record {
     ($py:ident, $class:ident { $($field:ident: $value:expr),+ $(,)? }) => {{
@@ -66,15 +69,77 @@ pub fn external_tensor<'py>(py: Python<'py>, tensor: ExternalTensor<'_>) -> PyRe
     }}
 }
 
-pub fn plan<'py>(py: Python<'py>, plan: &MemoryPlan, device: Device) -> PyResult<Object<'py>> {
+pub fn download<'py>(py: Python<'py>, report: &DownloadReport) -> PyResult<Object<'py>> {
+    record! { py, DownloadReport {
+        is_whole: report.is_whole(),
+        files: tuple(py, &report.files, file)?,
+    }}
+}
+
+fn file<'py>(py: Python<'py>, file: &FileReport) -> PyResult<Object<'py>> {
+    record! { py, FileReport {
+        path: &file.path,
+        verdict: file.verdict.to_string(),
+        problems: PyTuple::new(py, &file.problems)?,
+        nbytes: file.bytes,
+        hole_bytes: file.hole_bytes,
+        sha256: &file.sha256,
+        recorded_sha256: &file.recorded_sha256,
+        recorded_in: &file.recorded_in,
+    }}
+}
+
+pub fn plan<'py>(
+    py: Python<'py>,
+    checkpoint: &Checkpoint,
+    plan: &MemoryPlan,
+    device: Device,
+) -> PyResult<Object<'py>> {
     record! { py, MemoryPlan {
         host: plan.host.iter().copied().into_py_dict(py)?,
         device: plan.device.iter().copied().into_py_dict(py)?,
         device_name: device.to_string(),
-        slot_bytes: plan.slot_arrays.iter().map(|array| array.bytes).sum::<usize>(),
+        slot_bytes: plan.slot_pools.iter().map(|pool| pool.slots * pool.slot_bytes).sum::<usize>(),
+        slot_pools: tuple(py, &plan.slot_pools, slot_pool)?,
+        slot_arrays: tuple(py, &plan.slot_arrays, |py, array| slot_array(py, checkpoint, array))?,
         usable_host_bytes: plan.usable_host_bytes,
         refusal: plan.refusal.as_ref().map(ToString::to_string),
     }}
+}
+
+fn slot_array<'py>(py: Python<'py>, checkpoint: &Checkpoint, array: &SlotArray) -> PyResult<Object<'py>> {
+    let banks = if array.chunk_experts { checkpoint.chunk_banks() } else { checkpoint.expert_banks() };
+    let bank = banks.iter().find(|bank| array.layers.contains(&bank.layer()));
+    record! { py, SlotArray {
+        layers: PyTuple::new(py, &array.layers)?,
+        chunk_experts: array.chunk_experts,
+        name: bank.map(|bank| array_name(array, bank.planes())),
+        slots: array.slots,
+        nbytes: array.bytes,
+    }}
+}
+
+fn slot_pool<'py>(py: Python<'py>, pool: &SlotPool) -> PyResult<Object<'py>> {
+    record! { py, SlotPool {
+        layers: PyTuple::new(py, &pool.layers)?,
+        chunk_experts: pool.chunk_experts,
+        slots: pool.slots,
+        spare_slots: pool.spare_slots,
+        slot_bytes: pool.slot_bytes,
+        layout: pool.layout.to_string(),
+    }}
+}
+
+pub fn role<'py>(py: Python<'py>, role: TensorRole) -> PyResult<Object<'py>> {
+    match role {
+        TensorRole::Experts { layer, chunk_experts, plane, expert, .. } => {
+            record! { py, ExpertsRole { layer: layer, chunk_experts: chunk_experts, plane: plane, expert: expert } }
+        }
+        TensorRole::Rows { table, table_row, tensor_row, rows, .. } => {
+            record! { py, RowsRole { table: table, table_row: table_row, tensor_row: tensor_row, rows: rows } }
+        }
+        _ => Err(Error::new_err(format!("the Python package has no form for {role:?}"))),
+    }
 }
 
 pub fn info<'py>(py: Python<'py>, info: &EngineInfo) -> PyResult<Object<'py>> {
@@ -90,6 +155,7 @@ pub fn info<'py>(py: Python<'py>, info: &EngineInfo) -> PyResult<Object<'py>> {
         device_bytes: info.device_bytes,
         cache_bytes: info.cache_bytes,
         warnings: PyTuple::new(py, &info.warnings)?,
+        slot_pools: tuple(py, &info.slot_pools, slot_pool)?,
     }}
 }
 
@@ -103,6 +169,29 @@ pub fn stats<'py>(py: Python<'py>, stats: &Stats) -> PyResult<Object<'py>> {
         expert_staging_hits: stats.expert_staging_hits,
         experts_read: stats.experts_read,
         keep_alive_reads: stats.keep_alive_reads,
+        useful_bytes: stats.useful_bytes,
+        read_errors: stats.read_errors,
+        read_retries: stats.read_retries,
+        direct_io_fallbacks: stats.direct_io_fallbacks,
+        failed_requests: stats.failed_requests,
+        row_stall_ns: stats.row_stall_ns,
+        expert_stall_ns: stats.expert_stall_ns,
+        row_evictions: stats.row_evictions,
+        expert_evictions: stats.expert_evictions,
+        row_hints_used: stats.row_hints_used,
+        row_hints_wasted: stats.row_hints_wasted,
+        expert_hints_used: stats.expert_hints_used,
+        expert_hints_wasted: stats.expert_hints_wasted,
+        hints_dropped: stats.hints_dropped,
+    }}
+}
+
+pub fn layer_stats<'py>(py: Python<'py>, stats: &LayerStats) -> PyResult<Object<'py>> {
+    record! { py, LayerStats {
+        layer: stats.layer,
+        chunk_experts: stats.chunk_experts,
+        requests: stats.requests,
+        misses: stats.misses,
     }}
 }
 

@@ -3,23 +3,40 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use understage::{Buffer, CancelToken, Device, Dtype, Engine, ErrorKind, Gather, Priority, Rejected, Rows};
+use understage::{
+    Buffer, CancelToken, Device, Dtype, Engine, ErrorKind, Gather, Priority, Rejected, Rows, Table,
+};
 
-use crate::Object;
-use crate::array::{Array, Element};
+use crate::array::{Array, Element, RowType};
+use crate::batch::{Batch, BatchArguments};
 use crate::checkpoint::table_of;
 use crate::error::{OrRaise, require};
 use crate::foreign::Foreign;
-use crate::input::{self, Batch, Integers, with};
+use crate::input::{self, with};
+use crate::integers::{Argument, Integers, product};
+use crate::shared::Core;
 use crate::ticket::{Promise, Ticket};
+use crate::{Object, gil};
 
 /// A request of up to this many rows uses the core's blocking call. Ctrl-C cannot interrupt that, but it
 /// takes only milliseconds.
 const FEW_ROWS: usize = 4096;
 
-pub enum Source {
-    Tokens { batch: Batch, tables: Option<Vec<usize>>, heads: Option<Vec<usize>> },
+/// Which rows are wanted. The tokens or ids have been measured, and not yet converted.
+pub enum SourceArguments<'py> {
+    Tokens { batch: BatchArguments<'py>, selection: Selection },
+    Ids { table: usize, ids: Argument<'py> },
+}
+
+enum Source {
+    Tokens { batch: Batch, selection: Selection },
     Ids { table: usize, ids: Integers<u64> },
+}
+
+/// The tables and heads of a gather. `None` is all of them.
+pub struct Selection {
+    tables: Option<Vec<usize>>,
+    heads: Option<Vec<usize>>,
 }
 
 /// The caller's `out`, or a new array.
@@ -29,7 +46,7 @@ pub struct Destination {
 }
 
 pub struct RowRequest {
-    engine: Arc<Engine>,
+    engine: Core,
     source: Source,
     dtype: Dtype,
     priority: Option<Priority>,
@@ -38,100 +55,159 @@ pub struct RowRequest {
     destination: Destination,
 }
 
-impl Source {
+impl Selection {
+    fn apply<'a>(&'a self, gather: Gather<'a>) -> Gather<'a> {
+        with(with(gather, self.tables.as_deref(), Gather::tables), self.heads.as_deref(), Gather::heads)
+    }
+
+    /// Lets the core check it, so that its messages are used.
+    fn check(&self, engine: &Engine, dtype: Dtype) -> PyResult<()> {
+        engine.gather_len(&self.apply(Gather::new(&[], dtype))).map(drop).or_raise()
+    }
+
+    /// The shape of one token's values.
+    fn line_shape(&self, engine: &Engine, row_type: RowType) -> PyResult<Vec<usize>> {
+        self.check(engine, row_type.dtype)?;
+        let all = engine.checkpoint().tables();
+        let widths: Vec<usize> = match &self.tables {
+            Some(tables) => tables.iter().map(|&index| row_type.width(&all[index])).collect(),
+            None => all.iter().map(|table| row_type.width(table)).collect(),
+        };
+        require!(
+            widths.iter().all(|&each| each == widths[0]),
+            "the tables' rows have {widths:?} values, which is no one array; choose one with tables="
+        );
+        let heads = self.heads.as_ref().map_or(self.first_table(engine)?.heads(), Vec::len);
+        Ok(vec![widths.len(), heads, widths[0]])
+    }
+
+    /// The core takes the heads and the vocabulary from it.
+    fn first_table<'a>(&self, engine: &'a Engine) -> PyResult<&'a Table> {
+        table_of(engine.checkpoint(), self.tables.iter().flatten().next().copied().unwrap_or(0))
+    }
+}
+
+impl<'py> SourceArguments<'py> {
     pub fn tokens(
-        tokens: &Object<'_>,
-        history: Option<&Object<'_>>,
-        mask: Option<&Object<'_>>,
-        tables: Option<&Object<'_>>,
-        heads: Option<&Object<'_>>,
+        engine: &Engine,
+        tokens: &Object<'py>,
+        history: Option<&Object<'py>>,
+        mask: Option<&Object<'py>>,
+        tables: Option<&Object<'py>>,
+        heads: Option<&Object<'py>>,
     ) -> PyResult<Self> {
-        Ok(Self::Tokens {
-            batch: Batch::read(tokens, history, mask)?,
-            tables: input::indices(tables, "tables")?,
-            heads: input::indices(heads, "heads")?,
+        let all = engine.checkpoint().tables();
+        let selection = Selection {
+            tables: input::indices(tables, "tables", all.len())?,
+            heads: input::indices(heads, "heads", all.iter().map(Table::heads).max().unwrap_or(0))?,
+        };
+        Ok(Self::Tokens { batch: BatchArguments::new(tokens, history, mask)?, selection })
+    }
+
+    pub fn ids(ids: &Object<'py>, table: usize) -> PyResult<Self> {
+        Ok(Self::Ids { table, ids: Argument::new(ids, "ids")? })
+    }
+
+    pub fn hint(self, py: Python<'_>, engine: &Engine) -> PyResult<()> {
+        if let Self::Tokens { selection, .. } = &self {
+            selection.check(engine, Dtype::Raw)?;
+        }
+        let source = self.read(engine)?;
+        let hint =
+            || source.visit(Dtype::Raw, |gather| engine.hint_gather(&gather), |rows| engine.hint_rows(&rows));
+        gil::released(py, hint)?.or_raise()
+    }
+
+    /// A line holds the values of one token or of one id.
+    fn lines(&self) -> usize {
+        match self {
+            Self::Tokens { batch, .. } => batch.tokens.count,
+            Self::Ids { ids, .. } => ids.count,
+        }
+    }
+
+    fn line_shape(&self, engine: &Engine, row_type: RowType) -> PyResult<Vec<usize>> {
+        match self {
+            Self::Tokens { selection, .. } => selection.line_shape(engine, row_type),
+            Self::Ids { table, .. } => Ok(vec![row_type.width(table_of(engine.checkpoint(), *table)?)]),
+        }
+    }
+
+    fn read(self, engine: &Engine) -> PyResult<Source> {
+        Ok(match self {
+            Self::Tokens { batch, selection } => {
+                Source::Tokens { batch: batch.read(selection.first_table(engine)?.vocab_size())?, selection }
+            }
+            Self::Ids { table, ids } => {
+                Source::Ids { table, ids: ids.below(table_of(engine.checkpoint(), table)?.rows()).read()? }
+            }
         })
     }
+}
 
-    pub fn ids(ids: &Object<'_>, table: usize) -> PyResult<Self> {
-        Ok(Self::Ids { table, ids: Integers::read(ids, "ids")? })
-    }
-
+impl Source {
     /// Builds the core's request, and passes it to the call for its kind.
     fn visit<T>(
         &self,
         dtype: Dtype,
         on_gather: impl FnOnce(Gather<'_>) -> T,
         on_rows: impl FnOnce(Rows<'_>) -> T,
-    ) -> T {
-        match self {
-            Self::Tokens { batch, tables, heads } => {
-                let sequences = batch.sequences();
-                let gather = with(Gather::new(&sequences, dtype), tables.as_deref(), Gather::tables);
-                on_gather(with(gather, heads.as_deref(), Gather::heads))
+    ) -> PyResult<T> {
+        Ok(match self {
+            Self::Tokens { batch, selection } => {
+                on_gather(selection.apply(Gather::new(&batch.sequences()?, dtype)))
             }
             Self::Ids { table, ids } => on_rows(Rows::new(*table, &ids.values, dtype)),
+        })
+    }
+
+    /// The result's leading dimensions, which index its lines.
+    fn shape(&self) -> Vec<usize> {
+        match self {
+            Self::Tokens { batch, .. } => vec![batch.tokens()],
+            Self::Ids { ids, .. } => ids.shape.clone(),
         }
-    }
-
-    pub fn hint(&self, engine: &Engine) -> understage::Result<()> {
-        self.visit(Dtype::Raw, |gather| engine.hint_gather(&gather), |rows| engine.hint_rows(&rows))
-    }
-
-    /// The result's shape, and how many of its leading dimensions index lines. A line holds the values of one
-    /// token or of one id.
-    fn shape(&self, engine: &Engine, dtype: Dtype) -> PyResult<(Vec<usize>, usize)> {
-        let width = |index: usize| {
-            PyResult::Ok(table_of(engine.checkpoint(), index)?.row_bytes(dtype) / Element::of(dtype).bytes)
-        };
-        let (batch, tables, heads) = match self {
-            Self::Ids { table, ids } => {
-                return Ok(([&ids.shape[..], &[width(*table)?]].concat(), ids.shape.len()));
-            }
-            Self::Tokens { batch, tables, heads } => (batch, tables.as_deref(), heads.as_deref()),
-        };
-        // Let the core check the selection, so that its messages are used.
-        let selection = with(with(Gather::new(&[], dtype), tables, Gather::tables), heads, Gather::heads);
-        engine.gather_len(&selection).or_raise()?;
-        let all = engine.checkpoint().tables();
-        let widths = match tables {
-            Some(tables) => tables.iter().copied().map(width).collect::<PyResult<Vec<_>>>()?,
-            None => (0..all.len()).map(width).collect::<PyResult<_>>()?,
-        };
-        require!(
-            widths.iter().all(|&each| each == widths[0]),
-            "the tables' rows have {widths:?} values, which is no one array; choose one with tables="
-        );
-        Ok((vec![batch.tokens(), widths.len(), heads.map_or(all[0].heads(), <[_]>::len), widths[0]], 1))
     }
 }
 
 impl RowRequest {
     pub fn new(
         py: Python<'_>,
-        engine: Arc<Engine>,
-        source: Source,
+        engine: Core,
+        arguments: SourceArguments<'_>,
         dtype: Option<&str>,
         out: Option<&Object<'_>>,
         stream: Option<&Object<'_>>,
         priority: Option<&str>,
     ) -> PyResult<Self> {
         require!(out.is_some() || stream.is_none(), "a stream is given, which needs out on a GPU");
-        let wanted = dtype.map(input::dtype).transpose()?;
+        let wanted = dtype.map(input::row_type).transpose()?;
         let priority = input::priority(priority)?;
         let given = out.map(|out| Foreign::destination(out, stream, "out")).transpose()?;
-        let dtype = given.as_ref().map_or(Ok(wanted.unwrap_or(Dtype::F32)), |out| out.row_dtype(wanted))?;
-        let (shape, line_dimensions) = source.shape(&engine, dtype)?;
-        let count = |dimensions: &[usize]| dimensions.iter().product::<usize>();
-        let lines = count(&shape[..line_dimensions]);
-        let line_values = count(&shape[line_dimensions..]);
-        let rows = count(&shape[..shape.len() - 1]);
-        let destination = match out.zip(given) {
-            Some((out, memory)) => Destination { result: out.clone().unbind(), memory },
-            None => Destination::allocate(py, &engine, shape, Element::of(dtype))?,
+        let row_type =
+            given.as_ref().map_or(Ok(wanted.unwrap_or(RowType::F32)), |out| out.row_type(wanted))?;
+        let line_shape = arguments.line_shape(&engine, row_type)?;
+        let line_values = product(&line_shape);
+
+        // The result is much larger than the tokens or ids, so room for it is found before they are converted.
+        let (source, destination) = match out.zip(given) {
+            Some((out, memory)) => {
+                memory.check_room(arguments.lines(), line_values, "out")?;
+                (arguments.read(&engine)?, Destination { result: out.clone().unbind(), memory })
+            }
+            None => {
+                let element = row_type.element;
+                let buffer =
+                    allocate(py, &engine, product(&[arguments.lines(), line_values, element.bytes]))?;
+                let source = arguments.read(&engine)?;
+                let shape = [&source.shape()[..], &line_shape].concat();
+                (source, Destination::new(py, &engine, buffer, shape, element)?)
+            }
         };
+        let lines = product(&source.shape());
         let stride = destination.memory.line_stride(lines, line_values, "out")?;
-        Ok(Self { engine, source, dtype, priority, stride, rows, destination })
+        let rows = lines * product(&line_shape[..line_shape.len() - 1]);
+        Ok(Self { engine, source, dtype: row_type.dtype, priority, stride, rows, destination })
     }
 
     /// # Safety
@@ -141,13 +217,13 @@ impl RowRequest {
         cancel: &CancelToken,
         on_gather: impl FnOnce(&Engine, &Gather<'_>, Buffer) -> Result<T, Rejected>,
         on_rows: impl FnOnce(&Engine, &Rows<'_>, Buffer) -> Result<T, Rejected>,
-    ) -> understage::Result<T> {
+    ) -> PyResult<Result<T, Rejected>> {
         let Self { engine, priority, stride, destination: Destination { memory, .. }, .. } = self;
         // An empty destination becomes a host buffer, which cannot be written on a stream.
         let stream = if self.rows > 0 { memory.stream.as_ref().map(|stream| stream.raw()) } else { None };
         // SAFETY: the caller keeps the destination, and only one of the two calls makes a buffer.
         let buffer = || unsafe { memory.buffer() };
-        let outcome = self.source.visit(
+        self.source.visit(
             self.dtype,
             |gather| {
                 let gather = with(gather.stride(*stride).cancel_on(cancel), *priority, Gather::priority);
@@ -157,50 +233,72 @@ impl RowRequest {
                 let rows = with(rows.stride(*stride).cancel_on(cancel), *priority, Rows::priority);
                 on_rows(engine, &with(rows, stream, Rows::on_stream), buffer())
             },
-        );
-        Ok(outcome?)
+        )
     }
 
-    fn try_submit(&self, py: Python<'_>, cancel: &CancelToken) -> understage::Result<understage::Ticket> {
+    fn try_submit(
+        &self,
+        py: Python<'_>,
+        cancel: &CancelToken,
+    ) -> PyResult<Result<understage::Ticket, Rejected>> {
         // SAFETY: both callers move the destination into a `Ticket`, which keeps it until the request ends.
-        py.detach(|| unsafe { self.start(cancel, Engine::submit_gather, Engine::submit_rows) })
+        gil::released(py, || unsafe { self.start(cancel, Engine::submit_gather, Engine::submit_rows) })
     }
 
     pub fn submit(self, py: Python<'_>) -> PyResult<Ticket> {
         let cancel = CancelToken::new();
-        let ticket = self.try_submit(py, &cancel).or_raise()?;
+        let ticket = self.try_submit(py, &cancel)?.or_raise()?;
         Ok(Ticket::new(self.engine, ticket, cancel, Promise::Rows(self.destination)))
     }
 
     pub fn run(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         let cancel = CancelToken::new();
         if self.rows > FEW_ROWS {
-            match self.try_submit(py, &cancel) {
+            match self.try_submit(py, &cancel)? {
                 Ok(ticket) => {
                     return Ticket::new(self.engine, ticket, cancel, Promise::Rows(self.destination))
                         .result(py, None);
                 }
                 // Every ticket is taken. The core's blocking call still gets through, unlike a submit.
-                Err(error) if error.kind() == ErrorKind::Busy => {}
-                Err(error) => return Err(error).or_raise(),
+                Err(rejected) if rejected.error.kind() == ErrorKind::Busy => {}
+                Err(rejected) => return Err(rejected).or_raise(),
             }
         }
         // SAFETY: these calls return after the completion.
         let fill = || unsafe { self.start(&cancel, Engine::gather_into, Engine::rows_into) };
-        py.detach(fill).or_raise()?;
-        Ok(self.destination.result)
+        let Err(rejected) = gil::released(py, fill)? else { return Ok(self.destination.result) };
+        if self.rows > 0 && rejected.buffer.is_empty() {
+            // The engine has given up on something that may still write to the destination.
+            std::mem::forget(self.destination);
+        }
+        Err(rejected).or_raise()
     }
 }
 
+fn allocate(py: Python<'_>, engine: &Engine, len: usize) -> PyResult<Buffer> {
+    gil::released(py, || engine.buffer(len.max(1))).or_raise()
+}
+
 impl Destination {
-    fn allocate(py: Python<'_>, engine: &Engine, shape: Vec<usize>, element: Element) -> PyResult<Self> {
-        let len = shape.iter().product::<usize>() * element.bytes;
-        let buffer = py.detach(|| engine.buffer(len.max(1))).or_raise()?;
+    /// An array in `buffer`, if that is large enough.
+    fn new(
+        py: Python<'_>,
+        engine: &Core,
+        buffer: Buffer,
+        shape: Vec<usize>,
+        element: Element,
+    ) -> PyResult<Self> {
+        let len = product(&shape).saturating_mul(element.bytes);
+        // Lengths do not tell all of an array of lists, or of a list that changed meanwhile.
+        let buffer = if buffer.len() < len { allocate(py, engine, len)? } else { buffer };
         let address = buffer.address();
-        let device = buffer.cuda_device().map_or(Device::Host, Device::Cuda);
-        let array = Array { owner: Arc::new(buffer), address, device, element, shape, is_read_only: false };
+        let device = engine.info().device;
+        // A forked child may free host memory, but must not call a device's driver.
+        let owner: Arc<dyn Send + Sync> =
+            if device == Device::Host { Arc::new(buffer) } else { Arc::new(engine.sibling(buffer)) };
+        let array = Array { owner, address, device, element, shape, is_read_only: false };
         let result = Bound::new(py, array)?.into_any();
         // Without a stream, the completion comes after the last write has finished.
-        Ok(Self { memory: Foreign::borrow(&result, device, None)?, result: result.unbind() })
+        Ok(Self { memory: Foreign::borrow(&result, device)?, result: result.unbind() })
     }
 }

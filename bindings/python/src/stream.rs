@@ -7,7 +7,15 @@ use pyo3::prelude::*;
 use understage::{CudaStream, Device};
 
 use crate::Object;
-use crate::error::require;
+use crate::error::{require, unknown_device};
+use crate::text::quoted;
+use crate::torch::TorchCuda;
+
+/// CUDA and DLPack have the same numbers for these two.
+const LEGACY_DEFAULT: usize = 1;
+const PER_THREAD_DEFAULT: usize = 2;
+/// Tells DLPack's exporter that no stream has to wait.
+const NO_WAIT: i64 = -1;
 
 pub struct Stream {
     handle: usize,
@@ -24,16 +32,20 @@ impl Stream {
         device: Device,
         what: &str,
     ) -> PyResult<Option<Self>> {
-        let Device::Cuda(ordinal) = device else {
-            require!(given.is_none(), "a stream is given, which needs {what} on a GPU");
-            return Ok(None);
+        let ordinal = match device {
+            Device::Cuda(ordinal) => ordinal,
+            Device::Host => {
+                require!(given.is_none(), "a stream is given, which needs {what} on a GPU");
+                return Ok(None);
+            }
+            other => return Err(unknown_device(other)),
         };
         let object = match given {
-            Some(given) => Some(given.clone().unbind()),
-            None => current_in_torch(py, ordinal)?,
+            Some(given) => Some(given.clone()),
+            None => TorchCuda::in_use(py)?.map(|torch| torch.current_stream(ordinal)).transpose()?,
         };
-        let handle = object.as_ref().map_or(Ok(0), |object| handle_of(object.bind(py)))?;
-        Ok(Some(Self { handle, _owner: object }))
+        let handle = object.as_ref().map_or(Ok(0), handle_of)?;
+        Ok(Some(Self { handle, _owner: object.map(Bound::unbind) }))
     }
 
     pub fn raw(&self) -> CudaStream {
@@ -41,19 +53,22 @@ impl Stream {
         unsafe { CudaStream::from_raw(with_exposed_provenance_mut(self.handle)) }
     }
 
-    /// DLPack calls the default stream 1.
-    pub fn for_dlpack(&self) -> usize {
-        self.handle.max(1)
+    /// The `stream` of `__dlpack__`, which has no 0.
+    pub fn for_dlpack(&self) -> i64 {
+        self.handle.max(LEGACY_DEFAULT) as i64
     }
-}
 
-/// torch's current stream, if torch is using CUDA. This never imports torch, nor starts its CUDA.
-fn current_in_torch(py: Python<'_>, ordinal: usize) -> PyResult<Option<Py<PyAny>>> {
-    let cuda = py.import("sys")?.getattr("modules")?.call_method1("get", ("torch.cuda",))?;
-    if cuda.is_none() || !cuda.call_method0("is_initialized")?.is_truthy()? {
-        return Ok(None);
+    /// The same for a torch tensor on GPU `ordinal`. torch refuses the per-thread default stream.
+    pub fn for_torch(&self, torch: &TorchCuda<'_>, ordinal: usize) -> PyResult<i64> {
+        if self.handle != PER_THREAD_DEFAULT {
+            return Ok(self.for_dlpack());
+        }
+        if handle_of(&torch.current_stream(ordinal)?)? == PER_THREAD_DEFAULT {
+            return Ok(NO_WAIT);
+        }
+        // torch makes the legacy default stream wait for the tensor, and CUDA makes ours wait for that stream.
+        Ok(LEGACY_DEFAULT as i64)
     }
-    Ok(Some(cuda.call_method1("current_stream", (ordinal,))?.unbind()))
 }
 
 fn handle_of(stream: &Object<'_>) -> PyResult<usize> {
@@ -66,6 +81,6 @@ fn handle_of(stream: &Object<'_>) -> PyResult<usize> {
     // Older releases of torch and CuPy.
     let handle = stream.getattr("cuda_stream").or_else(|_| stream.getattr("ptr"));
     handle.and_then(|handle| handle.extract()).map_err(|_| {
-        PyTypeError::new_err(format!("stream is {stream:?}, expected a CUDA stream or its handle"))
+        PyTypeError::new_err(format!("stream is {}, expected a CUDA stream or its handle", quoted(stream)))
     })
 }

@@ -13,8 +13,10 @@ for _name in ("pytest_addoption", "pytest_runtest_setup", "binary", "direct_io",
     globals()[_name] = _shared[_name]
 
 import expert_files  # noqa: E402
+import understage  # noqa: E402
 from engram_files import Engram  # noqa: E402
 from qwen_files import Qwen  # noqa: E402
+from support import SLOWLY  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -55,6 +57,12 @@ def large_table(binary, tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")
     subprocess.run([binary, "synth", "qwen", folder], check=True, capture_output=True)
     return folder
+
+
+@pytest.fixture(params=["fused", "inline"])
+def slow(request, large_table):
+    with understage.open(large_table, config=SLOWLY, pipeline=request.param) as engine:
+        yield engine
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The examples of docs/python.md, run in their order."""
+"""The examples of docs/python.md, run in their order, and of docs/transformers.md."""
 
 import os
 import re
@@ -18,11 +18,17 @@ def test_examples(run_python, binary, direct_io, tmp_path, with_torch):
         pytest.skip("this model requires direct I/O")
     [synth] = re.findall(r"^understage (synth [^#]*)", PAGE, re.MULTILINE)
     subprocess.run([binary, *synth.split()], cwd=tmp_path, check=True, capture_output=True)
-    page = PAGE if with_torch else PAGE.partition("## transformers")[0]
+    page = PAGE if with_torch else PAGE.partition("## More than one GPU")[0]
     examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     one_rank = {"RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}
     one_rank.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
     output = run_python("-c", "\n".join(examples), cwd=tmp_path, env={**os.environ, **one_rank})
     assert output.startswith("(4, 2, 24, 256)\n")
     assert "tokens has -1" in output
-    assert ("Paris" in output) == with_torch
+
+
+@pytest.mark.full
+def test_transformers_example(run_python):
+    page = (bundled.ROOT / "docs/transformers.md").read_text()
+    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert "Paris" in run_python("-c", example)

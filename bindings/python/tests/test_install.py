@@ -37,6 +37,8 @@ def git_url():
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_install(run_python, qwen, qwen_folder, source):
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    # A debug build is quicker to make.
+    environment["MATURIN_PEP517_ARGS"] = "--profile dev"
     with tempfile.TemporaryDirectory() as folder:
         python, outside = f"{folder}/venv/bin/python", {"cwd": folder, "env": environment}
         subprocess.run(
@@ -44,4 +46,8 @@ def test_install(run_python, qwen, qwen_folder, source):
         )
         run_python("-m", "pip", "--python", python, "install", source(), **outside)
         output = subprocess.check_output([python, "-c", JOB, qwen_folder], **outside)
+        # `true` is no llama.cpp, so this gets as far as finding the plug-in and running it.
+        launch = [f"{folder}/venv/bin/understage", "llama", "--", "true"]
+        complaint = subprocess.run(launch, capture_output=True, text=True, **outside).stderr
+    assert "true did not load the plug-in" in complaint
     assert int(output) == zlib.crc32(qwen.expected(TOKENS, dtype="f32").tobytes())

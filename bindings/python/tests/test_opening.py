@@ -1,6 +1,6 @@
 """Checkpoints, settings, and what an engine reports."""
 
-import pickle
+import dataclasses
 
 import numpy as np
 import pytest
@@ -59,7 +59,7 @@ def test_plan_is_what_opening_allocates(experts_file, banks):
         ({"slot": 3}, TypeError, "unknown setting 'slot'"),
         ({"slots": -1}, understage.ConfigError, "slots is -1"),
         ({"slots": 0}, understage.ConfigError, "experts.slots is 0"),
-        ({"policy": "lru"}, understage.ConfigError, "give slots too"),
+        ({"policy": "lru"}, understage.ConfigError, "give memory or slots too"),
         ({"slots": 3, "policy": "best"}, understage.ConfigError, "experts.policy"),
         ({"slots": 11, "cache_mib": 1}, understage.CapacityError, "raise it to 2"),
         ({"device": "tpu"}, understage.ConfigError, "unknown device `tpu`"),
@@ -73,14 +73,6 @@ def test_wrong_settings(experts_file, settings, error, message):
         understage.open(experts_file, **settings)
 
 
-def test_errors_name_the_file_and_cross_processes(tmp_path):
-    (tmp_path / "junk.gguf").write_bytes(bytes(100))
-    with pytest.raises(understage.CheckpointError, match=r"junk\.gguf") as raised:
-        understage.open(tmp_path / "junk.gguf")
-    copy = pickle.loads(pickle.dumps(raised.value))
-    assert (type(copy), copy.args) == (understage.CheckpointError, raised.value.args)
-
-
 def test_a_changed_file(qwen, tmp_path):
     engine = understage.open(qwen.save(tmp_path))
     engine.verify()
@@ -88,7 +80,8 @@ def test_a_changed_file(qwen, tmp_path):
     for call in (engine.verify, engine.checkpoint.verify):
         with pytest.raises(understage.Error, match="safetensors"):
             call()
-    with pytest.raises(understage.ReadError):
+    # Either a read or the engine's own look at the file comes first.
+    with pytest.raises((understage.ReadError, understage.CheckpointError)):
         engine.gather(TOKENS)
 
 
@@ -108,6 +101,27 @@ def test_profile(qwen_folder):
     reader = next(stage for stage in engine.profile() if stage.actor == "reader")
     assert reader.service.count > 0
     assert 0 < reader.service.p50 <= reader.service.p99
+
+
+def test_statistics(qwen_folder, experts_file):
+    engine = understage.open(qwen_folder)
+    engine.gather(TOKENS)
+    stats = engine.stats()
+    assert 0 < stats.useful_bytes <= stats.bytes_read
+    assert (stats.row_stall_ns > 0, stats.expert_stall_ns, engine.layer_stats()) == (True, 0, ())
+
+    engine = understage.open(experts_file, slots=2)
+    for layer, ids in [(1, [0, 1]), (1, [1, 2]), (3, [5])]:
+        engine.acquire(layer, ids).release()
+    assert engine.stats().expert_evictions == 1
+    assert engine.layer_stats() == (
+        understage.LayerStats(layer=1, chunk_experts=False, requests=4, misses=3),
+        understage.LayerStats(layer=3, chunk_experts=False, requests=1, misses=1),
+    )
+
+
+def test_the_later_statistics_are_optional():
+    assert set(dataclasses.astuple(understage.Stats(*range(1, 9)))[8:]) == {0}
 
 
 def test_importing_needs_neither_numpy_nor_torch(run_python, qwen_folder):

@@ -1,15 +1,18 @@
 """Served models compute what stock transformers does, bit for bit."""
 
-import json
+import gc
 import logging
-from functools import cache
+import re
+import types
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 
 import pytest
 
 import bundled
 import tiny_models
 import understage
-from support import TOKENS, assert_bits
+from support import TOKENS, WITH_HELPERS, assert_bits
 from tiny_models import FAMILIES, VOCABULARY
 
 pytestmark = pytest.mark.full
@@ -55,6 +58,7 @@ def assert_same_logits(torch, model, stock):
     [
         *((family, {}, "bfloat16") for family in (*FAMILIES, "qwen4_exp_text")),
         ("qwen4_exp", {"save_original_format": False}, "float32"),
+        ("granitemoe", {}, "auto"),
         ("mixtral", {"max_shard_size": "200KB"}, "float16"),
     ],
 )
@@ -130,12 +134,57 @@ def test_choice_of_slots(saved):
         slots(cache_mib=1, slots=most + 1)
 
 
+@pytest.mark.parametrize("option", ["memory", "max_memory"])
+def test_too_little_memory_is_refused_with_a_figure_that_is_enough(saved, caplog, option):
+    def load_in(size):
+        given = size if option == "memory" else {"cpu": size, "disk": "1TB"}
+        return understage.transformers.load(saved("mixtral"), **{option: given})
+
+    with pytest.raises(understage.CapacityError, match="100 MiB of memory") as refusal:
+        load_in("100MiB")
+    [enough] = re.findall(r"at least (\d+ MiB)", str(refusal.value))
+    with caplog.at_level(logging.INFO, "understage"):
+        load_in(enough)
+    assert re.search(f"serving 24 experts from 24 slots, in .* of {enough};", caplog.text)
+    with pytest.raises(understage.ConfigError, match="max_memory"):
+        understage.transformers.load(saved("mixtral"), max_memory={0: "8GiB"})
+
+
+@pytest.mark.parametrize("slots", [2, 5])
+def test_any_number_of_threads_generate_at_once(torch, saved, slots):
+    def generate(model, number):
+        tokens = prompts(torch, 10 + 5 * number)[:1]
+        with torch.inference_mode(number % 2 == 0):
+            return model.generate(tokens, max_new_tokens=6, min_new_tokens=6).tolist()
+
+    folder = saved("mixtral")
+    stock = tiny_models.stock(folder, dtype="float16")
+    model = load(folder, slots=slots, dtype="float16")
+    with ThreadPoolExecutor(8) as threads:
+        found = list(threads.map(partial(generate, model), range(8)))
+    assert found == [generate(stock, number) for number in range(8)]
+
+
+def test_dropping_the_model_logs_its_totals(torch, saved, caplog):
+    model = load(saved("mixtral"))
+    with torch.no_grad():
+        model(input_ids=prompts(torch)[:1, :1])
+    with caplog.at_level(logging.INFO, "understage"):
+        del model
+        gc.collect()
+    assert "0 of 6 experts were in memory" in caplog.text
+
+
 def test_what_would_silently_go_wrong_is_refused(torch, saved, tmp_path):
     model = load(saved("mixtral"))
     with pytest.raises(understage.UnsupportedError, match="backward"):
         model(input_ids=prompts(torch)).logits.sum().backward()
     with pytest.raises(understage.UnsupportedError, match="would lack them"):
         model.save_pretrained(tmp_path)
+    with pytest.raises(understage.UnsupportedError, match="no other implementation"):
+        model.set_experts_implementation("eager")
+    with pytest.raises(understage.ConfigError, match="leaves out layer 1"):
+        load(saved("mixtral"), engine_config={"experts": {"layers": [0, 2]}})
     with pytest.raises(understage.ConfigError, match="experts_implementation"):
         load(saved("mixtral"), experts_implementation="eager")
     with pytest.raises(understage.CheckpointError, match=r"absent/config\.json"):
@@ -156,7 +205,7 @@ def drop_a_layer_of_experts(tensors):
 @pytest.mark.parametrize(
     ("edit", "config", "message"),
     [
-        (len, {"model_type": "olmoe"}, "model_type olmoe is not supported"),
+        (len, {"model_type": "unheard_of"}, "model_type unheard_of is not supported"),
         (len, {"quantization_config": {"quant_method": "awq"}}, "quant_method awq"),
         (len, {"intermediate_size": 64}, "intermediate_size|model expects"),
         (retype_experts, {}, "F8_E5M2"),
@@ -182,17 +231,31 @@ def test_torch_shares_results_and_takes_rows_in_place(torch, qwen, qwen_folder):
     assert not out[:, 0].any()
 
 
-def test_granite_generates_the_stock_tokens_in_a_gigabyte_less(run_python):
-    tool = bundled.ROOT / "tools/bench_generate.py"
-    options = ["--ways", "stock", "understage", "--slots", 12, "--tokens", 4, "--json"]
-    stock, served = json.loads(run_python(tool, *options)).values()
-    assert len(stock["tokens"]) == 5
-    assert served["tokens"] == stock["tokens"]
-    assert served["peak_rss"] <= stock["peak_rss"] - 1e9
+@pytest.mark.parametrize("is_integrated", [True, False])
+def test_an_integrated_gpu_gets_slots_from_the_hosts_memory(torch, monkeypatch, is_integrated):
+    from understage.transformers._budget import Budget
+
+    # A full page cache leaves the driver of an integrated GPU next to nothing to report.
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1 << 20, 1 << 37))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+    gpu = torch.device("cuda:1")
+    properties = types.SimpleNamespace(is_integrated=int(is_integrated))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", {gpu: properties}.get)
+    assert (Budget.now(None, gpu, 0, 0).for_engine > 1) == is_integrated
 
 
-def test_example(run_python):
-    example = bundled.ROOT / "bindings/python/examples/generate.py"
-    output = run_python(example, "In one word: what is the capital of France?", "--tokens", 3)
-    assert "Paris" in output
-    assert "expert hits" in output.splitlines()[-1]
+def test_a_warning_of_the_opening_is_shown_once(run_python, saved):
+    script = """
+import io, sys, understage, seccomp
+load = understage.transformers.load
+seccomp.deny_io_uring()
+sys.stderr = io.StringIO()
+load(sys.argv[1], slots=4)
+print(sys.stderr.getvalue())
+"""
+    assert (
+        run_python("-c", script, saved("mixtral"), env=WITH_HELPERS).count(
+            "io_uring is missing or denied"
+        )
+        == 1
+    )

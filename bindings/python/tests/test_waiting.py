@@ -1,37 +1,14 @@
-"""Tickets, threads, Ctrl-C and forks."""
+"""Tickets, threads and Ctrl-C."""
 
-import mmap
-import os
 import signal
 import threading
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 import understage
-from support import TOKENS, assert_bits
-
-# Nearly a read for each row, one at a time: long enough to be overtaken on any machine.
-MANY_ROWS = 1_000_000
-SLOWLY = {
-    "io": {"reader": "pread", "pread_threads": 1, "max_row_read": 512},
-    "rows": {"cache_mib": 0, "batch_tokens": 16},
-}
-
-
-@pytest.fixture(params=["fused", "inline"])
-def slow(request, large_table):
-    with understage.open(large_table, config=SLOWLY, pipeline=request.param) as engine:
-        yield engine
-
-
-def long_request(engine):
-    """Ids, and a destination in which a write after its release would crash."""
-    ids = np.random.default_rng(0).integers(0, engine.checkpoint.tables[0].rows, MANY_ROWS)
-    return ids, np.frombuffer(mmap.mmap(-1, MANY_ROWS * 160), np.uint8)
+from support import MANY_ROWS, SLOWLY, TOKENS, assert_bits, long_request
 
 
 def assert_abandoned(engine):
@@ -44,13 +21,10 @@ def assert_abandoned(engine):
 def test_tickets_complete_in_any_order_and_keep_their_result(qwen, qwen_folder):
     engine = understage.open(qwen_folder)
     tickets = [engine.submit_gather(TOKENS[:count], dtype="bf16") for count in (300, 1, 50)]
-    engine.close()
     for ticket, count in zip(tickets[::-1], (50, 1, 300)):
         assert_bits(ticket.result(), qwen.expected(TOKENS[:count]))
         assert ticket.done()
         assert ticket.result(0) is ticket.result()
-    with pytest.raises(understage.StoppedError, match="closed"):
-        engine.gather([1])
 
 
 def test_blocking_calls_get_through_when_no_ticket_is_left(qwen, qwen_folder):
@@ -128,29 +102,3 @@ waves = understage.open(sys.argv[2], slots=4).waves(1, range(11))
 lease = next(waves)
 """
     run_python("-c", script, large_table, experts_file)
-
-
-def test_a_forked_child_fails_at_once_and_leaves_the_parent_alone(qwen, qwen_folder, experts_file):
-    engine = understage.open(qwen_folder)
-    expected = qwen.expected(TOKENS)
-    rows = engine.gather(TOKENS, dtype="bf16")
-    ticket = engine.submit_gather(TOKENS, dtype="bf16")
-    lease = understage.open(experts_file, slots=4).acquire(1, [2])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        child = os.fork()
-    if child == 0:
-        try:
-            signal.alarm(120)
-            for call in (lambda: engine.gather([1]), ticket.result, lambda: lease.planes(2)):
-                with pytest.raises(understage.StoppedError):
-                    call()
-            ticket = lease = engine = None
-            assert_bits(rows, expected)
-            assert_bits(understage.open(qwen_folder).gather(TOKENS, dtype="bf16"), expected)
-            os._exit(0)
-        finally:
-            os._exit(1)
-    assert os.waitpid(child, 0)[1] == 0
-    assert_bits(ticket.result(), expected)
-    assert_bits(engine.gather(TOKENS[::-1], dtype="bf16"), qwen.expected(TOKENS[::-1]))

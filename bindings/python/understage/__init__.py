@@ -20,17 +20,40 @@ from ._errors import (
     InvalidRowError,
     ReadError,
     RequestError,
+    SlotsBusyError,
     StoppedError,
     UnsupportedError,
 )
-from ._native import Array, Checkpoint, Engine, Gate, Lease, Ticket, Waves, __version__, open, plan
+from ._native import (
+    Array,
+    Checkpoint,
+    Engine,
+    Gate,
+    Lease,
+    Ticket,
+    Waves,
+    __version__,
+    decode_matrix,
+    open,
+    plan,
+    usable_host_bytes,
+    verify_download,
+)
+from ._raw import Extent, RawBank, RawPlane, RawTable
 from ._records import (
+    DownloadReport,
     Durations,
     EngineInfo,
     ExpertBank,
+    ExpertsRole,
     ExternalTensor,
+    FileReport,
+    LayerStats,
     MemoryPlan,
     Plane,
+    RowsRole,
+    SlotArray,
+    SlotPool,
     StageProfile,
     Stats,
     Table,
@@ -46,19 +69,31 @@ __all__ = [
     "ConfigError",
     "DeviceError",
     "DirectIoError",
+    "DownloadReport",
     "Durations",
     "Engine",
     "EngineInfo",
     "Error",
     "ExpertBank",
+    "ExpertsRole",
+    "Extent",
     "ExternalTensor",
+    "FileReport",
     "Gate",
     "InvalidRowError",
+    "LayerStats",
     "Lease",
     "MemoryPlan",
     "Plane",
+    "RawBank",
+    "RawPlane",
+    "RawTable",
     "ReadError",
     "RequestError",
+    "RowsRole",
+    "SlotArray",
+    "SlotPool",
+    "SlotsBusyError",
     "StageProfile",
     "Stats",
     "StoppedError",
@@ -67,16 +102,20 @@ __all__ = [
     "UnsupportedError",
     "Waves",
     "__version__",
+    "decode_matrix",
     "open",
     "plan",
+    "usable_host_bytes",
+    "verify_download",
 ]
 
 if _typing.TYPE_CHECKING:
     from . import distributed as distributed
+    from . import llama_cpp as llama_cpp
     from . import transformers as transformers
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("distributed", "transformers"):
+        if name in ("distributed", "llama_cpp", "transformers"):
             return _importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

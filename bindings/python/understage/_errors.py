@@ -1,8 +1,15 @@
 """The exceptions. A message names the file, tensor or setting at fault."""
 
+from __future__ import annotations
+
 
 class Error(Exception):
     """The base of the others."""
+
+    errno: int | None = None
+    """The operating system's number for the cause, if it gave one."""
+    filename: str | None = None
+    """The file at fault, if there is one."""
 
 
 class CheckpointError(Error):
@@ -37,8 +44,19 @@ class CapacityError(Error):
     """The memory plan is over its budget, or the slots cannot hold the experts asked for."""
 
 
+class SlotsBusyError(CapacityError):
+    """Others are holding the slots now. An acquire with any other CapacityError can never fit."""
+
+
 class ReadError(Error, OSError):
     """A file could not be opened or read."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*arguments)
+        # Our attributes hide OSError's, which would take the message's place once they are set.
+        # Those that OSError has found among the arguments still show.
+        self.errno = vars(OSError)["errno"].__get__(self)
+        self.filename = vars(OSError)["filename"].__get__(self)
 
 
 class DirectIoError(ReadError):

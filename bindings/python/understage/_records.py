@@ -56,6 +56,84 @@ class ExternalTensor:
 
 
 @dataclass(frozen=True)
+class ExpertsRole:
+    """A tensor is served as one plane of a layer's experts."""
+
+    layer: int
+    chunk_experts: bool
+    plane: int
+    """An index into the bank's planes."""
+    expert: int | None
+    """The expert, if the tensor holds only one of several."""
+
+
+@dataclass(frozen=True)
+class RowsRole:
+    """A tensor, or a part of it, is served as consecutive rows of a table."""
+
+    table: int
+    table_row: int
+    """The first row's id in the table."""
+    tensor_row: int
+    """That row's index in the tensor."""
+    rows: int
+
+
+@dataclass(frozen=True)
+class FileReport:
+    """One file of a download."""
+
+    path: Path
+    verdict: str
+    """`match` or `no_record` if it is good. Else `mismatch`, `holes`, `damaged` or `unreadable`."""
+    problems: tuple[str, ...]
+    """What is wrong with it. It is empty unless the file is bad."""
+    nbytes: int
+    hole_bytes: int
+    sha256: str | None
+    recorded_sha256: str | None
+    """The digest that it was compared with."""
+    recorded_in: Path | None
+
+
+@dataclass(frozen=True)
+class DownloadReport:
+    """What `verify_download` found."""
+
+    is_whole: bool
+    """Whether no file is bad. That includes files with no digest to compare with."""
+    files: tuple[FileReport, ...]
+    """Every weights file, and each other file that has a recorded digest or is bad."""
+
+
+@dataclass(frozen=True)
+class SlotPool:
+    """The slots of one layer, or those that several layers share."""
+
+    layers: tuple[int, ...]
+    chunk_experts: bool
+    slots: int
+    spare_slots: int
+    """How many are kept free for misses and hints. One acquire may hold all the others."""
+    slot_bytes: int
+    """The memory of one slot."""
+    layout: str
+    """`packed` or `padded`. Padded slots have no arrays; use `Lease.planes`."""
+
+
+@dataclass(frozen=True)
+class SlotArray:
+    """One plane of all the packed slots of a layer or of a pool."""
+
+    layers: tuple[int, ...]
+    chunk_experts: bool
+    name: str
+    """Its key in `Engine.slot_arrays`."""
+    slots: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
 class MemoryPlan:
     """What an engine would allocate."""
 
@@ -70,11 +148,14 @@ class MemoryPlan:
     """The most host bytes that a plan may have on this machine now, if that is known."""
     refusal: str | None
     """Why the plan is over a budget or over that limit, if it is."""
+    slot_pools: tuple[SlotPool, ...] = ()
+    slot_arrays: tuple[SlotArray, ...] = ()
+    """What the `slot_memory` of `open` must hold, in its order."""
 
 
 @dataclass(frozen=True)
 class EngineInfo:
-    """What an engine settled on when it opened."""
+    """The modes that an engine is using, and its memory."""
 
     pipeline: str
     device: str
@@ -88,7 +169,8 @@ class EngineInfo:
     cache_bytes: int
     """The row cache's share of the host bytes."""
     warnings: tuple[str, ...]
-    """Fallbacks taken, and placement that failed."""
+    """Files that look partly downloaded, fallbacks taken, and placement that failed."""
+    slot_pools: tuple[SlotPool, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -106,6 +188,39 @@ class Stats:
     """Misses that needed no read of their own."""
     experts_read: int
     keep_alive_reads: int
+    useful_bytes: int = 0
+    """The bytes of the rows and experts that were fetched, without padding or gaps."""
+    read_errors: int = 0
+    """Reads that failed for good."""
+    read_retries: int = 0
+    direct_io_fallbacks: int = 0
+    """Files that went over to the page cache after the engine opened."""
+    failed_requests: int = 0
+    """Admitted requests that ended in an error other than a cancellation."""
+    row_stall_ns: int = 0
+    """How long callers have waited for rows, summed over the threads."""
+    expert_stall_ns: int = 0
+    """The same for experts, waves included."""
+    row_evictions: int = 0
+    expert_evictions: int = 0
+    row_hints_used: int = 0
+    """Entries of the row cache that a hint read, and a request then used."""
+    row_hints_wasted: int = 0
+    expert_hints_used: int = 0
+    """Experts that a hint read, and an acquire then used."""
+    expert_hints_wasted: int = 0
+    hints_dropped: int = 0
+    """Hints that were dropped at the call: too many were waiting, or there is no row cache."""
+
+
+@dataclass(frozen=True)
+class LayerStats:
+    """One layer's share of `Stats.expert_requests` and `Stats.expert_misses`."""
+
+    layer: int
+    chunk_experts: bool
+    requests: int
+    misses: int
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::SlotStore;
 use crate::device::Fence;
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::memory::slots::Planes;
 
 pub(crate) struct FencedRelease {
@@ -31,27 +31,29 @@ impl FencedRelease {
     }
 
     /// Lets uploads into the slots if the stream has reached the fence, and says whether it has. Drop this
-    /// after `true`.
-    pub(super) fn try_end(&mut self, store: &mut SlotStore) -> bool {
-        if self.fence.as_ref().is_some_and(|fence| !fence.is_reached()) {
-            return false;
+    /// after `true`. After an error the slots can never be filled again.
+    pub(super) fn try_end(&mut self, store: &mut SlotStore) -> Result<bool> {
+        if let Some(fence) = &mut self.fence {
+            let Some(outcome) = fence.outcome() else { return Ok(false) };
+            outcome.map_err(|cause| {
+                error!(Device, "cannot tell when a released lease's slots are free: {cause}")
+            })?;
         }
         self.fence = None;
         self.memory.clear();
         for slot in self.slots.drain(..) {
             store.table_mut(self.bank).close_fence(slot);
         }
-        true
+        Ok(true)
     }
 
-    /// Waits for the stream. If that times out, it leaks the memory.
-    pub(super) fn wait(&mut self) -> Result<()> {
-        let Some(fence) = self.fence.take() else { return Ok(()) };
-        let outcome = fence.wait();
-        if outcome.is_err() {
+    /// Waits for the stream. If that fails or times out, it leaks the memory.
+    pub fn wait(&mut self) -> Result<()> {
+        let Some(mut fence) = self.fence.take() else { return Ok(()) };
+        fence.wait().map_err(|cause| {
             std::mem::forget(std::mem::take(&mut self.memory));
-        }
-        outcome
+            error!(Device, "{cause}; the slots' memory is leaked")
+        })
     }
 }
 

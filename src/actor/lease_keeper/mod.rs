@@ -1,35 +1,42 @@
-//! Owns the expert slots and their staging. It claims an acquire's slots at once or refuses it, has the
-//! misses read into staging and then uploaded, and grants the lease when all are in their slots.
+//! Owns the expert slots and their staging. It claims all of an acquire's slots at once, has the misses
+//! loaded, and grants the lease when all are in their slots.
 
+mod claiming;
+mod direct_reads;
 mod fenced_release;
+mod filling;
+mod hints;
 mod slot_store;
 mod staging_cache;
 mod waiter;
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::VecDeque;
+use std::mem::take;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
+use direct_reads::DirectReads;
+pub(crate) use direct_reads::MAX_DIRECT_READS;
 pub(crate) use fenced_release::FencedRelease;
-pub(crate) use slot_store::SlotStore;
+use hints::Hints;
+pub(crate) use hints::{Hint, HintKind};
+pub(crate) use slot_store::{SlotAccess, SlotStore};
 pub(crate) use staging_cache::StagingCache;
-use tracing::{Span, debug_span};
 use waiter::Waiter;
-pub(crate) use waiter::{AcquireJob, AcquireKind, Grant};
+pub(crate) use waiter::{AcquireJob, AcquireKind, Grant, Patience};
 
-use super::{
-    Actor, Credit, Fill, Load, Message, Outbox, PriorityQueue, ReaderMessage, SharedState, UploaderMessage,
-    Urgency, Wait,
-};
-use crate::config::Role;
-use crate::error::{Error, ErrorKind, Result, error};
-use crate::io::plan::ExpertLayout;
-use crate::memory::slots::{Expert, Shortage, State};
+use super::{Actor, Credit, Fill, Load, Outbox, PriorityQueue, SharedState, Wait};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::slots::{Expert, HintCounts, State};
+use crate::policy::LookAhead;
+
+/// Cancelling wakes nobody. So while an acquire waits for slots, its token is looked at this often.
+const CANCEL_POLL: Duration = Duration::from_millis(10);
 
 /// Acquires and releases share one queue, so victims depend on the sequence of calls and not on timing.
 pub(crate) enum KeeperMessage {
     Submitted(AcquireJob),
-    Hinted(Vec<Expert>, Credit),
+    Hinted(Hint, Credit),
     Released { bank: usize, slots: Vec<u32>, fenced: Option<FencedRelease> },
     Read(Load, Result<()>),
     Filled(Fill, Result<()>),
@@ -37,14 +44,17 @@ pub(crate) enum KeeperMessage {
 
 pub(crate) struct LeaseKeeper {
     shared: Arc<SharedState>,
+    /// Acquires that wait for slots which others hold, the oldest first.
+    queued: VecDeque<AcquireJob>,
+    /// Acquires that have their slots, and wait for them to be filled.
     waiting: PriorityQueue<Waiter>,
-    /// Hinted experts whose reads have not started, the oldest first.
-    hints: Vec<Expert>,
+    hints: Hints,
+    direct_reads: DirectReads,
     /// Whether anything has happened that could let a read or an upload start.
     has_changed: bool,
     /// The oldest first.
     fenced_releases: VecDeque<FencedRelease>,
-    /// Whether an upload is ready to start but for a draining slot. Only then are the fences polled.
+    /// Whether an acquire has a draining slot. Only then are the fences polled.
     awaits_fence: bool,
     // The slots are listed first because they are freed before the staging.
     store: SlotStore,
@@ -52,11 +62,14 @@ pub(crate) struct LeaseKeeper {
 }
 
 impl LeaseKeeper {
-    pub fn new(shared: Arc<SharedState>, store: SlotStore, staging: StagingCache) -> Self {
+    pub fn new(shared: Arc<SharedState>, mut store: SlotStore, staging: StagingCache) -> Self {
+        store.publish(shared.counters.banks.iter().map(|bank| bank.resident.clone()));
         Self {
+            direct_reads: DirectReads::new(shared.clone()),
             shared,
+            queued: VecDeque::new(),
             waiting: PriorityQueue::new(),
-            hints: Vec::new(),
+            hints: Hints::default(),
             has_changed: false,
             fenced_releases: VecDeque::new(),
             awaits_fence: false,
@@ -65,52 +78,11 @@ impl LeaseKeeper {
         }
     }
 
-    fn claim(&mut self, mut request: AcquireJob) {
-        if request.job.is_abandoned() {
-            return;
-        }
-        let layer = self.shared.checkpoint.banks()[request.bank].layer();
-        let ticket = request.job.ticket;
-        let span = debug_span!(parent: None, "acquire", ticket, layer, experts = request.experts.len());
-        let is_only_staged =
-            |expert: &&Expert| !self.store.has_slot(**expert) && self.staging.contains(**expert);
-        let staged = request.experts.iter().filter(is_only_staged).count();
-        self.shared.profiler.start(&mut request.timer);
-        let claimed = span.in_scope(|| self.store.claim(&mut request));
-        self.shared.profiler.stop(&mut request.timer, Role::LeaseKeeper);
-        match claimed {
-            Ok(claim) => {
-                let counters = &self.shared.counters;
-                counters.expert_requests.fetch_add(claim.slots.len() as u64, Relaxed);
-                counters.expert_misses.fetch_add(claim.misses as u64, Relaxed);
-                counters.expert_staging_hits.fetch_add(staged.min(claim.misses) as u64, Relaxed);
-                if !request.is_scan() {
-                    // Of all the experts outside the slots, these are the likeliest to be wanted.
-                    for &victim in &claim.victims {
-                        self.staging.touch(victim);
-                    }
-                }
-                self.waiting.push(request.job.urgency, Waiter { span, claim, request });
-            }
-            // It cannot wait: only the application can free those slots, and it may be waiting for this acquire.
-            Err(Shortage { missing, evictable }) => request.job.fail(error!(
-                Capacity,
-                "layer {layer} must load {missing} experts, but leases and other acquires leave {evictable} slots \
-                 to load them into; drop a lease or raise experts.slots"
-            )),
-        }
-    }
-
-    /// Keeps the first experts of a hint, which are its best guesses. They push out those of earlier hints.
-    fn hint(&mut self, experts: &[Expert]) {
-        let room = self.staging.max_hinted();
-        self.hints.extend(experts.iter().filter(|&&expert| !self.store.has_slot(expert)).take(room));
-        self.hints.drain(..self.hints.len().saturating_sub(room));
-    }
-
     fn release(&mut self, bank: usize, slots: &[u32], fenced: Option<FencedRelease>) {
         // Forget the old fences that have been reached, so that they do not pile up while no upload needs them.
-        while self.fenced_releases.front_mut().is_some_and(|oldest| oldest.try_end(&mut self.store)) {
+        while let Some(oldest) = self.fenced_releases.front_mut()
+            && let Ok(true) = oldest.try_end(&mut self.store)
+        {
             self.fenced_releases.pop_front();
         }
         if let Some(fenced) = fenced {
@@ -121,15 +93,19 @@ impl LeaseKeeper {
     }
 
     /// Says whether any fence has been reached.
-    fn poll_fences(&mut self) -> bool {
+    fn poll_fences(&mut self) -> Result<bool> {
         let before = self.fenced_releases.len();
-        self.fenced_releases.retain_mut(|fenced| !fenced.try_end(&mut self.store));
-        self.fenced_releases.len() < before
+        for index in (0..before).rev() {
+            if self.fenced_releases[index].try_end(&mut self.store)? {
+                self.fenced_releases.remove(index);
+            }
+        }
+        Ok(self.fenced_releases.len() < before)
     }
 
     fn fail_waiters(&self, expert: Expert, error: &Error) {
         for waiter in self.waiting.iter() {
-            if waiter.request.experts.binary_search(&expert).is_ok() {
+            if waiter.request.wants(expert) {
                 waiter.request.job.fail(error.clone());
             }
         }
@@ -141,15 +117,16 @@ impl LeaseKeeper {
         self.waiting.retain(|waiter| {
             let table = self.store.table_mut(waiter.request.bank);
             if !waiter.request.job.is_abandoned() {
-                let is_ready = waiter.states(table).all(|state| state == State::Ready);
+                let is_ready = waiter.is_ready(table);
                 if is_ready {
+                    self.shared.counters.expert_evictions.add(waiter.claim.victims.len() as u64);
                     waiter.grant(table);
                 }
                 return !is_ready;
             }
             // After the completion the application may count on these slots being evictable, so it has to
             // wait for their uploads.
-            if waiter.states(table).any(|state| state == State::Filling) {
+            if waiter.has_slot_in(State::Uploading, table) {
                 return true;
             }
             table.give_up(&waiter.claim);
@@ -162,86 +139,49 @@ impl LeaseKeeper {
         })
     }
 
-    /// A failed read must evict nothing. So a victim is overwritten only when every read of the acquire has
-    /// succeeded, unless staging cannot hold them all.
-    fn start_uploads(&mut self, outbox: &dyn Outbox) {
-        for waiter in self.waiting.iter().filter(|waiter| !waiter.request.job.is_abandoned()) {
-            let table = self.store.table_mut(waiter.request.bank);
-            let urgency = waiter.request.job.urgency;
-            let unfilled: Vec<_> = waiter.unfilled(table).collect();
-            let may_overwrite_victims = unfilled.len() > self.staging.capacity()
-                || unfilled.iter().all(|&(expert, _)| self.staging.is_cached(expert));
-            for (expert, slot) in unfilled {
-                self.staging.demand(expert, urgency);
-                if !self.staging.is_cached(expert) || (table.holds_victim(slot) && !may_overwrite_victims) {
-                    continue;
-                }
-                if table.state(slot) == State::Draining {
-                    self.awaits_fence = true;
-                    continue;
-                }
-                if !waiter.request.is_scan() {
-                    self.staging.touch(expert);
-                }
-                let mut load = self.staging.begin_upload(expert);
-                load.span = waiter.span.clone();
-                load.timer = self.shared.profiler.timer();
-                let fill = Fill { load, slot, planes: table.begin_fill(slot), urgency };
-                outbox.send(Message::Uploader(UploaderMessage::Expert(fill)));
+    fn end_read(&mut self, load: Load, outcome: Result<()>) {
+        let expert = load.expert;
+        let slot = load.slot;
+        let is_wanted = match slot {
+            Some(slot) => self.direct_reads.end(load, slot, outcome.is_ok(), &mut self.store),
+            None => {
+                self.staging.end_read(load, outcome.is_ok());
+                true
+            }
+        };
+        match outcome {
+            Ok(()) => self.hints.look_ahead.iter_mut().for_each(LookAhead::count_read),
+            // A withdrawn read fails nobody. It is started again if it is wanted after all.
+            Err(error) if error.kind() == ErrorKind::Cancelled || !is_wanted => {}
+            Err(error) => {
+                self.fail_waiters(expert, &error);
+                self.store.table_mut(expert.bank).drop_hint(expert);
             }
         }
     }
 
-    /// Acquires get staging in turn, and each gets all that it needs at once. Otherwise two could each hold
-    /// a part that the other is waiting for. An acquire that is larger than all the staging is the exception:
-    /// it takes what there is. Hints get what is left.
-    fn start_reads(&mut self, outbox: &dyn Outbox) {
-        // The experts whose staging must not be taken for others.
-        let mut reserved = HashSet::new();
-        let mut needing_reads = Vec::new();
-        for waiter in self.waiting.iter().filter(|waiter| !waiter.request.job.is_abandoned()) {
-            let table = self.store.table(waiter.request.bank);
-            let experts: Vec<_> = waiter.unfilled(table).map(|(expert, _)| expert).collect();
-            let has_all_staging = experts.iter().all(|&expert| self.staging.contains(expert));
-            if has_all_staging || experts.len() > self.staging.capacity() {
-                reserved.extend(&experts);
-            }
-            if !has_all_staging {
-                needing_reads.push((waiter, experts));
+    /// Drops the queued acquires that have been cancelled, and says whether there were any.
+    fn drop_cancelled(&mut self) -> bool {
+        let before = self.queued.len();
+        self.queued.retain(|request| !request.job.is_abandoned());
+        self.queued.len() < before
+    }
+
+    fn start_loads(&mut self, outbox: &dyn Outbox) {
+        self.start_direct_reads(outbox);
+        self.start_hints_into_slots(outbox);
+        if self.staging.max_share() > 0 {
+            self.start_uploads(outbox);
+            if let Some(reserved) = self.start_staged_reads(outbox) {
+                self.start_hints_into_staging(reserved, outbox);
             }
         }
-        let read = |staging: &mut StagingCache, expert: Expert, urgency, parent: &Span| {
-            let SharedState { checkpoint, files, counters, profiler, .. } = &*self.shared;
-            counters.experts_read.fetch_add(1, Relaxed);
-            let layout = ExpertLayout::new(&checkpoint.banks()[expert.bank], expert.id, files);
-            let span = debug_span!(parent: parent, "load", expert = expert.id);
-            let load = staging.begin_read(expert, urgency, layout, profiler.timer(), span);
-            outbox.send(Message::Reader(ReaderMessage::Expert(load)));
-        };
-        for (waiter, mut experts) in needing_reads {
-            let exceeds_staging = experts.len() > self.staging.capacity();
-            reserved.extend(&experts);
-            experts.retain(|&expert| !self.staging.contains(expert));
-            let min_buffers = if exceeds_staging { 1 } else { experts.len() };
-            let room = self.staging.make_room(experts.len(), min_buffers, &reserved);
-            for &expert in experts.iter().take(room) {
-                read(&mut self.staging, expert, waiter.request.job.urgency, &waiter.span);
-            }
-            if room < experts.len() {
-                return;
-            }
-        }
-        reserved.extend(&self.hints);
-        self.hints.retain(|&expert| {
-            if !self.store.has_slot(expert) && !self.staging.contains(expert) {
-                if !self.staging.make_room_for_hint(&reserved) {
-                    return true;
-                }
-                read(&mut self.staging, expert, Urgency::Hint, &Span::none());
-            }
-            self.staging.touch(expert);
-            false
-        });
+    }
+
+    fn count_hints(&mut self) {
+        let HintCounts { used, wasted } = self.store.take_hint_counts();
+        self.shared.counters.expert_hints_used.add(used + take(&mut self.staging.hints_used));
+        self.shared.counters.expert_hints_wasted.add(wasted + take(&mut self.staging.hints_wasted));
     }
 }
 
@@ -251,18 +191,14 @@ impl Actor for LeaseKeeper {
     fn receive(&mut self, message: KeeperMessage) {
         self.has_changed = true;
         match message {
-            KeeperMessage::Submitted(request) => self.claim(request),
-            KeeperMessage::Hinted(experts, _credit) => self.hint(&experts),
-            KeeperMessage::Released { bank, slots, fenced } => self.release(bank, &slots, fenced),
-            KeeperMessage::Read(load, outcome) => {
-                // A withdrawn read fails nobody. It is started again if it is wanted after all.
-                if let Err(error) = &outcome
-                    && error.kind() != ErrorKind::Cancelled
-                {
-                    self.fail_waiters(load.expert, error);
-                }
-                self.staging.end_read(load, outcome.is_ok());
+            KeeperMessage::Submitted(request) => self.arrive(request),
+            KeeperMessage::Hinted(hint, _credit) => self.hint(hint),
+            KeeperMessage::Released { bank, slots, fenced } => {
+                self.release(bank, &slots, fenced);
+                // Now, so that what they evict does not depend on whether another release has arrived yet.
+                self.admit_queued();
             }
+            KeeperMessage::Read(load, outcome) => self.end_read(load, outcome),
             KeeperMessage::Filled(Fill { load, slot, planes, .. }, outcome) => {
                 if let Err(error) = &outcome {
                     self.fail_waiters(load.expert, error);
@@ -275,24 +211,42 @@ impl Actor for LeaseKeeper {
 
     fn step(&mut self, outbox: &dyn Outbox) -> Result<bool> {
         if self.awaits_fence {
-            self.has_changed |= self.poll_fences();
+            self.has_changed |= self.poll_fences()?;
         }
+        self.has_changed |= self.drop_cancelled();
+        // Before any completion, so that its caller sees the counts.
+        self.count_hints();
         self.has_changed |= self.end_acquires();
-        if !self.has_changed {
+        if !take(&mut self.has_changed) {
             return Ok(false);
         }
-        self.has_changed = false;
+        self.admit_queued();
         // `start_uploads` sets it again if it still holds.
         self.awaits_fence = false;
+        self.direct_reads.withdraw_unwanted(&self.store);
         if !self.waiting.is_empty() || !self.hints.is_empty() {
-            self.start_uploads(outbox);
-            self.start_reads(outbox);
+            self.start_loads(outbox);
+        }
+        if let Some(look_ahead) = &mut self.hints.look_ahead {
+            look_ahead.set_busy(!self.waiting.is_empty(), || self.shared.profiler.now());
         }
         Ok(true)
     }
 
     fn waits_for(&self) -> Wait<'_> {
-        if self.awaits_fence { Wait::Device } else { Wait::Messages }
+        if self.awaits_fence {
+            Wait::Device
+        } else if self.queued.is_empty() {
+            Wait::Messages
+        } else {
+            Wait::Until(self.shared.profiler.now() + CANCEL_POLL)
+        }
+    }
+
+    fn take_over(&mut self, undelivered: &mut KeeperMessage) {
+        if let KeeperMessage::Released { fenced, .. } = undelivered {
+            self.fenced_releases.extend(fenced.take());
+        }
     }
 
     fn unwind(&mut self) -> Result<()> {

@@ -1,58 +1,124 @@
-//! Every layer's slots, under one eviction policy.
+//! Every served layer's slots, under one eviction policy.
 
-use super::{AcquireJob, AcquireKind};
+use super::AcquireKind;
 use crate::actor::Urgency;
-use crate::memory::slots::{Claim, Expert, Shortage, SlotTable};
+use crate::memory::slots::{Claim, Expert, HintCounts, ResidentBits, Scores, Shortage, SlotTable};
 use crate::policy::Forecast;
 
+/// How the disk's bytes can get into some slots.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum SlotAccess {
+    /// Only by an upload from staging.
+    Staged,
+    /// Also by a read into each plane, which is whole sectors.
+    Unpadded,
+    /// Only by reads into the slot's one buffer, which has room for the sectors around the planes.
+    Padded,
+}
+
 pub(crate) struct SlotStore {
-    tables: Vec<SlotTable>,
-    /// For each bank, an index into `tables`.
-    table_of: Vec<usize>,
+    tables: Vec<(SlotTable, SlotAccess)>,
+    /// For each bank that is served, an index into `tables`.
+    table_of: Vec<Option<usize>>,
+    policy: Policy,
+}
+
+struct Policy {
     /// `None` for LRU, under which all experts have the same score.
     forecast: Option<Forecast>,
     is_pooled: bool,
 }
 
+impl Scores for Policy {
+    fn score(&self, Expert { bank, id }: Expert) -> f32 {
+        self.forecast.as_ref().map_or(0.0, |forecast| forecast.score(bank, id))
+    }
+
+    fn weight(&self, bank: usize) -> f32 {
+        self.forecast.as_ref().filter(|_| self.is_pooled).map_or(1.0, |forecast| forecast.pool_weight(bank))
+    }
+}
+
 impl SlotStore {
-    pub fn new(tables: Vec<SlotTable>, table_of: Vec<usize>, forecast: Option<Forecast>) -> Self {
-        Self { is_pooled: tables.len() < table_of.len(), tables, table_of, forecast }
+    pub fn new(
+        tables: Vec<(SlotTable, SlotAccess)>,
+        table_of: Vec<Option<usize>>,
+        forecast: Option<Forecast>,
+    ) -> Self {
+        let is_pooled = tables.len() < table_of.iter().flatten().count();
+        Self { tables, table_of, policy: Policy { forecast, is_pooled } }
+    }
+
+    /// `bits` are each bank's, whether or not it is served.
+    pub(super) fn publish(&mut self, bits: impl Iterator<Item = ResidentBits>) {
+        for (bank, (table, bits)) in self.table_of.iter().zip(bits).enumerate() {
+            if let Some(table) = *table {
+                self.tables[table].0.publish(bank, bits);
+            }
+        }
+    }
+
+    /// Banks that share slots have the same one.
+    pub(super) fn table_index(&self, bank: usize) -> usize {
+        self.table_of[bank].expect("only a served bank is asked for")
     }
 
     pub(super) fn table(&self, bank: usize) -> &SlotTable {
-        &self.tables[self.table_of[bank]]
+        &self.tables[self.table_index(bank)].0
     }
 
-    pub(super) fn table_mut(&mut self, bank: usize) -> &mut SlotTable {
-        &mut self.tables[self.table_of[bank]]
+    pub fn table_mut(&mut self, bank: usize) -> &mut SlotTable {
+        let index = self.table_index(bank);
+        &mut self.tables[index].0
+    }
+
+    pub(super) fn access(&self, bank: usize) -> SlotAccess {
+        self.tables[self.table_index(bank)].1
     }
 
     pub(super) fn has_slot(&self, expert: Expert) -> bool {
         self.table(expert.bank).slot_of(expert).is_some()
     }
 
-    /// Shows the request to the policy, and claims its slots. A resident wave is first narrowed to the
-    /// experts that have a slot.
-    pub(super) fn claim(&mut self, request: &mut AcquireJob) -> Result<Claim, Shortage> {
-        let bank = request.bank;
-        if let Some(forecast) = &mut self.forecast
-            && request.kind != AcquireKind::LaterWave
-        {
-            forecast.observe(bank, &request.ids, request.job.urgency == Urgency::Prefill);
+    /// Shows an acquire's ids to the policy, before its claim.
+    pub fn observe(&mut self, bank: usize, ids: &[u32], urgency: Urgency) {
+        if let Some(forecast) = &mut self.policy.forecast {
+            forecast.observe(bank, ids, urgency == Urgency::Prefill);
+            self.table_mut(bank).note_new_scores(bank);
         }
-        if request.kind == AcquireKind::ResidentWave {
-            request.experts.retain(|&expert| self.has_slot(expert));
-            request.ids = request.experts.iter().map(|expert| expert.id).collect();
-        }
-        let has_misses = request.experts.iter().any(|&expert| !self.has_slot(expert));
-        if has_misses && let Some(forecast) = &mut self.forecast {
+    }
+
+    /// `experts` are distinct, ascending and from `bank`.
+    pub fn claim(
+        &mut self,
+        bank: usize,
+        experts: &[Expert],
+        kind: AcquireKind,
+        urgency: Urgency,
+    ) -> Result<Claim, Shortage> {
+        let has_misses = experts.iter().any(|&expert| !self.has_slot(expert));
+        if has_misses && let Some(forecast) = &mut self.policy.forecast {
             forecast.prepare(bank);
         }
-        let score = |Expert { bank, id }| match &self.forecast {
-            Some(forecast) if self.is_pooled => forecast.pooled_score(bank, id),
-            Some(forecast) => forecast.score(bank, id),
-            None => 0.0,
-        };
-        self.tables[self.table_of[bank]].claim(&request.experts, request.is_scan(), score)
+        let index = self.table_index(bank);
+        self.tables[index].0.claim(bank, experts, kind.is_scan(urgency), &self.policy)
+    }
+
+    /// The counts since this was last called.
+    pub(super) fn take_hint_counts(&mut self) -> HintCounts {
+        let mut counts = HintCounts::default();
+        // Either all slots are padded or none is, and only padded ones take hints.
+        for (table, _) in self.tables.iter_mut().take_while(|(_, access)| *access == SlotAccess::Padded) {
+            let HintCounts { used, wasted } = std::mem::take(&mut table.hint_counts);
+            counts.used += used;
+            counts.wasted += wasted;
+        }
+        counts
+    }
+
+    /// See [`SlotTable::evict_for_hints`].
+    pub(super) fn evict_for_hints(&mut self, bank: usize, hints: usize) -> usize {
+        let index = self.table_index(bank);
+        self.tables[index].0.evict_for_hints(bank, hints, &self.policy)
     }
 }

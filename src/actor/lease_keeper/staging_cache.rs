@@ -11,6 +11,9 @@ use crate::memory::Buffer;
 use crate::memory::slots::Expert;
 use crate::profile::StageTimer;
 
+/// Bounds the work of one step for one acquire, even beside a large host cache.
+const MAX_SHARE: usize = 128;
+
 enum State {
     /// The reader has the buffer.
     Reading(SharedUrgency),
@@ -37,6 +40,10 @@ pub(crate) struct StagingCache {
     keeps_uploaded: bool,
     /// Goes up with every use, and so numbers them.
     ticks: u64,
+    /// Hinted experts that have been demanded, since this was last reset.
+    pub(super) hints_used: u64,
+    /// Those that were dropped before that.
+    pub(super) hints_wasted: u64,
 }
 
 impl StagingCache {
@@ -49,11 +56,14 @@ impl StagingCache {
             max_hinted: capacity.saturating_sub(top_k).max(1),
             keeps_uploaded,
             ticks: 0,
+            hints_used: 0,
+            hints_wasted: 0,
         }
     }
 
-    pub(super) fn capacity(&self) -> usize {
-        self.capacity
+    /// The most experts that one acquire has here at a time.
+    pub(super) fn max_share(&self) -> usize {
+        self.capacity.min(MAX_SHARE)
     }
 
     pub(super) fn max_hinted(&self) -> usize {
@@ -81,6 +91,7 @@ impl StagingCache {
     /// Notes that an acquire wants this expert. A read of it that is under way becomes as urgent.
     pub(super) fn demand(&mut self, expert: Expert, urgency: Urgency) {
         if let Some(entry) = self.entries.get_mut(&expert) {
+            self.hints_used += u64::from(entry.is_hinted);
             entry.is_hinted = false;
             if let State::Reading(read) = &entry.state {
                 read.raise(urgency);
@@ -92,6 +103,17 @@ impl StagingCache {
     pub(super) fn withdraw(&mut self, expert: Expert) {
         if let Some(Entry { state: State::Reading(read), is_hinted: false, .. }) = self.entries.get(&expert) {
             read.raise(Urgency::Withdrawn);
+        }
+    }
+
+    /// Stops the read of a hinted expert that no acquire has demanded, or evicts it.
+    pub(super) fn drop_hint(&mut self, expert: Expert) {
+        match self.entries.get(&expert) {
+            Some(Entry { state: State::Reading(read), is_hinted: true, .. }) => {
+                read.raise(Urgency::Withdrawn)
+            }
+            Some(Entry { state: State::Cached(_), is_hinted: true, .. }) => self.evict(expert),
+            _ => {}
         }
     }
 
@@ -150,8 +172,9 @@ impl StagingCache {
     }
 
     fn evict(&mut self, expert: Expert) {
-        if let Some(Entry { state: State::Cached(load), .. }) = self.entries.remove(&expert) {
-            self.empty.push(load.staging);
+        if let Some(Entry { state: State::Cached(load), is_hinted, .. }) = self.entries.remove(&expert) {
+            self.hints_wasted += u64::from(is_hinted);
+            self.empty.extend(load.buffers);
         }
     }
 
@@ -165,11 +188,11 @@ impl StagingCache {
         timer: StageTimer,
         span: Span,
     ) -> Load {
-        let staging = self.empty.pop().expect("room was made");
+        let buffers = vec![self.empty.pop().expect("room was made")];
         let is_hinted = urgency == Urgency::Hint;
         let urgency = SharedUrgency::new(urgency);
         self.entries.insert(expert, Entry { state: State::Reading(urgency.clone()), is_hinted, last_use: 0 });
-        Load { expert, urgency, layout, staging, timer, span }
+        Load { expert, urgency, layout, buffers, slot: None, timer, span }
     }
 
     pub(super) fn end_read(&mut self, load: Load, succeeded: bool) {

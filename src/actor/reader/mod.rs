@@ -1,5 +1,5 @@
 //! Keeps the disk's queue full, the most urgent work first. Rows arrive in small sector buffers and are
-//! packed into their batch; experts arrive straight in their staging.
+//! packed into their batch; experts arrive straight in their slot or staging.
 //!
 //! The disk serves its queue first come, first served, so whatever is in flight delays a decode step's rows.
 //! The reader therefore throttles other work, by keeping the queue short, when such rows are likely to come.
@@ -9,7 +9,6 @@ mod task;
 
 use std::cmp::Reverse;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) use keep_alive::KeepAlive;
 use slab::Slab;
@@ -121,7 +120,7 @@ impl Reader {
             }
             ReaderMessage::Expert(load) => {
                 self.expert_bytes_in_flight += run.needed;
-                load.staging.split_to(run.needed.next_multiple_of(files.staging_unit()))
+                load.split_for_read(piece.segment, run.needed, files.staging_unit())
             }
         };
         self.throttled_reads_left = match task.urgency() {
@@ -179,12 +178,12 @@ impl Reader {
             }
             progressed = true;
         }
-        if reads > 0 {
-            self.shared.counters.reads.fetch_add(reads, Relaxed);
-            self.shared.counters.bytes_read.fetch_add(bytes, Relaxed);
-            if let Some(keep_alive) = &mut self.keep_alive {
-                keep_alive.note_real_read();
-            }
+        self.shared.counters.reads.add(reads);
+        self.shared.counters.bytes_read.add(bytes);
+        if reads > 0
+            && let Some(keep_alive) = &mut self.keep_alive
+        {
+            keep_alive.note_real_read();
         }
         // An urgency that rose after the sort can hold work back although nothing is in flight. No read's end
         // would wake this thread then, so it asks for another step.
@@ -198,13 +197,15 @@ impl Reader {
             && let Some(read) = keep_alive.next_read(&self.shared.files, self.in_flight.vacant_key())
         {
             self.in_flight.insert(Purpose::KeepAlive);
-            self.shared.counters.keep_alive_reads.fetch_add(1, Relaxed);
+            self.shared.counters.keep_alive_reads.add(1);
             self.disk.start(read);
         }
     }
 
     /// Puts a read's bytes where they belong. It returns the key of the task that the read was for.
-    fn complete(&mut self, Read { buffer, tag, .. }: Read, outcome: Result<()>) -> Option<usize> {
+    fn complete(&mut self, Read { buffer, tag, retries, .. }: Read, outcome: Result<()>) -> Option<usize> {
+        self.shared.counters.read_retries.add(retries.into());
+        self.shared.counters.read_errors.add(outcome.is_err().into());
         let Purpose::Task { key, piece } = self.in_flight.remove(tag) else {
             self.keep_alive.as_mut()?.complete(buffer);
             return None;
@@ -229,8 +230,14 @@ impl Reader {
         if self.tasks[key].references > 0 {
             return;
         }
-        self.shared.profiler.stop(self.tasks[key].timer(), Role::Reader);
-        let Task { work, error, .. } = self.tasks.remove(key);
+        let mut task = self.tasks.remove(key);
+        self.shared.profiler.stop(task.timer(), Role::Reader);
+        if task.error.is_none() {
+            // The reads may have waited for long since their request's own check.
+            task.error = self.shared.check_files(task.timer()).err();
+        }
+        self.shared.counters.useful_bytes.add(task.useful_bytes(&self.shared));
+        let (work, error) = task.end();
         match work {
             ReaderMessage::Rows(batch) => {
                 if let Some(error) = error {
@@ -239,8 +246,8 @@ impl Reader {
                 outbox.send(Message::Deduper(DeduperMessage::Read(batch)));
             }
             ReaderMessage::Expert(mut load) => {
-                let is_whole = load.staging.reclaim();
-                assert!(is_whole, "every piece of the staging has come back");
+                let is_whole = load.buffers.iter_mut().all(Buffer::reclaim);
+                assert!(is_whole, "every piece of the load's memory has come back");
                 load.end(error.map_or(Ok(()), Err), outbox);
             }
         }

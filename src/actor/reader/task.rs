@@ -21,7 +21,7 @@ pub(crate) enum ReaderMessage {
 
 /// The part of a task that one read fetches.
 pub(super) struct Piece {
-    segment: usize,
+    pub segment: usize,
     /// The rows or bytes of that segment.
     pub range: Range<usize>,
     /// Where the read starts in its file.
@@ -75,6 +75,27 @@ impl Task {
 
     pub fn is_expert(&self) -> bool {
         matches!(self.work, ReaderMessage::Expert(_))
+    }
+
+    /// The bytes of rows or of an expert that its reads have fetched. It is 0 if they were not all made.
+    pub fn useful_bytes(&self, shared: &SharedState) -> u64 {
+        match &self.work {
+            _ if self.error.is_some() => 0,
+            ReaderMessage::Rows(batch) if batch.job().is_abandoned() => 0,
+            ReaderMessage::Rows(Batch { workspace, part }) => {
+                let planes = shared.checkpoint.tables()[part.table].planes.iter().enumerate();
+                let on_disk = planes.filter(|&(index, _)| shared.resident.plane(part.table, index).is_none());
+                let row_bytes: usize = on_disk.map(|(_, plane)| plane.bytes).sum();
+                let distinct_rows = workspace.wanted.chunk_by(|a, b| a.row == b.row).count();
+                (distinct_rows * row_bytes) as u64
+            }
+            ReaderMessage::Expert(load) => shared.checkpoint.banks()[load.expert.bank].expert_bytes() as u64,
+        }
+    }
+
+    /// Closes its span, and returns its work and the first error.
+    pub fn end(self) -> (ReaderMessage, Option<Error>) {
+        (self.work, self.error)
     }
 
     /// The next read and what it fetches, or `None` if no more are needed.

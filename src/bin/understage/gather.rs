@@ -9,14 +9,15 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 use understage::{Backend, Buffer, Checkpoint, Dtype, Engine, Gather, Sequence, Table};
 
+use crate::model::Model;
 use crate::output::{Output, npy_header};
 use crate::timing::{Stopwatch, Timing};
 use crate::{input, serving, terminal};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A Hugging Face folder, a GGUF file, or the first file of a split GGUF
-    checkpoint: PathBuf,
+    #[command(flatten)]
+    model: Model,
     /// Decimal ids separated by whitespace or commas, or a JSON list; plain or gzipped
     #[arg(long, value_name = "FILE")]
     tokens: PathBuf,
@@ -41,7 +42,9 @@ pub struct Arguments {
 
 impl Arguments {
     fn inputs(&self) -> Vec<&Path> {
-        self.serving.inputs([&self.checkpoint, &self.tokens].into_iter().chain(&self.mask))
+        self.serving.inputs(
+            [&self.model.checkpoint, &self.tokens].into_iter().chain(&self.model.table).chain(&self.mask),
+        )
     }
 }
 
@@ -71,15 +74,18 @@ impl DtypeName {
     }
 }
 
-pub fn run(arguments: &Arguments) -> Result<()> {
+pub fn run(mut arguments: Arguments) -> Result<()> {
+    // An output must not replace a file of the cache either.
+    arguments.model.checkpoint = arguments.model.path()?;
+    let arguments = &arguments;
     let mut config = arguments.serving.config()?;
-    config.experts = None;
+    serving::leave_out_experts(&mut config);
     config.backend = arguments.backend.unwrap_or(config.backend);
-    let checkpoint = Checkpoint::open(&arguments.checkpoint)?;
-    let Some(table) = checkpoint.tables().first() else {
+    let checkpoint = arguments.model.open()?;
+    let Some(table) = checkpoint.tables().iter().find(|table| table.vocab_size() > 0) else {
         bail!(
             "{} has no n-gram table to gather from{}",
-            arguments.checkpoint.display(),
+            arguments.model.checkpoint.display(),
             serving::notes(&checkpoint)
         );
     };
@@ -112,8 +118,24 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let seconds = timing.seconds;
     let p50 = timing.percentile_us(50);
     let p99 = timing.percentile_us(99);
-    let figures = json!({ "tokens": count, "seconds": seconds, "p50_us": p50, "p99_us": p99, "open_seconds": open_seconds, "rows_from_cache": engine.stats().rows_from_cache });
-    let summary = format!("{count} tokens in {seconds:.3} s; each request p50 {p50:.0} us, p99 {p99:.0} us");
+    let stats = engine.stats();
+    let figures = json!({
+        "tokens": count,
+        "seconds": seconds,
+        "p50_us": p50,
+        "p99_us": p99,
+        "open_seconds": open_seconds,
+        "rows_from_cache": stats.rows_from_cache,
+        "row_evictions": stats.row_evictions,
+        "row_stall_ns": stats.row_stall_ns,
+    });
+    let summary = format!(
+        "{count} tokens in {seconds:.3} s; each request p50 {p50:.0} us, p99 {p99:.0} us\n\
+         stalled for {:.3} s; {} rows from the cache, {} evictions",
+        Duration::from_nanos(stats.row_stall_ns).as_secs_f64(),
+        stats.rows_from_cache,
+        stats.row_evictions
+    );
     arguments.serving.report(&engine, figures, &summary)
 }
 
@@ -153,6 +175,10 @@ fn create_output(
         let dtype = arguments.dtype.dtype();
         let (descr, value_bytes) = arguments.dtype.numpy_type();
         let row_bytes = tables[0].row_bytes(dtype);
+        ensure!(
+            tables.iter().all(|table| table.width() == tables[0].width()),
+            "the tables differ in width, so they do not form one NumPy array; write a file that does not end in .npy"
+        );
         ensure!(
             tables.iter().all(|table| table.row_bytes(dtype) == row_bytes),
             "the tables' stored rows differ in size, so they do not form one NumPy array; use --dtype bf16 or f32"

@@ -3,17 +3,24 @@
 mod bench;
 mod demo;
 mod doctor;
+mod estimate;
 mod gather;
+mod hub;
 mod input;
 mod inspect;
+mod llama;
+mod model;
 mod output;
 mod profile;
 mod replay;
 mod selftest;
 mod serving;
+mod slots;
 mod synth;
 mod terminal;
 mod timing;
+mod verify;
+mod warnings;
 
 use std::process::ExitCode;
 
@@ -23,10 +30,16 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "understage", version)]
 enum Command {
+    /// Run a llama.cpp program, with its model's experts and tables served from SSD
+    Llama(llama::Arguments),
     /// Write small checkpoints of both families, serve them, and check every byte
     Demo(demo::Arguments),
     /// Show the tables and experts that a checkpoint holds
     Inspect(inspect::Arguments),
+    /// Tell what some memory gives: the slots, and the tokens a second that this disk allows
+    Estimate(estimate::Arguments),
+    /// Tell whether a download is whole: find holes, and compare each file's SHA-256 with its record
+    Verify(verify::Arguments),
     /// Fetch the table rows of a token sequence
     Gather(gather::Arguments),
     /// Acquire and release the experts of a routing trace
@@ -43,9 +56,12 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
+        Command::Llama(arguments) => llama::run(&arguments),
         Command::Demo(arguments) => demo::run(&arguments),
         Command::Inspect(arguments) => inspect::run(&arguments),
-        Command::Gather(arguments) => gather::run(&arguments),
+        Command::Estimate(arguments) => estimate::run(&arguments),
+        Command::Verify(arguments) => verify::run(&arguments),
+        Command::Gather(arguments) => gather::run(arguments),
         Command::Replay(arguments) => replay::run(&arguments),
         Command::Synth(arguments) => synth::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),

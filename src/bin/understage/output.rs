@@ -35,7 +35,7 @@ impl Output {
                         .is_ok_and(|input| (input.dev(), input.ino()) == (existing.dev(), existing.ino()))
                 };
                 let is_input = inputs.iter().flat_map(|input| model_files(input)).any(is_same);
-                ensure!(!is_input, "--out {} would replace an input; choose another name", path.display());
+                ensure!(!is_input, "writing {} would replace an input; choose another name", path.display());
             }
             terminal::defer_interrupts()?;
             let mut builder = tempfile::Builder::new();

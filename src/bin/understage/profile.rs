@@ -8,12 +8,12 @@ use std::fmt::{self, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
 use tracing::field::Field;
 use tracing::{Subscriber, span};
-use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
-use tracing_subscriber::registry::{LookupSpan, Registry};
+use tracing_subscriber::layer::{Context, Layer};
+use tracing_subscriber::registry::LookupSpan;
 use understage::{Histogram, StageProfile};
 
 use crate::output::Output;
@@ -50,11 +50,8 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn install() -> Result<Self> {
-        let recorder = Self { began: Instant::now(), slices: Arc::default() };
-        tracing::subscriber::set_global_default(Registry::default().with(recorder.clone()))
-            .context("cannot trace")?;
-        Ok(recorder)
+    pub fn start() -> Self {
+        Self { began: Instant::now(), slices: Arc::default() }
     }
 
     /// Writes the trace in Chrome's format. An actor works on several things at once, so the slices are

@@ -1,30 +1,33 @@
 //! `understage replay`: a routing trace through the expert slots.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use understage::{
-    Acquire, Buffer, Checkpoint, Engine, ExpertBank, ExpertConfig, Lease, Policy, Priority, Sharing,
+    Acquire, Buffer, Checkpoint, Engine, ExpertBank, ExpertConfig, LayerStats, Lease, Policy, Priority,
+    Sharing,
 };
 
 use crate::input::{self, Trace, TraceHeader};
 use crate::output::Output;
+use crate::slots::Slots;
 use crate::timing::{Stopwatch, Timing};
 use crate::{serving, terminal};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A Hugging Face folder, a GGUF file, or the first file of a split GGUF
+    /// A Hugging Face folder or a GGUF file
     checkpoint: PathBuf,
     /// JSON Lines, plain or gzipped: a header with layers, experts and top_k, then a line a step
     #[arg(long, value_name = "FILE")]
     trace: PathBuf,
     /// Slots in each layer
-    #[arg(long, value_name = "N", required_unless_present = "config")]
+    #[arg(long, value_name = "N", required_unless_present_any = ["config", "memory"])]
     slots: Option<usize>,
     /// A ceiling on slots and staging together
-    #[arg(long, value_name = "M", required_unless_present = "config")]
+    #[arg(long, value_name = "M", required_unless_present_any = ["config", "memory"])]
     cache_mib: Option<u64>,
     /// The eviction policy: forecast or lru
     #[arg(long, value_name = "NAME")]
@@ -48,12 +51,13 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let mut config = arguments.serving.config()?;
     config.rows.enabled = false;
-    let from_flags =
-        arguments.slots.zip(arguments.cache_mib).map(|(slots, mib)| ExpertConfig::new(slots, mib));
-    let mut experts = config
-        .experts
-        .or(from_flags)
-        .context("give --slots and --cache-mib, or an [experts] table in --config")?;
+    let is_sized_by_flags = arguments.slots.is_some() && arguments.cache_mib.is_some();
+    ensure!(
+        is_sized_by_flags || config.experts.is_some() || config.memory.total.is_some(),
+        "give --memory, or --slots and --cache-mib, or an [experts] table in --config"
+    );
+    let from_flags = arguments.slots.map(|slots| ExpertConfig::new(slots, u64::MAX));
+    let mut experts = config.experts.or(from_flags).unwrap_or_default();
     experts.slots = arguments.slots.unwrap_or(experts.slots);
     experts.cache_mib = arguments.cache_mib.unwrap_or(experts.cache_mib);
     experts.policy = arguments.policy.unwrap_or(experts.policy);
@@ -79,6 +83,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         None => Ok(()),
     };
     let layers = trace.header.layers;
+    let slots = Slots::new(&checkpoint, &engine.info().slot_pools);
     let mut acquires = trace.acquires();
     let mut prompt = vec![Vec::new(); layers];
     for (index, ids) in acquires.by_ref().take(arguments.prefill.saturating_mul(layers)) {
@@ -96,15 +101,37 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let stats = engine.stats();
     let requests = stats.expert_requests;
     let misses = stats.expert_misses;
-    let figures = json!({ "requests": requests, "misses": misses, "experts_read": stats.experts_read, "seconds": seconds });
-    arguments.serving.report(
-        &engine,
-        figures,
-        &format!("{requests} experts in {seconds:.3} s; {misses} missed"),
-    )
+    let layer_stats = engine.layer_stats();
+    let figures = json!({
+        "requests": requests,
+        "misses": misses,
+        "experts_read": stats.experts_read,
+        "seconds": seconds,
+        "expert_evictions": stats.expert_evictions,
+        "expert_stall_ns": stats.expert_stall_ns,
+        "layer_stats": layer_stats.iter().map(layer_json).collect::<Value>(),
+    });
+    let mut summary = format!(
+        "{requests} experts in {seconds:.3} s; {misses} missed\n{slots}\nstalled for {:.3} s; {} evictions",
+        Duration::from_nanos(stats.expert_stall_ns).as_secs_f64(),
+        stats.expert_evictions
+    );
+    if let Some(worst) = layer_stats.iter().max_by_key(|layer| layer.misses) {
+        summary += &format!("; layer {} missed most, {} of {}", worst.layer, worst.misses, worst.requests);
+    }
+    arguments.serving.report(&engine, figures, &summary)
 }
 
-fn trace_for(banks: &[ExpertBank], text: &str) -> Result<Trace> {
+fn layer_json(stats: &LayerStats) -> Value {
+    json!({
+        "layer": stats.layer,
+        "chunk_experts": stats.chunk_experts,
+        "requests": stats.requests,
+        "misses": stats.misses,
+    })
+}
+
+pub fn trace_for(banks: &[ExpertBank], text: &str) -> Result<Trace> {
     let trace = Trace::parse(text)?;
     let TraceHeader { layers, experts, .. } = trace.header;
     ensure!(
@@ -112,7 +139,13 @@ fn trace_for(banks: &[ExpertBank], text: &str) -> Result<Trace> {
         "it has {layers} layers, but the checkpoint has {} routed layers",
         banks.len()
     );
-    for bank in &banks[..layers] {
+    // A trace states the largest bank's experts, and the others may have fewer.
+    let fits_largest = banks[..layers].iter().any(|bank| experts <= bank.experts());
+    let mut routed_among = vec![if fits_largest || trace.header.is_recorded() { 0 } else { experts }; layers];
+    for (index, ids) in trace.acquires() {
+        routed_among[index] = ids.iter().fold(routed_among[index], |most, id| most.max(id + 1));
+    }
+    for (bank, experts) in banks.iter().zip(routed_among) {
         let layer = bank.layer();
         let held = bank.experts();
         ensure!(
@@ -137,6 +170,9 @@ pub fn drive<'a>(
     let mut stopwatch = Stopwatch::start();
     for (index, ids) in terminal::progress(acquires.len() as u64, "layers").wrap_iter(acquires) {
         terminal::check_interrupt()?;
+        if ids.is_empty() {
+            continue;
+        }
         let bank = &engine.checkpoint().expert_banks()[index];
         let lease = stopwatch.time(|| engine.acquire(&Acquire::new(bank.layer(), ids)))?;
         read_back(bank, &lease, &mut consume)?;

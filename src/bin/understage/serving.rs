@@ -5,17 +5,21 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
-use understage::{Checkpoint, Config, Device, Engine, OpenOptions, Pipeline};
+use understage::{Checkpoint, Config, Device, Engine, ExpertConfig, OpenOptions, Pipeline, Stats};
 
 use crate::output::Output;
 use crate::profile::{Recorder, stages_json, stages_table};
-use crate::terminal;
+use crate::slots::Slots;
+use crate::{terminal, warnings};
 
 #[derive(clap::Args)]
 pub struct Options {
     /// A deployment's TOML file; other flags override it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// All the memory to use, such as 8GiB
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<ByteSize>,
     /// A topology's TOML file, or inline, fused or staged
     #[arg(long, value_name = "FILE")]
     pipeline: Option<PathBuf>,
@@ -37,6 +41,7 @@ impl Options {
             config.pipeline = Pipeline::load(path)?;
         }
         config.device = self.device.unwrap_or(config.device);
+        config.memory.total = self.memory.map(|size| size.0).or(config.memory.total);
         Ok(config)
     }
 
@@ -45,11 +50,15 @@ impl Options {
         others.into_iter().chain(&self.config).chain(&self.pipeline).map(PathBuf::as_path).collect()
     }
 
-    /// Runs `work`, and traces it if that was asked for.
+    /// Runs `work`, prints the library's warnings as they come, and writes a trace if that was asked for.
     pub fn traced<T>(&self, inputs: &[&Path], work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let Some(path) = &self.profile else { return work() };
+        let Some(path) = &self.profile else {
+            warnings::subscribe(None)?;
+            return work();
+        };
         let output = Output::create(path, inputs)?;
-        let recorder = Recorder::install()?;
+        let recorder = Recorder::start();
+        warnings::subscribe(Some(recorder.clone()))?;
         let outcome = work()?;
         recorder.write(output)?;
         Ok(outcome)
@@ -66,12 +75,15 @@ impl Options {
             figures["stages"] = stages_json(&stages);
         }
         if !self.json {
-            let read = format!("{} reads, {}; {}", stats.reads, ByteSize(stats.bytes_read), modes(engine));
-            terminal::note(format_args!("{summary}\n{read}"));
+            terminal::note(format_args!("{summary}\n{}; {}", describe_reads(&stats), modes(engine)));
             return Ok(());
         }
         figures["reads"] = stats.reads.into();
         figures["bytes_read"] = stats.bytes_read.into();
+        figures["useful_bytes"] = stats.useful_bytes.into();
+        figures["read_retries"] = stats.read_retries.into();
+        figures["read_errors"] = stats.read_errors.into();
+        figures["direct_io_fallbacks"] = stats.direct_io_fallbacks.into();
         figures["peak_rss_bytes"] = peak_rss_bytes().into();
         figures["engine"] = json!({
             "pipeline": info.pipeline,
@@ -85,10 +97,33 @@ impl Options {
             "host_bytes": info.host_bytes,
             "cache_bytes": info.cache_bytes,
             "device_bytes": info.device_bytes,
+            "experts": Slots::new(engine.checkpoint(), &info.slot_pools),
             "warnings": info.warnings,
         });
         terminal::print(figures)
     }
+}
+
+fn describe_reads(stats: &Stats) -> String {
+    let read = ByteSize(stats.bytes_read);
+    let useful = ByteSize(stats.useful_bytes);
+    let mut text = format!("{} reads, {read}, of which {useful} useful", stats.reads);
+    let troubles = [
+        (stats.read_retries, "retried"),
+        (stats.read_errors, "failed"),
+        (stats.direct_io_fallbacks, "fallback(s) from direct I/O"),
+    ];
+    for (count, what) in troubles {
+        if count > 0 {
+            text += &format!(", {count} {what}");
+        }
+    }
+    text
+}
+
+/// With a memory figure they would be served unasked.
+pub fn leave_out_experts(config: &mut Config) {
+    config.experts.insert(ExpertConfig::default()).layers = Some(Vec::new());
 }
 
 pub fn open(checkpoint: &Checkpoint, config: &Config) -> understage::Result<Engine> {
@@ -98,7 +133,7 @@ pub fn open(checkpoint: &Checkpoint, config: &Config) -> understage::Result<Engi
     let engine = Engine::open_with(checkpoint, config, OpenOptions::new().progress(&mut report))?;
     drop(bar);
     for warning in &engine.info().warnings {
-        terminal::complain("warning", warning);
+        warnings::print(warning);
     }
     Ok(engine)
 }

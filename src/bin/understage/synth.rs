@@ -100,6 +100,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                 hidden: hidden.unwrap_or(base.hidden),
                 ffn: ffn.unwrap_or(base.ffn),
                 seed: common.seed,
+                alignment: base.alignment,
             };
             (common, model.blueprint())
         }

@@ -6,12 +6,13 @@ use super::{Compression, are_distinct};
 use crate::checkpoint::gguf::{Gguf, Keys};
 use crate::checkpoint::{Contents, MAX_HEAD_ROWS, MAX_HEADS_PER_ORDER, MAX_TABLES, RowPlane, Table, decimal};
 use crate::codec::Codec;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::hash::constants::running_offsets;
 use crate::hash::{MAX_NGRAM, NgramHash};
 
 const ARCHITECTURE: &str = "deepseek41";
 const MAX_TOKENS: usize = 1 << 24;
+const JOINED_STEM: &str = "per_layer_token_embd";
 const JOINED: &str = "per_layer_token_embd.weight";
 
 // The published encoding's name implies these.
@@ -78,7 +79,8 @@ fn keeps_constants_in_tensors(gguf: &Gguf, keys: &Keys<'_>) -> bool {
 
 fn add_published(gguf: &Gguf, keys: &Keys<'_>, contents: &mut Contents) -> Result<()> {
     let encoding = keys.text("engram.encoding")?.unwrap_or_default();
-    keys.require(encoding == ENCODING, "engram.encoding", format_args!("is {encoding:?}"), ENCODING)?;
+    keys.require(encoding == ENCODING, "engram.encoding", format_args!("is {encoding:?}"), ENCODING)
+        .map_err(Error::unserved_form)?;
     let hashes = PUBLISHED.hashes(gguf, keys)?;
     let row_counts: Vec<u32> = keys.array("engram.rows", hashes.len()..=hashes.len())?;
     for ((layer, hash), rows) in hashes.into_iter().zip(row_counts.into_iter().map(u64::from)) {
@@ -92,6 +94,7 @@ fn add_published(gguf: &Gguf, keys: &Keys<'_>, contents: &mut Contents) -> Resul
         )?;
 
         let tensor = gguf.tensor(&layer_tensor(layer))?;
+        gguf.refuse_siblings(&layer_stem(layer), None)?;
         let codec = Codec::Fp8Blocks;
         let row_bytes = codec.row_bytes(WIDTH);
         let dims = [row_bytes as u64, rows];
@@ -121,7 +124,7 @@ fn add_per_layer(gguf: &Gguf, keys: &Keys<'_>, contents: &mut Contents) -> Resul
         contents.add_table(Table {
             layer,
             hash,
-            codec: stored.codec,
+            codec: gguf.with_scale(&layer_stem(layer), &stored.codec)?,
             width: stored.width,
             rows: stored.rows,
             planes,
@@ -142,18 +145,12 @@ fn add_shared(gguf: &Gguf, keys: &Keys<'_>, contents: &mut Contents) -> Result<(
 
     let stored =
         gguf.row_tensor(JOINED, keys.optional("embedding_length_per_layer_input")?, primes.iter().sum())?;
+    let codec = gguf.with_scale(JOINED_STEM, &stored.codec)?;
     let mut first_row = 0;
     for (layer, hash) in hashes {
         let rows = hash.addressed_rows();
         let planes = vec![RowPlane::joined(stored.row_bytes(), [stored.slice(first_row, rows)])];
-        contents.tables.push(Table {
-            layer,
-            hash,
-            codec: stored.codec.clone(),
-            width: stored.width,
-            rows,
-            planes,
-        });
+        contents.tables.push(Table { layer, hash, codec: codec.clone(), width: stored.width, rows, planes });
         first_row += rows;
     }
     contents.table_tensors.push(stored.tensor.extent);
@@ -161,7 +158,11 @@ fn add_shared(gguf: &Gguf, keys: &Keys<'_>, contents: &mut Contents) -> Result<(
 }
 
 fn layer_tensor(layer: u32) -> String {
-    format!("blk.{layer}.engram_embd.weight")
+    format!("{}.weight", layer_stem(layer))
+}
+
+fn layer_stem(layer: u32) -> String {
+    format!("blk.{layer}.engram_embd")
 }
 
 impl Dialect {
@@ -200,6 +201,11 @@ impl Dialect {
             valid,
             format_args!("an odd number up to {bound}"),
         )?;
+
+        if !gguf.names().any(|name| name == JOINED || name.contains("engram_emb")) {
+            let name = if self.layers == SHARED.layers { JOINED.to_owned() } else { layer_tensor(layers[0]) };
+            return Err(gguf.absent_table(&name));
+        }
 
         let constants = multipliers.chunks(ngram).zip(primes.chunks(heads));
         let hashes =

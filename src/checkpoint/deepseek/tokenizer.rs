@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 use crate::checkpoint::folder::json::{self, MAX_MEMBERS, Members, Text};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result};
 
 /// The most bytes in all tokens together. Normalising them is slow, and can make them 11 times longer.
 const MAX_TOKEN_BYTES: usize = 4 << 20;
@@ -40,12 +40,12 @@ pub(super) fn tokens<'a>(path: &Path, text: &'a str) -> Result<Vec<Cow<'a, str>>
     listed.extend(added_tokens.into_iter().map(|token| (token.content.0, token.id)));
     let count = listed.len();
     let bytes: usize = listed.iter().map(|(token, _)| token.len()).sum();
-    ensure!(
-        count <= MAX_MEMBERS && bytes <= MAX_TOKEN_BYTES,
-        Checkpoint,
-        "{}: it lists {count} tokens of {bytes} bytes in all, expected at most {MAX_MEMBERS} and {MAX_TOKEN_BYTES}",
-        path.display()
-    );
+    if count > MAX_MEMBERS || bytes > MAX_TOKEN_BYTES {
+        let fault = format!(
+            "it lists {count} tokens of {bytes} bytes in all, expected at most {MAX_MEMBERS} and {MAX_TOKEN_BYTES}"
+        );
+        return Err(Error::in_checkpoint(path, fault));
+    }
 
     let largest = listed.iter().map(|&(_, id)| id).max().unwrap_or(0);
     // A huge id must not size this allocation. An id beyond the number of entries means that a lower
@@ -56,10 +56,12 @@ pub(super) fn tokens<'a>(path: &Path, text: &'a str) -> Result<Vec<Cow<'a, str>>
             *entry = Some(token);
         }
     }
-    let path = path.display();
     let present = |(id, token): (usize, Option<_>)| {
         token.ok_or_else(|| {
-            error!(Checkpoint, "{path}: no token has id {id}, expected every id from 0 to {largest}")
+            Error::in_checkpoint(
+                path,
+                format_args!("no token has id {id}, expected every id from 0 to {largest}"),
+            )
         })
     };
     tokens.into_iter().enumerate().map(present).collect()

@@ -35,13 +35,12 @@ pub(in crate::checkpoint) fn add_banks(gguf: &Gguf, contents: &mut Contents) -> 
     if let Some(drafts) = keys.optional::<u32>("nextn_predict_layers")?
         && let Some(blocks) = keys.optional::<u32>("block_count")?
     {
-        found.retain(|id, _| id.layer < blocks.saturating_sub(drafts));
+        // DeepSeek V4's files count a draft block that they do not have.
+        let is_draft = |layer| gguf.names_from(format!("blk.{layer}.nextn.")).next().is_some();
+        found.retain(|id, _| id.layer < blocks.saturating_sub(drafts) || !is_draft(id.layer));
     }
-    // Every family that has tables has gates. DeepSeek V4.1, the one that requires direct I/O, counts
-    // even in a file whose tables are not served.
-    let gated = !contents.tables.is_empty()
-        || contents.requires_direct_io
-        || found.values().any(|bank| bank.projections.contains(&Projection::Gate));
+    let gated =
+        contents.implies_gates() || found.values().any(|bank| bank.projections.contains(&Projection::Gate));
 
     let mut routed = Vec::new();
     let mut chunks = Vec::new();
@@ -52,8 +51,12 @@ pub(in crate::checkpoint) fn add_banks(gguf: &Gguf, contents: &mut Contents) -> 
             Some(last) => separate_plane(gguf, id, projection, last.max(stated_experts.saturating_sub(1))),
         };
         let planes = projections.iter().map(plane).collect::<Result<Vec<_>>>()?;
-        Storage::default()
+        Storage { padded: true, ..Storage::default() }
             .sizes(&projections.iter().copied().zip(&planes).collect::<Vec<_>>(), &gguf.files)?;
+        for extent in planes.iter().flat_map(Plane::extents) {
+            let stem = extent.tensor.trim_end_matches(".weight");
+            contents.companions.extend(gguf.siblings(stem).map(str::to_owned));
+        }
         let bank = ExpertBank::new(id.layer, top_k, planes, &gguf.files)?;
         if id.chunks {
             chunks.push(bank.into_chunks(&routed, keys.optional("experts_per_group")?, &gguf.files)?);

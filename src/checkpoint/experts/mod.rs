@@ -1,6 +1,9 @@
 //! Finds routed experts among a checkpoint's tensors.
 
+mod counts;
 pub(super) mod gguf;
+mod groups;
+mod modules;
 mod names;
 pub(super) mod safetensors;
 mod shapes;

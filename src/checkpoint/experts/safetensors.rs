@@ -1,13 +1,16 @@
 //! Experts in a Hugging Face folder: a tensor for each expert or one for all, with their scales.
 
-use std::collections::BTreeMap;
+use serde::Deserialize;
 
-use super::names::{self, CHUNKS, Member, Part, Role};
+use super::counts::StatedCounts;
+use super::groups::{self, Parts};
+use super::modules::{self, Listed, Module};
+use super::names::Part;
 use super::shapes::Storage;
 use super::{BankId, Projection};
-use crate::checkpoint::folder::{Folder, TensorId, is_draft, layer_number};
+use crate::checkpoint::folder::Folder;
 use crate::checkpoint::{Contents, ExpertBank, Plane};
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 const TOP_K_KEYS: [&str; 9] = [
     "num_experts_per_tok",
@@ -20,42 +23,33 @@ const TOP_K_KEYS: [&str; 9] = [
     "moe_topk",
     "moe_k",
 ];
-const COUNT_KEYS: [&str; 4] = ["n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"];
-/// Parts of a model that number their layers apart from the language model's.
-const OTHER_TOWERS: [&str; 4] = ["vision", "visual", "audio", "talker"];
-
-/// A plane's tensors. Each comes with its expert's id, or with `None` if it holds all experts.
-type Listed = Vec<(Option<u32>, TensorId)>;
-
-/// The tensors under one module of experts.
-#[derive(Default)]
-struct Module<'a> {
-    prefix: &'a str,
-    planes: BTreeMap<(Projection, Part), Listed>,
-    /// The module's first tensor, for messages.
-    first: TensorId,
-    /// Its first tensor with [`Role::Unknown`].
-    unknown: Option<TensorId>,
-}
-
 pub(in crate::checkpoint) fn add_banks(folder: &Folder<'_>, contents: &mut Contents) -> Result<()> {
-    let Some(modules) = by_bank(folder, group_by_module(folder)?, &mut contents.notes) else {
-        return Ok(());
-    };
     let config = &folder.config;
+    let counts = StatedCounts::of(config, &contents.family);
+    let mut modules = modules::by_bank(folder, &mut contents.notes)?;
+    if modules.is_empty() && contents.tables.is_empty() && contents.notes.is_empty() && counts.in_layer(0) > 1
+    {
+        let count = counts.in_layer(0);
+        contents.notes.push(format!(
+            "config.json states {count} experts, but no tensor has a name that is known for them"
+        ));
+    }
+    if let Some(count) = counts.text_experts {
+        modules.values_mut().for_each(|module| module.keep_first(count));
+    }
     let listed =
         || modules.values().flat_map(|module| module.planes.iter().map(move |plane| (module, plane)));
     let scale = listed().find(|(_, ((_, part), _))| *part == Part::Scale);
     let quantisation = config.hint::<Quantisation>("quantization_config");
     let builder = PlaneBuilder {
         folder,
-        stated_experts: COUNT_KEYS.into_iter().find_map(|key| config.hint(key)).unwrap_or(0),
-        gated: !contents.tables.is_empty()
+        counts,
+        gated: contents.implies_gates()
             || listed().any(|(_, ((projection, _), _))| *projection == Projection::Gate),
         scale_suffix: scale
             .and_then(|(module, (_, tensors))| Some(module.member(folder, tensors[0].1)?.suffix))
             .or(quantisation.is_some().then_some(".weight_scale")),
-        block: quantisation.and_then(|stated| stated.weight_block_size).filter(|block| !block.contains(&0)),
+        block: quantisation.and_then(Quantisation::block).filter(|block| !block.contains(&0)),
     };
     // Some families list a top-k for each layer.
     let largest = |key| config.hint::<Vec<u32>>(key)?.into_iter().max();
@@ -64,7 +58,15 @@ pub(in crate::checkpoint) fn add_banks(folder: &Folder<'_>, contents: &mut Conte
     let mut routed = Vec::new();
     let mut chunks = Vec::new();
     for (id, module) in &modules {
-        let bank = ExpertBank::new(id.layer, top_k, builder.planes(module, id.chunks)?, &folder.files)?;
+        let bank = ExpertBank::new(id.layer, top_k, builder.planes(module, *id)?, &folder.files)?;
+        let is_unserved = |&(&(projection, part), _): &(&(Projection, Part), &Listed)| {
+            !bank.planes().iter().any(|plane| plane.name() == plane_name(projection, part))
+        };
+        let scales =
+            module.planes.iter().filter(is_unserved).flat_map(|(_, tensors)| tensors).map(|(_, id)| id);
+        contents
+            .companions
+            .extend(module.companions.iter().chain(scales).map(|&id| folder.name(id).to_owned()));
         if id.chunks {
             chunks.push(bank.into_chunks(&routed, None, &folder.files)?);
         } else {
@@ -75,114 +77,35 @@ pub(in crate::checkpoint) fn add_banks(folder: &Folder<'_>, contents: &mut Conte
     Ok(())
 }
 
-#[derive(serde::Deserialize)]
+/// Whether it is AWQ's or GPTQ's.
+fn is_qweight(weight: &Plane) -> bool {
+    weight.tensor().ends_with("qweight")
+}
+
+fn plane_name(projection: Projection, part: Part) -> String {
+    format!("{}{}", projection.name(), part.suffix())
+}
+
+#[derive(Deserialize)]
 struct Quantisation {
     weight_block_size: Option<[u64; 2]>,
+    /// compressed-tensors states its block here.
+    #[serde(default)]
+    config_groups: serde_json::Value,
 }
 
-/// Sorts the folder's tensors into modules, by name alone.
-fn group_by_module<'a>(folder: &'a Folder<'_>) -> Result<Vec<Module<'a>>> {
-    let mut modules: Vec<Module<'_>> = Vec::new();
-    let mut indices = BTreeMap::new();
-    let mut previous: Option<usize> = None;
-    for (id, name) in folder.names() {
-        // A module's tensors are usually listed together.
-        let index = match previous {
-            Some(index) if name.starts_with(modules[index].prefix) => index,
-            _ => {
-                let Some(prefix) = names::module_of(name) else { continue };
-                *indices.entry(prefix).or_insert_with(|| {
-                    modules.push(Module { prefix, first: id, ..Module::default() });
-                    modules.len() - 1
-                })
-            }
-        };
-        previous = Some(index);
-        folder.check_modules(modules.len(), modules[index].prefix)?;
-        let module = &mut modules[index];
-        match names::role(&name[module.prefix.len()..]) {
-            Role::Plane { expert, projection, part } => {
-                module.planes.entry((projection, part)).or_default().push((expert, id))
-            }
-            Role::Unknown => module.unknown = module.unknown.or(Some(id)),
-            Role::Companion => {}
-        }
-    }
-    for tensors in modules.iter_mut().flat_map(|module| module.planes.values_mut()) {
-        tensors.sort_unstable();
-    }
-    Ok(modules)
-}
-
-/// The language model's modules, by bank. If one is not understood, this adds a note and returns `None`,
-/// since the application could not use the rest alone.
-fn by_bank<'a>(
-    folder: &Folder<'_>,
-    modules: Vec<Module<'a>>,
-    notes: &mut Vec<String>,
-) -> Option<BTreeMap<BankId, Module<'a>>> {
-    // DeepSeek V3 and GLM give their draft layers the numbers after the last real layer.
-    let layers = folder.config.hint("num_hidden_layers").unwrap_or(u32::MAX);
-    let mut banks = BTreeMap::<BankId, Module<'_>>::new();
-    let mut other_tower = None;
-    for module in modules.into_iter().filter(|module| !is_draft(module.prefix)) {
-        let is_language = !OTHER_TOWERS.iter().any(|tower| module.prefix.contains(tower));
-        let layer = if is_language { layer_number(module.prefix) } else { None };
-        let Some(layer) = layer else {
-            other_tower = other_tower.or(Some(module.first));
-            continue;
-        };
-        if layer >= layers {
-            continue;
-        }
-        let has_weights = module.planes.keys().any(|&(_, part)| part == Part::Weight);
-        if module.unknown.is_some() || !has_weights || names::is_unsupported(module.prefix) {
-            let id = module.unknown.unwrap_or(module.first);
-            notes.push(format!("experts are not served: the form of tensor {} is unknown", folder.name(id)));
-            return None;
-        }
-        let prefix = module.prefix;
-        if let Some(duplicate) = banks.insert(BankId { chunks: prefix.ends_with(CHUNKS), layer }, module) {
-            notes.push(format!(
-                "experts are not served: layer {layer} has them under both {} and {prefix}",
-                duplicate.prefix
-            ));
-            return None;
-        }
-    }
-    if let Some(id) = other_tower {
-        notes.push(format!(
-            "experts named like {} are not served: they are in no layer of the language model",
-            folder.name(id)
-        ));
-    }
-    Some(banks)
-}
-
-impl Module<'_> {
-    fn member<'a>(&self, folder: &'a Folder<'_>, id: TensorId) -> Option<Member<'a>> {
-        names::split(&folder.name(id)[self.prefix.len()..])
-    }
-
-    /// The error for a missing tensor, which is named by changing a sibling's name.
-    fn missing<'a>(
-        &self,
-        folder: &'a Folder<'_>,
-        sibling: TensorId,
-        change: impl FnOnce(&mut Member<'a>),
-    ) -> Error {
-        let Some(mut member) = self.member(folder, sibling) else {
-            return folder.missing(self.prefix);
-        };
-        change(&mut member);
-        folder.missing(format_args!("{}{member}", self.prefix))
+impl Quantisation {
+    fn block(self) -> Option<[u64; 2]> {
+        let of_group =
+            |group: &serde_json::Value| Deserialize::deserialize(&group["weights"]["block_structure"]).ok();
+        self.weight_block_size.or_else(|| self.config_groups.as_object()?.values().find_map(of_group))
     }
 }
 
 /// Builds a module's planes, using what is known of the model as a whole.
 struct PlaneBuilder<'a> {
     folder: &'a Folder<'a>,
-    stated_experts: u32,
+    counts: StatedCounts,
     gated: bool,
     /// How the names of its scales end, if its quantised weights have scales.
     scale_suffix: Option<&'a str>,
@@ -190,14 +113,12 @@ struct PlaneBuilder<'a> {
 }
 
 impl PlaneBuilder<'_> {
-    fn planes(&self, module: &Module<'_>, chunks: bool) -> Result<Vec<Plane>> {
+    fn planes(&self, module: &Module<'_>, id: BankId) -> Result<Vec<Plane>> {
         let folder = self.folder;
-        let files = &folder.files;
         let listed = |projection, part| module.planes.get(&(projection, part));
         let projections =
             Projection::required(listed(Projection::GateUp, Part::Weight).is_some(), self.gated);
-        let mut weights = module.planes.iter().filter(|((_, part), _)| *part == Part::Weight);
-        let sibling = weights.next().map_or(module.first, |(_, tensors)| tensors[0].1);
+        let sibling = module.weights().next().unwrap_or(module.first);
         if let Some((_, tensors)) =
             module.planes.iter().find(|((projection, _), _)| !projections.contains(projection))
         {
@@ -208,7 +129,7 @@ impl PlaneBuilder<'_> {
         }
         let last_listed = module.planes.values().filter_map(|tensors| tensors.last()?.0).max();
         // Only the config can tell that the last experts are missing.
-        let stated = if chunks { 0 } else { self.stated_experts };
+        let stated = if id.chunks { 0 } else { self.counts.in_layer(id.layer) };
         let experts = last_listed.map(|last| (u64::from(last) + 1).max(stated.into()));
 
         let weights = projections.iter().map(|&projection| match listed(projection, Part::Weight) {
@@ -216,27 +137,43 @@ impl PlaneBuilder<'_> {
             None => Err(module.missing(folder, sibling, |member| member.projection = projection)),
         });
         let weights = weights.collect::<Result<Vec<_>>>()?;
-        let storage = Storage { packed: true, transposable: experts.is_none(), block: self.block };
-        let sizes = storage.sizes(&projections.iter().copied().zip(&weights).collect::<Vec<_>>(), files)?;
+        let with_others = |(&projection, weight)| {
+            Ok(Parts { projection, others: self.scales(module, projection, &weight, experts)?, weight })
+        };
+        let all = projections.iter().zip(weights).map(with_others).collect::<Result<Vec<_>>>()?;
+        if all.iter().any(|parts| is_qweight(&parts.weight)) {
+            groups::check_qweights(&all, &folder.files)?;
+        } else {
+            self.check(&all, experts.is_none())?;
+        }
+        let planes =
+            |parts: Parts| [parts.weight].into_iter().chain(parts.others.into_iter().map(|(_, plane)| plane));
+        Ok(all.into_iter().flat_map(planes).collect())
+    }
 
-        let mut planes = Vec::new();
-        for ((&projection, weight), size) in projections.iter().zip(weights).zip(sizes) {
-            let scales = self.scales(module, projection, &weight, experts)?;
-            for (part, scale) in &scales {
-                if *part == Part::Scale {
-                    storage.check_scale(scale, &weight, size, files)?;
-                } else if scale.shape.iter().product::<u64>() > 2 {
+    /// Checks that the projections' sizes agree, and that their scales fit them.
+    fn check(&self, all: &[Parts], is_stacked: bool) -> Result<()> {
+        let files = &self.folder.files;
+        let storage = Storage { packed: true, padded: false, transposable: is_stacked, block: self.block };
+        let weights: Vec<_> = all.iter().map(|parts| (parts.projection, &parts.weight)).collect();
+        for (parts, size) in all.iter().zip(storage.sizes(&weights, files)?) {
+            for (part, scale) in &parts.others {
+                match part {
+                    Part::Scale => storage.check_scale(scale, &parts.weight, size, files)?,
+                    Part::ZeroPoint | Part::GroupIndex => groups::check_compressed(parts, size, files)?,
                     // A fused gate and up may have one each.
-                    return Err(scale.invalid(
-                        files,
-                        format_args!("has scales of shape {:?}, expected one for each expert", scale.shape),
-                    ));
+                    _ if scale.shape.iter().product::<u64>() <= 2 => {}
+                    _ => {
+                        let fault = format_args!(
+                            "has scales of shape {:?}, expected one for each expert",
+                            scale.shape
+                        );
+                        return Err(scale.invalid(files, fault));
+                    }
                 }
             }
-            planes.push(weight);
-            planes.extend(scales.into_iter().map(|(_, scale)| scale));
         }
-        Ok(planes)
+        Ok(())
     }
 
     /// A projection's scale planes. Refuses a weight that lacks a scale that it needs.
@@ -249,8 +186,15 @@ impl PlaneBuilder<'_> {
     ) -> Result<Vec<(Part, Plane)>> {
         let mut scales = Vec::new();
         for (&(_, part), tensors) in
-            module.planes.range((projection, Part::Scale)..=(projection, Part::InputGlobalScale))
+            module.planes.range((projection, Part::Scale)..=(projection, Part::GroupIndex))
         {
+            if matches!(part, Part::ZeroPoint | Part::GroupIndex)
+                && experts.is_some_and(|all| (tensors.len() as u64) < all)
+            {
+                return Err(self
+                    .folder
+                    .unserved(tensors[0].1, "is a part that other experts lack, whose form is unknown"));
+            }
             let is_left_to_application = match (experts, &tensors[..]) {
                 // An input scale that some experts lack, because calibration never routed to them.
                 (Some(experts), _) => part.concerns_activations() && (tensors.len() as u64) < experts,
@@ -276,6 +220,9 @@ impl PlaneBuilder<'_> {
             && let Some(suffix) = self.scale_suffix
         {
             return missing(suffix);
+        }
+        if is_qweight(weight) && !has(Part::ZeroPoint) {
+            return missing(".qzeros");
         }
         let is_nvfp4 = |(part, scale): &(Part, Plane)| {
             *part == Part::Scale && scale.encoding == "F8_E4M3" && weight.encoding == "U8"
@@ -330,9 +277,8 @@ impl PlaneBuilder<'_> {
             }
             extents.push(tensor.extent());
         }
-        let name = format!("{}{}", projection.name(), part.suffix());
         Ok(Plane {
-            name,
+            name: plane_name(projection, part),
             encoding: first.dtype.to_string(),
             shape: shape.into(),
             experts: count,

@@ -1,6 +1,7 @@
 //! Checks that a bank's planes belong together. Shapes are as stored, so they may be packed or transposed.
 
 use super::Projection;
+use crate::checkpoint::gguf::GgmlType;
 use crate::checkpoint::{Plane, SourceFile};
 use crate::error::Result;
 
@@ -9,6 +10,8 @@ use crate::error::Result;
 pub(super) struct Storage {
     /// An integer element may hold several values.
     pub packed: bool,
+    /// Rows may be padded to whole blocks of their ggml type.
+    pub padded: bool,
     /// Matrices may be `[in, out]`.
     pub transposable: bool,
     /// The rows and columns that share a scale, if the checkpoint says.
@@ -56,7 +59,8 @@ impl Storage {
                 _ if inputs.len() == 1 => &[1, 2],
                 _ => &[1],
             };
-            let packing = packing_of(self.packings(plane), hidden, columns);
+            let packing = packing_of(self.packings(plane), hidden, columns)
+                .or(self.fits_unevenly(plane, hidden, columns).then_some(1));
             let down_packings = match &packing {
                 // Two planes of the same byte type must be packed alike. Wider integers may differ.
                 Some(same) if plane.encoding == down.encoding && is_byte(down) => std::slice::from_ref(same),
@@ -65,7 +69,8 @@ impl Storage {
             let fits = |&candidate: &u64| {
                 packing.is_some()
                     && width.is_none_or(|width| width == candidate)
-                    && packing_of(down_packings, candidate, down_columns).is_some()
+                    && (packing_of(down_packings, candidate, down_columns).is_some()
+                        || self.fits_unevenly(down, candidate, down_columns))
             };
             let mut widths =
                 fused_counts.iter().filter(|&&fused| rows.is_multiple_of(fused)).map(|fused| rows / fused);
@@ -87,6 +92,18 @@ impl Storage {
         }
         sizes.extend(width.map(|width| [hidden, width]));
         Ok(sizes)
+    }
+
+    /// Whether `columns` are `values` rounded up to whole blocks, or packed at a width that divides no element.
+    fn fits_unevenly(self, plane: &Plane, values: u64, columns: u64) -> bool {
+        let block = GgmlType::named(&plane.encoding).filter(|_| self.padded).map(|kind| kind.elements);
+        let (widths, element_bits): (&[u64], u64) = match &*plane.encoding {
+            "I32" if self.packed => (&[3, 5, 6, 7], 32),
+            "U8" if self.packed => (&[6], 8),
+            _ => (&[], 1),
+        };
+        block.and_then(|block| values.checked_next_multiple_of(block)) == Some(columns)
+            || widths.iter().any(|&bits| values.saturating_mul(bits).div_ceil(element_bits) == columns)
     }
 
     /// How many values one stored element may hold.

@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 
 use super::json::{self, Members};
 use crate::checkpoint::{MAX_DERIVED_HEADS, MAX_LABEL_BYTES};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result};
 
 const MAX_KEYS: usize = 1 << 16;
 /// The longest value of a setting that a table needs.
@@ -107,7 +107,7 @@ impl ModelConfig {
     }
 
     pub fn invalid(&self, fault: impl fmt::Display) -> Error {
-        error!(Checkpoint, "{}: {fault}", self.path.display())
+        Error::in_checkpoint(&self.path, fault)
     }
 }
 

@@ -16,6 +16,7 @@ use sha2::{Digest, Sha256};
 use super::json::{MAX_JSON_BYTES, MAX_MEMBERS, Text};
 use crate::checkpoint::SourceFile;
 use crate::checkpoint::evidence::HeaderEvidence;
+use crate::checkpoint::unfinished::STARTS_WITH_ZEROS;
 use crate::error::Result;
 
 const MAX_RANK: usize = 4;
@@ -46,12 +47,15 @@ impl Header {
     }
 
     fn open(path: &Path) -> Result<(SourceFile, File, u64)> {
-        let (source, file) = SourceFile::open(path)?;
+        let (source, file) = SourceFile::open_to_parse(path)?;
         let size = source.size();
         let Some(room) = size.checked_sub(PREFIX_BYTES) else {
             return Err(source.invalid(format_args!("it has {size} bytes, expected a safetensors header")));
         };
         let len = stated_len(&mut &file).map_err(|cause| source.io_error(cause))?;
+        if len == 0 {
+            return Err(source.invalid(format_args!("bad safetensors header: {STARTS_WITH_ZEROS}")));
+        }
         if len > room.min(MAX_JSON_BYTES) {
             return Err(source.invalid(format_args!(
                 "its safetensors header claims {len} bytes, but the file has {size} and the limit is {MAX_JSON_BYTES}"
@@ -74,13 +78,17 @@ impl Header {
         Ok(Self { source, text })
     }
 
-    /// Every tensor that it lists, repeated names included.
-    pub fn tensors(&self) -> Result<Vec<(Cow<'_, str>, Checked)>> {
+    fn entries(&self) -> Result<Vec<(Cow<'_, str>, Entry<'_>)>> {
         let mut parser = serde_json::Deserializer::from_str(&self.text);
-        let mut entries = parser
+        parser
             .deserialize_map(Entries)
             .and_then(|entries| parser.end().map(|()| entries))
-            .map_err(|cause| self.source.invalid(format_args!("bad safetensors header: {cause}")))?;
+            .map_err(|cause| self.source.invalid(format_args!("bad safetensors header: {cause}")))
+    }
+
+    /// Every tensor that it lists, repeated names included.
+    pub fn tensors(&self) -> Result<Vec<(Cow<'_, str>, Checked)>> {
+        let mut entries = self.entries()?;
         entries.sort_by_key(|(_, entry)| entry.data_offsets);
 
         let mut checked: Vec<Checked> = entries.iter().map(|(_, entry)| self.layout(entry)).collect();
@@ -110,6 +118,20 @@ impl Header {
         }
         Ok(Layout { dtype, shape, offset: base + begin, len })
     }
+}
+
+/// Refuses a file whose header does not parse, or which does not end where its last tensor does.
+pub(in crate::checkpoint) fn check_length(path: &Path) -> Result<()> {
+    let header = Header::read(path)?;
+    let payload = header.entries()?.iter().map(|(_, entry)| entry.data_offsets.1).max().unwrap_or(0);
+    let expected = payload.saturating_add(PREFIX_BYTES + header.text.len() as u64);
+    let size = header.source.size();
+    if size != expected {
+        let question = if size < expected { "; is it truncated?" } else { "" };
+        let fault = format_args!("it has {size} bytes, expected {expected} as its header says{question}");
+        return Err(header.source.invalid(fault));
+    }
+    Ok(())
 }
 
 /// Marks both tensors of an overlapping pair as faulty. `entries` are sorted by their offsets, and

@@ -1,7 +1,7 @@
 //! The index of a sharded checkpoint, matched with the headers of the files that it names.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -12,10 +12,10 @@ use serde::Deserialize;
 use super::header::{Checked, Header};
 use super::json::{self, MAX_MEMBERS, Members, Text};
 use crate::checkpoint::SourceFile;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result};
 use crate::sys::thread::spawn_scoped;
 
-pub(super) const INDEX: &str = "model.safetensors.index.json";
+pub(in crate::checkpoint) const INDEX: &str = "model.safetensors.index.json";
 const MAX_FILES: usize = 1 << 16;
 /// For all headers together. Many links may lead to one file, so the folder's size on disk is no bound.
 const MAX_HEADER_BYTES: u64 = 256 << 20;
@@ -28,8 +28,6 @@ pub(super) struct Listing<'a> {
     pub tensors: Vec<Listed<'a>>,
     /// Each file, or why it could not be read. That matters only if it should hold something served.
     pub files: Vec<Result<(SourceFile, Layouts)>>,
-    /// Tensors that are in a file where the index does not put them, with that file's index in `files`.
-    pub strays: HashMap<String, usize>,
 }
 
 pub(super) struct Listed<'a> {
@@ -60,12 +58,12 @@ impl<'a> Listing<'a> {
             layouts.push(Some(layout));
         }
         refuse_repeats(&tensors, path)?;
-        Ok(Self { tensors, files: vec![Ok((header.source, layouts))], strays: HashMap::new() })
+        Ok(Self { tensors, files: vec![Ok((header.source, layouts))] })
     }
 
-    pub fn of_index(folder: &Path, text: &'a str) -> Result<Self> {
-        let index_path = folder.join(INDEX);
-        let Index { weight_map } = json::parse(&index_path, text)?;
+    /// The index decides: a tensor in a file where it does not put it is passed over.
+    pub fn of_index(folder: &Path, index_path: &Path, text: &'a str) -> Result<Self> {
+        let Index { weight_map } = json::parse(index_path, text)?;
         let mut tensors = Vec::with_capacity(weight_map.0.len());
         // Each file's path, and the ids of its tensors.
         let mut files: Vec<(PathBuf, Vec<usize>)> = Vec::new();
@@ -75,41 +73,37 @@ impl<'a> Listing<'a> {
             // A file's tensors are usually listed together, which saves most look-ups.
             let file = match &previous {
                 Some((previous_name, file)) if *previous_name == file_name => *file,
-                _ => *file_indices.entry(path_inside(&index_path, &name, &file_name)?).or_insert_with_key(
+                _ => *file_indices.entry(path_inside(index_path, &name, &file_name)?).or_insert_with_key(
                     |path| {
                         files.push((folder.join(path), Vec::new()));
                         files.len() - 1
                     },
                 ),
             };
-            ensure!(
-                files.len() <= MAX_FILES,
-                Checkpoint,
-                "{}: it names more than {MAX_FILES} files",
-                index_path.display()
-            );
+            check_file_count(index_path, files.len())?;
             previous = Some((file_name, file));
             let id = tensors.len();
             let ids = &mut files[file].1;
             tensors.push(Listed { name, file, position: ids.len() });
             ids.push(id);
         }
-        refuse_repeats(&tensors, &index_path)?;
+        refuse_repeats(&tensors, index_path)?;
 
         let bytes: u64 =
             in_parallel(files.len(), |file| Header::measure(&files[file].0).unwrap_or(0)).into_iter().sum();
-        ensure!(
-            bytes <= MAX_HEADER_BYTES,
-            Checkpoint,
-            "{}: the files that it names have {bytes} bytes of headers, expected at most {MAX_HEADER_BYTES}",
-            index_path.display()
-        );
+        if bytes > MAX_HEADER_BYTES {
+            let fault = format!(
+                "the files that it names have {bytes} bytes of headers, expected at most {MAX_HEADER_BYTES}"
+            );
+            return Err(Error::in_checkpoint(index_path, fault));
+        }
 
         let found = AtomicUsize::new(0);
         let check_count = || {
-            let path = index_path.display();
-            let fits = found.load(Ordering::Relaxed) <= MAX_MEMBERS;
-            ensure!(fits, Checkpoint, "{path}: the files that it names list more than {MAX_MEMBERS} tensors");
+            if found.load(Ordering::Relaxed) > MAX_MEMBERS {
+                let fault = format!("the files that it names list more than {MAX_MEMBERS} tensors");
+                return Err(Error::in_checkpoint(index_path, fault));
+            }
             Ok(())
         };
         let read = in_parallel(files.len(), |file| {
@@ -118,40 +112,54 @@ impl<'a> Listing<'a> {
             read_file(path, ids.iter().map(|&id| &*tensors[id].name), &found)
         });
         check_count()?;
-        let mut strays = HashMap::new();
-        let files = read.into_iter().enumerate().map(|(file, outcome)| {
-            let (source, layouts, unlisted) = outcome?;
-            strays.extend(unlisted.into_iter().map(|name| (name, file)));
-            Ok((source, layouts))
-        });
-        Ok(Self { files: files.collect(), tensors, strays })
+        Ok(Self { files: read, tensors })
     }
 }
 
-/// The file, the layouts of the `expected` tensors, and the names of any others. `found` counts
-/// the tensors of all files.
+/// The files that the folder's index names. None of them is opened.
+pub(in crate::checkpoint) fn shards_in(folder: &Path) -> Result<BTreeSet<PathBuf>> {
+    let index_path = folder.join(INDEX);
+    let text = json::read(&index_path)?;
+    let Index { weight_map } = json::parse(&index_path, &text)?;
+    let mut shards = BTreeSet::new();
+    for (tensor, Text(file_name)) in &weight_map.0 {
+        shards.insert(folder.join(path_inside(&index_path, tensor, file_name)?));
+        check_file_count(&index_path, shards.len())?;
+    }
+    if shards.is_empty() {
+        return Err(Error::in_checkpoint(&index_path, "it names no file, expected one or more"));
+    }
+    Ok(shards)
+}
+
+fn check_file_count(index: &Path, count: usize) -> Result<()> {
+    if count > MAX_FILES {
+        return Err(Error::in_checkpoint(index, format_args!("it names more than {MAX_FILES} files")));
+    }
+    Ok(())
+}
+
+/// The file, and the layouts of the `expected` tensors. `found` counts the tensors of all files.
 fn read_file<'a>(
     path: &Path,
     expected: impl Iterator<Item = &'a str>,
     found: &AtomicUsize,
-) -> Result<(SourceFile, Layouts, Vec<String>)> {
+) -> Result<(SourceFile, Layouts)> {
     let header = Header::read(path)?;
     // A map for each file fits in the processor's cache. One map for the whole model would not.
     let positions: HashMap<&str, usize> = expected.zip(0..).collect();
     let mut layouts = vec![None; positions.len()];
-    let mut unlisted = Vec::new();
     let listed = header.tensors()?;
     found.fetch_add(listed.len(), Ordering::Relaxed);
     for (name, layout) in listed {
         let Some(&position) = positions.get(&*name) else {
-            unlisted.push(name.into_owned());
             continue;
         };
         if layouts[position].replace(layout).is_some() {
             return Err(header.source.invalid(format_args!("tensor {name} is listed twice")));
         }
     }
-    Ok((header.source, layouts, unlisted))
+    Ok((header.source, layouts))
 }
 
 fn refuse_repeats(tensors: &[Listed<'_>], origin: &Path) -> Result<()> {
@@ -159,21 +167,23 @@ fn refuse_repeats(tensors: &[Listed<'_>], origin: &Path) -> Result<()> {
     let mut names: Vec<&str> = tensors.iter().map(|tensor| &*tensor.name).collect();
     names.sort();
     match names.windows(2).find(|pair| pair[0] == pair[1]) {
-        Some(pair) => Err(error!(Checkpoint, "{}: tensor {} is listed twice", origin.display(), pair[0])),
+        Some(pair) => Err(Error::in_checkpoint(origin, format_args!("tensor {} is listed twice", pair[0]))),
         None => Ok(()),
     }
 }
 
-/// Normalises a file name from the index, and refuses one that leaves the folder.
-fn path_inside(index: &Path, tensor: &str, file: &str) -> Result<PathBuf> {
+/// Normalises a file name. `None` if it leaves the folder.
+pub(super) fn inside(file: &str) -> Option<PathBuf> {
     let parts = || Path::new(file).components().filter(|part| *part != Component::CurDir);
-    ensure!(
-        parts().next().is_some() && parts().all(|part| matches!(part, Component::Normal(_))),
-        Checkpoint,
-        "{}: it puts tensor {tensor} in {file:?}, expected a file inside its own folder",
-        index.display()
-    );
-    Ok(parts().collect())
+    let is_inside = parts().next().is_some() && parts().all(|part| matches!(part, Component::Normal(_)));
+    is_inside.then(|| parts().collect())
+}
+
+fn path_inside(index: &Path, tensor: &str, file: &str) -> Result<PathBuf> {
+    inside(file).ok_or_else(|| {
+        let fault = format!("it puts tensor {tensor} in {file:?}, expected a file inside its own folder");
+        Error::in_checkpoint(index, fault)
+    })
 }
 
 /// Returns `work(0)` to `work(count - 1)`, computed on several threads. The calling thread works too,

@@ -9,7 +9,7 @@ use serde::de::{Error as _, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use crate::checkpoint::SourceFile;
-use crate::error::{Result, error};
+use crate::error::{Error, Result};
 use crate::text;
 
 pub(super) const MAX_JSON_BYTES: u64 = 64 << 20;
@@ -17,7 +17,7 @@ pub(super) const MAX_JSON_BYTES: u64 = 64 << 20;
 pub(in crate::checkpoint) const MAX_MEMBERS: usize = 1 << 20;
 
 pub(in crate::checkpoint) fn read(path: &Path) -> Result<String> {
-    let (source, file) = SourceFile::open(path)?;
+    let (source, file) = SourceFile::open_to_parse(path)?;
     let size = source.size();
     if size > MAX_JSON_BYTES {
         return Err(source.invalid(format_args!("it has {size} bytes, expected at most {MAX_JSON_BYTES}")));
@@ -27,7 +27,7 @@ pub(in crate::checkpoint) fn read(path: &Path) -> Result<String> {
 }
 
 pub(in crate::checkpoint) fn parse<'a, T: Deserialize<'a>>(path: &Path, text: &'a str) -> Result<T> {
-    serde_json::from_str(text).map_err(|cause| error!(Checkpoint, "{}: bad JSON: {cause}", path.display()))
+    serde_json::from_str(text).map_err(|cause| Error::in_checkpoint(path, format_args!("bad JSON: {cause}")))
 }
 
 /// A string that is borrowed unless it has escapes. serde always copies into a bare `Cow`.

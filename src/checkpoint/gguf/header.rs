@@ -7,6 +7,7 @@ use std::io::Read;
 use sha2::{Digest, Sha256};
 
 use crate::checkpoint::evidence::HeaderEvidence;
+use crate::checkpoint::unfinished::STARTS_WITH_ZEROS;
 use crate::checkpoint::{MAX_LABEL_BYTES, SourceFile};
 use crate::error::Result;
 
@@ -35,6 +36,22 @@ pub(super) enum Value {
     /// An array of anything else, with its length.
     Array(u64),
     Other,
+}
+
+impl Value {
+    /// Converters disagree on the types of integers, so only their low 64 bits are compared. Values that are not
+    /// kept agree with anything of their kind.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Integer(own), Self::Integer(other)) => *own as u64 == *other as u64,
+            (Self::Text(own), Self::Text(other)) => own == other,
+            (Self::Integers(own_type, own), Self::Integers(other_type, other)) => {
+                let own = own.chunks_exact(own_type.bytes).map(|bytes| own_type.decode(bytes) as u64);
+                own.eq(other.chunks_exact(other_type.bytes).map(|bytes| other_type.decode(bytes) as u64))
+            }
+            _ => std::mem::discriminant(self) == std::mem::discriminant(other),
+        }
+    }
 }
 
 impl fmt::Display for Value {
@@ -96,6 +113,8 @@ pub(super) struct Usage {
 pub(super) struct Header {
     pub keys: BTreeMap<String, Value>,
     pub tensors: Vec<TensorRecord>,
+    /// Every tensor's offset from the first is a multiple of this.
+    pub alignment: u64,
     pub evidence: HeaderEvidence,
 }
 
@@ -103,7 +122,11 @@ impl Header {
     pub fn read(source: &SourceFile, reader: &mut dyn Read, usage: &mut Usage) -> Result<Self> {
         let mut parser =
             Parser { source, reader, usage, position: 0, hasher: Sha256::new(), buffer: Vec::new() };
-        if source.size() < 4 || parser.bytes(4)? != b"GGUF" {
+        let magic = if source.size() < 4 { &[] } else { parser.bytes(4)? };
+        if magic == [0; 4] {
+            return Err(source.invalid(STARTS_WITH_ZEROS));
+        }
+        if magic != b"GGUF" {
             return Err(
                 source.invalid("it does not start with GGUF; expected a GGUF file or a Hugging Face folder")
             );
@@ -157,7 +180,7 @@ impl Header {
                 Some(Self::read(source, reader, &mut Usage::default()).ok()?.evidence.base)
             },
         };
-        Ok(Self { keys, tensors, evidence })
+        Ok(Self { keys, tensors, alignment, evidence })
     }
 }
 

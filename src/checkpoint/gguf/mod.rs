@@ -1,20 +1,22 @@
 //! A GGUF model, in one file or split: its keys and its tensors by name.
 
+mod files;
 mod header;
 mod keys;
+mod parts;
+mod rows;
 mod types;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::io::BufReader;
-use std::path::{Path, PathBuf};
 
-use header::{Header, TensorRecord, Usage, Value};
+use header::{TensorRecord, Usage, Value};
 pub(super) use keys::Keys;
-use types::GgmlType;
+pub(super) use parts::{check_length, parts_of};
+pub(super) use rows::RowTensor;
+pub(super) use types::GgmlType;
 
-use super::{Extent, MAX_WIDTH, SourceFile};
-use crate::codec::Codec;
+use super::{Extent, SourceFile};
 use crate::error::{Error, Result};
 
 pub(super) struct Gguf {
@@ -22,6 +24,8 @@ pub(super) struct Gguf {
     pub files: Vec<SourceFile>,
     /// Each file's tensors, by ascending offset.
     records: Vec<Vec<TensorRecord>>,
+    /// Each file's alignment of its tensors.
+    alignments: Vec<u64>,
     locations: BTreeMap<String, Location>,
     values: BTreeMap<String, Value>,
     usage: Usage,
@@ -50,101 +54,7 @@ pub(super) struct Tensor {
     pub extent: Extent,
 }
 
-/// A tensor that holds a table's rows.
-pub(super) struct RowTensor {
-    pub codec: Codec,
-    pub width: usize,
-    pub rows: u64,
-    pub tensor: Tensor,
-}
-
-impl RowTensor {
-    pub fn row_bytes(&self) -> usize {
-        self.codec.row_bytes(self.width)
-    }
-
-    /// The part that holds `count` rows from `first`, which must exist.
-    pub fn slice(&self, first: u64, count: u64) -> Extent {
-        let whole = self.tensor.extent.clone();
-        let row_bytes = self.row_bytes() as u64;
-        Extent { offset: whole.offset + first * row_bytes, len: count * row_bytes, ..whole }
-    }
-}
-
 impl Gguf {
-    pub fn open(path: &Path) -> Result<Self> {
-        let mut gguf = Self {
-            architecture: String::new(),
-            files: Vec::new(),
-            records: Vec::new(),
-            locations: BTreeMap::new(),
-            values: BTreeMap::new(),
-            usage: Usage::default(),
-        };
-        gguf.values = gguf.add_file(path)?;
-        if let Some(count @ 2..) = gguf.keys("split").optional::<u16>("count")? {
-            gguf.add_splits(count)?;
-        }
-        let general = gguf.keys("general");
-        let architecture = general.text("architecture")?.ok_or_else(|| general.missing("architecture"))?;
-        gguf.architecture = architecture.to_owned();
-        Ok(gguf)
-    }
-
-    fn add_splits(&mut self, count: u16) -> Result<()> {
-        for number in 1..count {
-            let values = self.add_file(&self.split_path(number, count)?)?;
-            let keys = Keys::new(&values, &self.files[usize::from(number)], "split");
-            for (key, expected) in [("no", number), ("count", count)] {
-                let actual: u16 = keys.integer(key)?;
-                keys.require(actual == expected, key, format_args!("is {actual}"), expected)?;
-            }
-        }
-        let keys = self.keys("split");
-        let found = self.locations.len();
-        let number: u16 = keys.optional("no")?.unwrap_or(0);
-        keys.require(number == 0, "no", format_args!("is {number}"), 0)?;
-        let stated = keys.optional("tensors.count")?.unwrap_or(found);
-        let expected = format_args!("the {found} that the {count} files hold");
-        keys.require(stated == found, "tensors.count", format_args!("is {stated}"), expected)
-    }
-
-    fn split_path(&self, number: u16, count: u16) -> Result<PathBuf> {
-        let ending = |number: u16| format!("-{:05}-of-{count:05}.gguf", number + 1);
-        let first = &self.files[0].path;
-        match first.file_name().and_then(|name| name.to_str()?.strip_suffix(&ending(0))) {
-            Some(stem) => Ok(first.with_file_name(format!("{stem}{}", ending(number)))),
-            None => {
-                Err(self
-                    .invalid(format_args!("it is one of {count} splits; expected the first, *{}", ending(0))))
-            }
-        }
-    }
-
-    fn add_file(&mut self, path: &Path) -> Result<BTreeMap<String, Value>> {
-        let (mut source, file) = SourceFile::open(path)?;
-        let Header { keys, mut tensors, evidence } =
-            Header::read(&source, &mut BufReader::new(file), &mut self.usage)?;
-        source.header = Some(evidence);
-        // An empty tensor sorts before others at its offset, so that it is not taken to overlap them.
-        tensors.sort_by_key(|record| (record.offset, !record.dims.contains(&0)));
-        let mut farthest = None;
-        for (index, record) in tensors.iter().enumerate() {
-            let location = Location { file: self.files.len(), index, farthest };
-            if let Some(duplicate) = self.locations.insert(record.name.clone(), location) {
-                let first = self.files.get(duplicate.file).unwrap_or(&source).path.display();
-                return Err(
-                    source.invalid(format_args!("tensor {} is listed twice, first in {first}", record.name))
-                );
-            }
-            let end = TensorEnd { offset: record.offset.saturating_add(min_bytes(record)), index };
-            farthest = farthest.max(Some(end));
-        }
-        self.files.push(source);
-        self.records.push(tensors);
-        Ok(keys)
-    }
-
     /// The keys that start with `prefix` and a dot.
     pub fn keys<'a>(&'a self, prefix: &'a str) -> Keys<'a> {
         Keys::new(&self.values, &self.files[0], prefix)
@@ -169,20 +79,12 @@ impl Gguf {
         };
         let source = &self.files[file];
         let records = &self.records[file];
-        let TensorRecord { dims, type_id, offset, .. } = &records[index];
-        let Some(kind) = GgmlType::of(*type_id) else {
-            return Err(source.invalid(format_args!("tensor {name} has the unknown ggml type {type_id}")));
-        };
-        let Some(len) = kind.tensor_bytes(dims) else {
-            return Err(source.invalid(format_args!(
-                "tensor {name} has dimensions {dims:?}, expected positive ones with rows of whole {} blocks of {}",
-                kind.name, kind.elements
-            )));
-        };
-        source.check_extent(name, *offset, len)?;
+        let TensorRecord { dims, offset, .. } = &records[index];
         if let Some(end) = farthest {
             source.check_apart(&records[end.index].name, end.offset, name, *offset)?;
         }
+        let (kind, len) = self.layout(file, index)?;
+        source.check_extent(name, *offset, len)?;
         if let Some(next) = records.get(index + 1) {
             source.check_apart(name, offset + len, &next.name, next.offset)?;
         }
@@ -193,23 +95,60 @@ impl Gguf {
         })
     }
 
-    /// A tensor of at least `min_rows` rows that can be decoded, `width` values wide if that is known.
-    pub fn row_tensor(&self, name: &str, width: Option<u64>, min_rows: u64) -> Result<RowTensor> {
-        let tensor = self.tensor(name)?;
-        let Some(codec) = Codec::ggml(tensor.kind.name) else {
-            return Err(self.mismatch(&tensor, "a type whose rows can be decoded, such as F16, Q8_0 or Q4_K"));
-        };
-        if tensor.dims[0] > MAX_WIDTH {
-            return Err(self.mismatch(&tensor, format_args!("rows of at most {MAX_WIDTH} values")));
+    /// A tensor's type and its bytes. Where forks disagree on a type's id, the room that the tensor takes decides.
+    fn layout(&self, file: usize, index: usize) -> Result<(GgmlType, u64)> {
+        let source = &self.files[file];
+        let TensorRecord { name, dims, type_id, offset } = &self.records[file][index];
+        let next = self.records[file].get(index + 1);
+        let room = next.map_or(source.size(), |next| next.offset).saturating_sub(*offset);
+        let sized = |kind: GgmlType| Some((kind, kind.tensor_bytes(dims)?));
+        let fills_room =
+            |len: u64| len == room || len.checked_next_multiple_of(self.alignments[file]) == Some(room);
+        let mut fitting = GgmlType::contested(*type_id).filter_map(sized).filter(|&(_, len)| fills_room(len));
+        if let (Some(only), None) = (fitting.next(), fitting.next()) {
+            return Ok(only);
         }
-        let width = width.unwrap_or(tensor.dims[0]);
-        match tensor.dims[..] {
-            [columns, rows] | [columns, rows, 1] | [columns, rows, 1, 1]
-                if columns == width && rows >= min_rows =>
-            {
-                Ok(RowTensor { codec, width: width as usize, rows, tensor })
+
+        let invalid = |fault: fmt::Arguments<'_>| source.invalid(format_args!("tensor {name} {fault}"));
+        let Some(kind) = GgmlType::of(*type_id) else {
+            // Too little room for any layout is damage. So is a last tensor that falls short of one.
+            let lengths = GgmlType::contested(*type_id).filter_map(sized).map(|(_, len)| len);
+            let needed = if next.is_some() { lengths.min() } else { lengths.max() }.unwrap_or(1);
+            source.check_extent(name, *offset, needed)?;
+            if let Some(next) = next {
+                source.check_apart(name, offset + needed, &next.name, next.offset)?;
             }
-            _ => Err(self.mismatch(&tensor, format_args!("[{width}, {min_rows}] or more rows"))),
+            return Err(invalid(format_args!("has the unknown ggml type {type_id}")).unserved_form());
+        };
+        sized(kind).ok_or_else(|| {
+            let error = invalid(format_args!(
+                "has dimensions {dims:?}, expected positive ones with rows of whole {} blocks of {}",
+                kind.name, kind.elements
+            ));
+            if kind.may_have_short_blocks(dims, room) { error.unserved_form() } else { error }
+        })
+    }
+
+    pub fn names_from(&self, start: String) -> impl Iterator<Item = &str> {
+        let names = self.locations.range(start.clone()..).map(|(name, _)| name.as_str());
+        names.take_while(move |name| name.starts_with(&start))
+    }
+
+    /// The tensors that go with `{stem}.weight`, such as `{stem}.bias` or `{stem}_scale.weight`.
+    pub fn siblings<'a>(&'a self, stem: &'a str) -> impl Iterator<Item = &'a str> {
+        let all = [".", "_scale", "_zero", "_bias"]
+            .into_iter()
+            .flat_map(move |more| self.names_from(format!("{stem}{more}")));
+        all.filter(move |name| &name[stem.len()..] != ".weight")
+    }
+
+    /// A tensor beside a table's weight may change its values, so the table is not served if one is not `known`.
+    pub fn refuse_siblings(&self, stem: &str, known: Option<&str>) -> Result<()> {
+        match self.siblings(stem).find(|&name| Some(name) != known) {
+            None => Ok(()),
+            Some(name) => {
+                Err(self.invalid(format_args!("tensor {name} is no part of a known form")).unserved_form())
+            }
         }
     }
 

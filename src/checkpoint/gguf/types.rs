@@ -25,7 +25,31 @@ const KNOWN: [(u32, &str, u64, u64); 35] = [
     (40, "NVFP4", 64, 36), (41, "Q1_0", 128, 18), (42, "Q2_0", 64, 18),
 ];
 
+/// The layouts that are published under ids on which forks disagree.
+const CONTESTED: [(u32, &str, u64, u64); 4] =
+    [(42, "Q2_0", 64, 18), (42, "Q2_0_128", 128, 34), (43, "F8_E4M3", 1, 1), (43, "MXFP8", 32, 33)];
+
 impl GgmlType {
+    pub fn contested(id: u32) -> impl Iterator<Item = Self> {
+        let layouts = CONTESTED.into_iter().filter(move |known| known.0 == id);
+        layouts.map(|(id, name, elements, bytes)| Self { id, name, elements, bytes })
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        let (id, name, elements, bytes) = KNOWN.into_iter().chain(CONTESTED).find(|known| known.1 == name)?;
+        Some(Self { id, name, elements, bytes })
+    }
+
+    /// Whether rows that are not whole blocks take the `room` that a fork's shorter last block would.
+    pub fn may_have_short_blocks(self, dims: &[u64], room: u64) -> bool {
+        let Some((&columns, others)) = dims.split_first() else { return false };
+        let rows = others.iter().try_fold(1u64, |rows, &dim| rows.checked_mul(dim));
+        let Some(row_bytes) = rows.and_then(|rows| room.checked_div(rows)) else { return false };
+        !row_bytes.is_multiple_of(self.bytes)
+            && row_bytes / self.bytes == columns / self.elements
+            && columns > 0
+    }
+
     pub fn of(id: u32) -> Option<Self> {
         let (id, name, elements, bytes) = KNOWN.into_iter().find(|known| known.0 == id)?;
         Some(Self { id, name, elements, bytes })

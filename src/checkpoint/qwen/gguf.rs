@@ -1,13 +1,14 @@
 //! Qwen's table in GGUF: one tensor, or one for each head.
 
 use crate::checkpoint::gguf::{Gguf, Keys, RowTensor};
-use crate::checkpoint::{Contents, MAX_HEAD_ROWS, MAX_HEADS_PER_ORDER, RowPlane, Table};
+use crate::checkpoint::{Contents, MAX_HEAD_ROWS, MAX_HEADS_PER_ORDER, RowPlane, Table, decimal};
 use crate::error::Result;
 use crate::hash::constants::running_offsets;
 use crate::hash::{Lookback, MAX_NGRAM, NgramHash};
 
 /// Other architectures use the same keys or tensor names with other meanings.
 const ARCHITECTURES: [&str; 2] = ["qwen4exp", "qwen4moe"];
+const STEM: &str = "per_layer_token_embd";
 const JOINED: &str = "per_layer_token_embd.weight";
 const PER_HEAD: &str = "ple_ngram_embd.";
 
@@ -23,6 +24,9 @@ pub(in crate::checkpoint) fn add_tables(gguf: &Gguf, contents: &mut Contents) ->
     let layer = keys.array("ple.layers", 1..=1)?[0];
     let hash = hash(gguf, &keys)?;
     let width = keys.optional("embedding_length_per_layer_input")?;
+    if !gguf.contains(JOINED) && per_head.is_empty() {
+        return Err(gguf.absent_table(JOINED));
+    }
 
     let (tensors, counts) = if per_head.is_empty() {
         let joined = gguf.row_tensor(JOINED, width, hash.addressed_rows())?;
@@ -35,7 +39,7 @@ pub(in crate::checkpoint) fn add_tables(gguf: &Gguf, contents: &mut Contents) ->
     let shards = tensors.iter().zip(&counts).map(|(tensor, &rows)| tensor.slice(0, rows));
     let first = &tensors[0];
     let planes = vec![RowPlane::joined(first.row_bytes(), shards)];
-    let codec = first.codec.clone();
+    let codec = gguf.with_scale(STEM, &first.codec)?;
     let rows = counts.iter().sum();
     contents.tables.push(Table { layer, hash, codec, width: first.width, rows, planes });
     contents.table_tensors.extend(tensors.into_iter().map(|rows| rows.tensor.extent));
@@ -59,6 +63,12 @@ fn hash(gguf: &Gguf, keys: &Keys<'_>) -> Result<NgramHash> {
 fn vocab_size(gguf: &Gguf, keys: &Keys<'_>) -> Result<u32> {
     if keys.contains("vocab_size") {
         return Ok(keys.bounded("vocab_size", 1..=u32::MAX.into())? as u32);
+    }
+    // A file that holds nothing but the table has no vocabulary, and the hash needs none.
+    if gguf.names().all(|name| name.starts_with(STEM) || name.starts_with(PER_HEAD))
+        && !gguf.keys("tokenizer.ggml").contains("tokens")
+    {
+        return Ok(u32::MAX);
     }
     let embedded = gguf.dims("token_embd.weight").and_then(|dims| dims.get(1).copied());
     let sizes = [gguf.keys("tokenizer.ggml").len("tokens"), embedded].into_iter().flatten();
@@ -84,10 +94,11 @@ fn head_tensors(gguf: &Gguf, found: &[&str], width: Option<u64>, sizes: &[u64]) 
         return Err(gguf.mismatch(&odd.tensor, format_args!("{kind} [{width}, rows] as in {}", names[0])));
     }
     if let Some(extra) = found.iter().find(|found| !names.iter().any(|name| name == *found)) {
-        return Err(gguf.invalid(format_args!(
-            "tensor {extra} belongs to no head, expected only {} heads",
-            sizes.len()
-        )));
+        let error = gguf
+            .invalid(format_args!("tensor {extra} belongs to no head, expected only {} heads", sizes.len()));
+        // One head too many is damage. Anything else, such as a head's scale, is another form.
+        let is_head = extra[PER_HEAD.len()..].strip_suffix(".weight").and_then(decimal).is_some();
+        return Err(if is_head { error } else { error.unserved_form() });
     }
     Ok(tensors)
 }

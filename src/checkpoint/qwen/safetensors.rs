@@ -1,16 +1,15 @@
 //! Qwen's tables in a Hugging Face folder.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use half::bf16;
 use safetensors::Dtype;
 
 use super::Geometry;
 use super::shards::{self, Shard, Sharding, TABLE};
-use crate::checkpoint::folder::{Folder, Module, Tensor};
+use crate::checkpoint::folder::{Folder, Module, Tensor, is_input_scale};
 use crate::checkpoint::{Contents, RowPlane, Table};
 use crate::codec::Codec;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 const MODULE: &str = ".ple.ple_embedding.";
 const DTYPES: &str = "BF16, F16, F32, F8_E4M3, or U8 holding NVFP4 rows of whole blocks of 16";
@@ -29,17 +28,24 @@ pub(in crate::checkpoint) fn add_tables(folder: &Folder<'_>, contents: &mut Cont
             return Err(folder.unexpected(id, fault));
         }
     }
+    let holds_table = |module: &Module<'_>| module.members.keys().any(|member| member.starts_with(TABLE));
+    if let Some(first) = geometries.first().filter(|_| !modules.values().any(holds_table)) {
+        // Some quantised models keep it in a file of their own format, which the index leaves out.
+        return Err(absent(folder, first.layer).unserved_form());
+    }
     for geometry in geometries {
         let layer = geometry.layer;
-        let Some(module) = modules.get(&layer) else {
-            return Err(folder.refuse(format_args!(
-                "the table is absent: ple_layer_ids names layer {}, so expected tensors *layers.{layer}{MODULE}{TABLE}.*",
-                layer + 1
-            )));
-        };
+        let module = modules.get(&layer).ok_or_else(|| absent(folder, layer))?;
         contents.add_table(table(folder, module, geometry)?);
     }
     Ok(())
+}
+
+fn absent(folder: &Folder<'_>, layer: u32) -> Error {
+    folder.refuse(format_args!(
+        "the table is absent: ple_layer_ids names layer {}, so expected tensors *layers.{layer}{MODULE}{TABLE}.*",
+        layer + 1
+    ))
 }
 
 fn table(folder: &Folder<'_>, module: &Module<'_>, mut geometry: Geometry) -> Result<Table> {
@@ -83,7 +89,10 @@ fn encoding(
         Dtype::F32 => (width, 4 * width),
         Dtype::F8_E4M3 => (width, width),
         Dtype::U8 if width.is_multiple_of(NVFP4_BLOCK) => (width / 2, width / 2),
-        _ => return Err(folder.mismatch(weights[0], DTYPES)),
+        _ if weights.iter().any(|weight| weight.dtype != dtype) => {
+            return Err(folder.mismatch(weights[0], DTYPES));
+        }
+        _ => return Err(folder.mismatch(weights[0], DTYPES).unserved_form()),
     };
     for weight in &weights {
         if weight.dtype != dtype
@@ -96,26 +105,28 @@ fn encoding(
     let has_own_scale = |shard: &Shard<'_>| module.members.contains_key(&*shard.scale_name());
     let shards_have_scales = dtype == Dtype::U8
         || (dtype == Dtype::F8_E4M3 && table_scale.is_none() && shards.values().any(has_own_scale));
-    // Refuse any unknown tensor beside a shard's weight, such as a zero point. Ignoring it would give
-    // wrong values and no error.
-    for Shard { stem, .. } in shards.values().filter(|shard| shard.stem != TABLE) {
-        let start = format!("{stem}.");
-        let mut companions =
-            module.members.range(&*start..).map_while(|(name, &id)| Some((name.strip_prefix(&start)?, id)));
-        let is_used = |part| part == "weight" || (part == "weight_scale" && shards_have_scales);
-        if let Some((_, id)) = companions.find(|(part, _)| !is_used(*part)) {
-            return Err(folder.unexpected(id, format_args!("has no place in a {dtype} table that is served")));
-        }
+    // Any other tensor, such as a zero point, may change the values. Ignoring it would give no error.
+    let mut used: BTreeSet<String> = shards.values().map(|shard| format!("{}.weight", shard.stem)).collect();
+    used.extend(shards.values().filter(|_| shards_have_scales).map(Shard::scale_name));
+    match dtype {
+        Dtype::F8_E4M3 => used.extend([format!("{TABLE}.weight_scale")]),
+        Dtype::U8 => used.extend([format!("{TABLE}.weight_scale_2")]),
+        _ => {}
+    }
+    let is_unknown =
+        |member: &str| member.starts_with(TABLE) && !used.contains(member) && !is_input_scale(member);
+    if let Some((_, &id)) = module.members.iter().find(|(member, _)| is_unknown(member)) {
+        return Err(folder.unserved(id, format_args!("has no place in a {dtype} table that is served")));
     }
 
     let mut planes = vec![RowPlane::joined(row_bytes as usize, weights.iter().map(|weight| weight.extent()))];
-    let scalar = |name| scale(folder, &module.tensor(&format!("{TABLE}.{name}"))?);
+    let scalar = |name| module.scale(&format!("{TABLE}.{name}"));
     let codec = match dtype {
         Dtype::F8_E4M3 if shards_have_scales => {
             let own = |shard: &Shard<'_>| Ok((module.tensor(&shard.scale_name())?, shard.weight.shape[0]));
             row_scales(folder, &shards.values().map(own).collect::<Result<Vec<_>>>()?, &mut planes)?
         }
-        Dtype::F8_E4M3 => match table_scale.filter(|scales| !is_scalar(scales)) {
+        Dtype::F8_E4M3 => match table_scale.filter(|scales| !scales.is_scalar()) {
             Some(scales) => row_scales(folder, &[(scales, shards::total_rows(shards))], &mut planes)?,
             None => Codec::fp8(scalar("weight_scale")?),
         },
@@ -154,10 +165,6 @@ fn row_scales(
     Ok(Codec::Fp8Rows { scale_bytes })
 }
 
-fn is_scalar(tensor: &Tensor<'_>) -> bool {
-    tensor.shape.iter().all(|&dim| dim == 1)
-}
-
 fn block_scales(
     folder: &Folder<'_>,
     module: &Module<'_>,
@@ -185,17 +192,4 @@ fn stored_constants(folder: &Folder<'_>, tensor: &Tensor<'_>, count: usize, min:
         value => Err(folder.invalid(tensor, format_args!("holds {value}, expected at least {min}"))),
     });
     values.collect()
-}
-
-fn scale(folder: &Folder<'_>, tensor: &Tensor<'_>) -> Result<f32> {
-    let bytes = if is_scalar(tensor) { folder.read(tensor)? } else { Vec::new() };
-    let scale = match (tensor.dtype, &bytes[..]) {
-        (Dtype::BF16, &[a, b]) => bf16::from_le_bytes([a, b]).to_f32(),
-        (Dtype::F32, &[a, b, c, d]) => f32::from_le_bytes([a, b, c, d]),
-        _ => return Err(folder.mismatch(tensor, "one BF16 or F32 value")),
-    };
-    if !(scale.is_finite() && scale > 0.0) {
-        return Err(folder.invalid(tensor, format_args!("is {scale}, expected a finite positive scale")));
-    }
-    Ok(scale)
 }

@@ -84,6 +84,11 @@ pub(super) fn total_rows(shards: &BTreeMap<u32, Shard<'_>>) -> u64 {
     shards.values().fold(0, |rows, shard| rows.saturating_add(shard.weight.shape[0]))
 }
 
+/// Scales alone are what is left of a table whose weights are missing.
+fn is_unknown_form(member: &str) -> bool {
+    member.starts_with(TABLE) && !member.contains("scale")
+}
+
 /// The table's tensors by number, where an unsharded one is number 0. There is at least one.
 pub(super) fn find<'a>(folder: &'a Folder<'a>, module: &Module<'a>) -> Result<BTreeMap<u32, Shard<'a>>> {
     let mut shards = BTreeMap::new();
@@ -94,7 +99,7 @@ pub(super) fn find<'a>(folder: &'a Folder<'a>, module: &Module<'a>) -> Result<BT
             numbered(".shard_").or_else(|| numbered(".shards.")).or((stem == TABLE).then_some(0))
         else {
             return Err(folder
-                .unexpected(id, "has an unknown name, expected shard_N.weight, shards.N.weight or weight"));
+                .unserved(id, "has an unknown name, expected shard_N.weight, shards.N.weight or weight"));
         };
         let weight = folder.tensor(id)?;
         if let Some(duplicate) = shards.insert(number, Shard { stem, weight }) {
@@ -102,6 +107,9 @@ pub(super) fn find<'a>(folder: &'a Folder<'a>, module: &Module<'a>) -> Result<BT
         }
     }
     if shards.is_empty() {
+        if let Some((_, &id)) = module.members.iter().find(|(member, _)| is_unknown_form(member)) {
+            return Err(folder.unserved(id, "is in an unknown form, expected a weight"));
+        }
         let prefix = module.prefix;
         return Err(folder.refuse(format_args!(
             "the table is absent: expected {prefix}{TABLE}.shard_0.weight and the shards after it, or {prefix}{TABLE}.weight"

@@ -44,6 +44,7 @@ pub fn decode(kind: GgmlType, row: &[u8], mut sink: Sink<'_>) {
             each_block!(Q5_1, block => affine(sink, half(block, 0), &five_bits(block, 4), half(block, 2)))
         }
         Iq4Nl => each_block!(Iq4Nl, block => iq4_nl(sink, block)),
+        Iq4Xs => each_block!(Iq4Xs, block => iq4_xs(sink, block)),
         Mxfp4 => each_block!(Mxfp4, block => mxfp4(sink, block)),
         Q2K => each_block!(Q2K, block => q2_k(sink, block)),
         Q3K => each_block!(Q3K, block => q3_k(sink, block)),
@@ -115,13 +116,30 @@ fn five_bits(block: &[u8], at: usize) -> [u8; 32] {
     joined(nibbles(block, at + 4), high, 4)
 }
 
+/// The signed levels of 32 codes.
 #[inline(always)]
-fn iq4_nl(sink: &mut Sink<'_>, block: &[u8]) {
-    let mut levels = nibbles(block, 2);
+fn iq4_levels(block: &[u8], at: usize) -> [u8; 32] {
+    let mut levels = nibbles(block, at);
     for level in &mut levels {
         *level = IQ4_NL_LEVELS[usize::from(*level & 15)] as u8;
     }
-    centred(sink, half(block, 0), &levels, 0);
+    levels
+}
+
+#[inline(always)]
+fn iq4_nl(sink: &mut Sink<'_>, block: &[u8]) {
+    centred(sink, half(block, 0), &iq4_levels(block, 2), 0);
+}
+
+/// Eight groups of IQ4_NL's codes. Each has a 6-bit factor, whose top two bits are stored apart.
+#[inline(always)]
+fn iq4_xs(sink: &mut Sink<'_>, block: &[u8]) {
+    for group in 0..8 {
+        let low = block[4 + group / 2] >> (group % 2 * 4) & 15;
+        let high = block[2 + group / 4] >> (group % 4 * 2) & 3;
+        let factor = f32::from(low | high << 4) - 32.0;
+        centred(sink, half(block, 0) * factor, &iq4_levels(block, 8 + 16 * group), 0);
+    }
 }
 
 #[inline(always)]

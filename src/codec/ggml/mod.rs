@@ -22,10 +22,11 @@ pub(crate) enum GgmlType {
     Q4K,
     Q5K,
     Q6K,
+    Iq4Xs,
 }
 
 /// A type, its name, and the values and the bytes in one of its blocks.
-const TYPES: [(GgmlType, &str, usize, usize); 14] = [
+const TYPES: [(GgmlType, &str, usize, usize); 15] = [
     (GgmlType::F32, "f32", 1, 4),
     (GgmlType::F16, "f16", 1, 2),
     (GgmlType::Q8_0, "q8_0", 32, 34),
@@ -40,6 +41,7 @@ const TYPES: [(GgmlType, &str, usize, usize); 14] = [
     (GgmlType::Q4K, "q4_k", 256, 144),
     (GgmlType::Q5K, "q5_k", 256, 176),
     (GgmlType::Q6K, "q6_k", 256, 210),
+    (GgmlType::Iq4Xs, "iq4_xs", 256, 136),
 ];
 
 pub(crate) const IQ4_NL_LEVELS: [i8; 16] =

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::process::Command;
 
-use super::quantised::{Sample, samples};
+use super::quantised::{Sample, finite, samples};
 use super::*;
 
 /// Reads six words, a value table and a row, and writes the decoded row.
@@ -40,11 +40,8 @@ fn the_kernel_decodes_every_codec_as_the_host_does() {
     let flags = ["-O1", "-pthread", "-I", env!("CARGO_MANIFEST_DIR"), "-o"];
     assert!(Command::new("cc").args(flags).args([&harness, &source]).status().unwrap().success());
 
-    let mut finite_blocks = Sample::random(Codec::Fp8Blocks, 1024);
-    for byte in &mut finite_blocks.row {
-        *byte &= 0xF6;
-    }
-    let others = [finite_blocks, Sample::random(Codec::fp8(0.37), 4096), Sample::random(Codec::Opaque, 37)];
+    let others =
+        [finite(Codec::Fp8Blocks), Sample::random(Codec::fp8(0.37), 4096), Sample::random(Codec::Opaque, 37)];
     for sample in samples().iter().chain(&others) {
         let dtypes: &[Dtype] =
             if sample.codec.decodes() { &[Dtype::Bf16, Dtype::F32] } else { &[Dtype::Raw] };

@@ -1,5 +1,6 @@
 mod fp8;
 mod kernel;
+mod matrix;
 mod quantised;
 
 use super::*;

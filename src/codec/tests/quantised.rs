@@ -14,8 +14,11 @@ impl Sample {
     fn from_vector(vector: &Value) -> Self {
         let codec = match vector["type"].as_str().unwrap() {
             "NVFP4" => Codec::nvfp4(f32::from_bits(get(&vector["scale_2_bits"]))),
+            "e2m1_e8m0_32" => Codec::Fp4Blocks,
             name => Codec::ggml(name).unwrap(),
         };
+        let scale = vector.get("scale_bits").map(|bits| f32::from_bits(get(bits)));
+        let codec = scale.into_iter().fold(codec, Codec::scaled);
         Self { codec, row: hex(vector["row"].as_str().unwrap()), width: get(&vector["width"]) }
     }
 
@@ -34,7 +37,21 @@ impl Sample {
 pub fn samples() -> Vec<Sample> {
     let with_random = |known: Sample| [Sample::random(known.codec.clone(), 1 << 15), known];
     let vectors = load("quantised-rows");
-    each(&vectors).map(Sample::from_vector).flat_map(with_random).chain(fp8_rows()).collect()
+    each(&vectors)
+        .map(Sample::from_vector)
+        .flat_map(with_random)
+        .chain(fp8_rows())
+        .chain([finite(Codec::Mxfp8)])
+        .collect()
+}
+
+/// A row for one of the codecs that refuse what is not finite.
+pub fn finite(codec: Codec) -> Sample {
+    let mut sample = Sample::random(codec, 1024);
+    for byte in &mut sample.row {
+        *byte &= 0xF6;
+    }
+    sample
 }
 
 /// Every code under a row's scale that is ordinary, subnormal, huge, negative or NaN.
@@ -86,6 +103,17 @@ fn names_and_sizes_are_those_of_the_vectors() {
         assert!(codec.decodes());
     }
     assert!(Codec::ggml("IQ2_XXS").is_none());
+}
+
+#[test]
+fn an_mxfp8_fault_names_its_place_in_the_row() {
+    let mut sample = finite(Codec::Mxfp8);
+    sample.row[2 * 33 + 1 + 5] = 0x7F;
+    let expected = sample.codec.check(&sample.row, Dtype::Bf16).unwrap_err();
+    assert!(expected.to_string().starts_with("value 69 "), "{expected}");
+    for decoder in decoders() {
+        assert_eq!(decode_as(&sample.codec, decoder, &sample.row, sample.width, Dtype::Bf16), Err(expected));
+    }
 }
 
 #[test]

@@ -1,16 +1,37 @@
 //! The CUDA driver calls that we use, resolved at run time.
 //!
-//! cudarc finds the library and supplies the types. Its own wrappers panic on a missing symbol and
-//! return an enum that lacks newer drivers' codes, so each call is resolved here, returning `u32`.
+//! cudarc supplies only the types. Its wrappers panic on a missing symbol and return an enum that lacks
+//! newer drivers' codes, so each call is resolved here, returning `u32`.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem::ManuallyDrop;
 
-use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUmodule, CUstream};
+use cudarc::driver::sys::{
+    CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUgraph, CUgraphExec, CUmodule, CUstream,
+};
+use libloading::Library;
 
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 
+const STUB_LIBRARY: u32 = 34;
 pub(crate) const NOT_READY: u32 = 600;
 pub(crate) const STREAM_NON_BLOCKING: u32 = 1;
+pub(super) const CAPTURE_MODE_RELAXED: u32 = 2;
+pub(crate) const ATTRIBUTE_INTEGRATED: u32 = 18;
+
+/// Loads the driver for the life of the process.
+pub(crate) fn load_library() -> Result<ManuallyDrop<Library>> {
+    // The driver's own name comes first, because the toolkit has a stub that is called libcuda.so.
+    // SAFETY: loading the driver runs only its own initialisers.
+    let library = unsafe { Library::new("libcuda.so.1").or_else(|_| Library::new("libcuda.so")) };
+    library.map(ManuallyDrop::new).map_err(|_| {
+        error!(
+            Device,
+            "device \"cuda\" needs the NVIDIA driver, but libcuda.so.1 cannot be loaded; \
+             install the driver or use device \"host\""
+        )
+    })
+}
 
 /// Declares a table of calls.
 macro_rules! driver_calls {
@@ -22,15 +43,7 @@ macro_rules! driver_calls {
 
         impl $table {
             pub fn load() -> $crate::error::Result<Self> {
-                $crate::error::ensure!(
-                    // SAFETY: loading the driver runs only its own initialisers.
-                    unsafe { cudarc::driver::sys::is_culib_present() },
-                    Device,
-                    "device \"cuda\" needs the NVIDIA driver, but libcuda.so.1 cannot be loaded; \
-                     install the driver or use device \"host\""
-                );
-                // SAFETY: the library is present, and stays loaded for the life of the process.
-                let library = unsafe { cudarc::driver::sys::culib() };
+                let library = $crate::device::cuda::driver::load_library()?;
                 Ok(Self {$(
                     // SAFETY: the signature is the one in cuda.h.
                     $name: *unsafe { library.get(stringify!($name).as_bytes()) }.map_err(|_| {
@@ -69,6 +82,9 @@ driver_calls! {
     cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
     cuStreamCreate(*mut CUstream, c_uint);
     cuStreamSynchronize(CUstream);
+    cuStreamQuery(CUstream);
+    cuStreamBeginCapture_v2(CUstream, c_uint);
+    cuStreamEndCapture(CUstream, *mut CUgraph);
     cuStreamIsCapturing(CUstream, *mut c_uint);
     cuStreamWaitEvent(CUstream, CUevent, c_uint);
     cuStreamWaitValue64_v2(CUstream, CUdeviceptr, u64, c_uint);
@@ -80,6 +96,10 @@ driver_calls! {
     cuEventQuery(CUevent);
     cuEventSynchronize(CUevent);
     cuEventDestroy_v2(CUevent);
+    cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
+    cuGraphLaunch(CUgraphExec, CUstream);
+    cuGraphExecDestroy(CUgraphExec);
+    cuGraphDestroy(CUgraph);
     cuModuleLoadData(*mut CUmodule, *const c_void);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
     cuModuleUnload(CUmodule);
@@ -93,11 +113,25 @@ impl Driver {
         if status == 0 {
             return Ok(());
         }
+        ensure!(
+            status != STUB_LIBRARY,
+            Device,
+            "device \"cuda\" needs the NVIDIA driver, but the library that was loaded is the CUDA toolkit's stub; \
+             install the driver, or take the stub's folder out of LD_LIBRARY_PATH"
+        );
         let mut name = std::ptr::null();
         // SAFETY: on success the driver points `name` at a static C string.
         let name = unsafe { ((self.cuGetErrorName)(status, &mut name) == 0).then(|| CStr::from_ptr(name)) };
         let name = name.unwrap_or(c"an unknown error").to_string_lossy();
         Err(error!(Device, "CUDA call {call} failed with {name} ({status})"))
+    }
+
+    pub fn attribute(&self, attribute: u32, device: CUdevice) -> Result<c_int> {
+        let mut value = 0;
+        // SAFETY: the output is a local.
+        let status = unsafe { (self.cuDeviceGetAttribute)(&mut value, attribute, device) };
+        self.check("cuDeviceGetAttribute", status)?;
+        Ok(value)
     }
 }
 

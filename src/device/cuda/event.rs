@@ -8,7 +8,7 @@ use cudarc::driver::sys::{CUevent, CUstream};
 use super::driver::{NOT_READY, call};
 use super::{Gpu, raw_stream};
 use crate::device::{Fence, Stream, StreamSync};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::lock::lock;
 
 const EVENT_DISABLE_TIMING: u32 = 2;
@@ -80,15 +80,14 @@ impl Gpu {
     pub fn refuse_capture(&self, stream: Stream, what: &str) -> Result<()> {
         let _current = self.enter()?;
         let mut capture = 0;
-        // SAFETY: the application vouches for the stream, and the output is a local. Any other fault is for
-        // the next call to report.
+        // SAFETY: the application vouches for the stream, and the output is a local.
         let status = unsafe { (self.driver.cuStreamIsCapturing)(raw_stream(stream), &mut capture) };
         ensure!(
             capture == 0 && status != CAPTURE_IMPLICIT,
             Request,
             "{what} cannot be captured into a graph; call it outside the capture"
         );
-        Ok(())
+        self.driver.check("cuStreamIsCapturing", status)
     }
 
     /// Records an event at the end of what the stream holds now. If that fails, it waits for the stream
@@ -106,6 +105,18 @@ impl Gpu {
     pub fn fence(self: &Arc<Self>, stream: Stream) -> Result<Option<Box<dyn Fence>>> {
         self.refuse_capture(stream, "a lease's release")?;
         Ok(self.mark(stream)?.map(|event| Box::new(event) as Box<dyn Fence>))
+    }
+
+    /// [`Fence::wait`], for either kind of fence.
+    pub fn wait_for_fence(&self, fence: &mut dyn Fence) -> Result<()> {
+        let mut outcome = None;
+        self.wait_until(|| {
+            outcome = fence.outcome();
+            outcome.is_some()
+        });
+        outcome.unwrap_or_else(|| {
+            Err(error!(Device, "a stream did not pass a lease's release within {:?}", self.timeout))
+        })
     }
 
     pub fn sync_with(self: &Arc<Self>, stream: Stream) -> Result<Option<Box<dyn StreamSync>>> {
@@ -134,7 +145,7 @@ impl Event {
     }
 
     /// `None` while its stream has not reached it.
-    pub fn outcome(&self) -> Option<Result<()>> {
+    pub fn query(&self) -> Option<Result<()>> {
         let _current = self.gpu.enter();
         // SAFETY: the event is ours.
         let status = unsafe { (self.gpu.driver.cuEventQuery)(self.handle) };
@@ -149,28 +160,24 @@ impl Event {
 }
 
 impl Fence for Event {
-    fn is_reached(&self) -> bool {
-        let outcome = self.outcome();
+    fn outcome(&mut self) -> Option<Result<()>> {
         // A failed query says nothing about the stream, so the only safe answer is to wait.
-        if let Some(Err(_)) = outcome {
+        if self.query()?.is_err() {
             self.synchronize();
         }
-        outcome.is_some()
+        Some(Ok(()))
     }
 
-    fn wait(&self) -> Result<()> {
-        ensure!(
-            self.gpu.poll_until(|| self.is_reached()),
-            Device,
-            "a stream did not pass a lease's release within {:?}; the slots' memory is leaked",
-            self.gpu.timeout
-        );
-        Ok(())
+    fn wait(&mut self) -> Result<()> {
+        self.gpu.clone().wait_for_fence(self)
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
+        if self.gpu.must_leak() {
+            return;
+        }
         match &mut *lock(&self.gpu.events.idle) {
             Some(idle) => idle.push(self.handle),
             None => self.gpu.destroy_event(self.handle),

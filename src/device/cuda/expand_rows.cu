@@ -2,9 +2,11 @@
 // Every value has the bits that src/codec gives it on the host; FP8 comes from the host's own tables.
 // It stays within plain C, because the tests' fake driver compiles it for the CPU.
 
-// A graph gate's count of lines, which is known only when the graph runs. See board.rs.
-typedef struct { unsigned int lines, overflowed, unannounced; } Tally;
+// A graph gate's count of lines, which is known only when the graph runs. The other fields report to the CPU.
+// Mirrors the cells in doorbell/mod.rs.
+typedef struct { unsigned int lines, overflowed, unannounced, flag_down; } Tally;
 #define NO_STEP 0xFFFFFFFFu
+#define RAISED 1u
 
 // Mirrors `ExpandArguments` in kernel.rs.
 typedef struct {
@@ -13,6 +15,7 @@ typedef struct {
     const unsigned short *values;
     unsigned char *out;
     Tally *tally;
+    const unsigned int *flag;
     unsigned long long stride;
     unsigned int heads;
     unsigned int row_bytes;
@@ -26,9 +29,11 @@ typedef struct {
 enum {
     CODEC_RAW, CODEC_BF16, CODEC_FP8, CODEC_FP8_BLOCKS, CODEC_NVFP4,
     CODEC_F32, CODEC_F16, CODEC_Q8_0, CODEC_Q4_0, CODEC_Q4_1, CODEC_Q5_0, CODEC_Q5_1, CODEC_IQ4_NL,
-    CODEC_MXFP4, CODEC_Q2_K, CODEC_Q3_K, CODEC_Q4_K, CODEC_Q5_K, CODEC_Q6_K,
-    CODEC_FP8_ROW_BF16, CODEC_FP8_ROW_F32
+    CODEC_MXFP4, CODEC_Q2_K, CODEC_Q3_K, CODEC_Q4_K, CODEC_Q5_K, CODEC_Q6_K, CODEC_IQ4_XS,
+    CODEC_FP8_ROW_BF16, CODEC_FP8_ROW_F32, CODEC_MXFP8, CODEC_FP4_BLOCKS
 };
+// Added to a codec whose values are multiplied by the table's scale.
+#define SCALED 256u
 #define BLANK_ROW 0xFFFFFFFFu
 #define QUIET_NAN 0x7FC00000u
 #define INFINITE 0x7F800000u
@@ -75,10 +80,14 @@ static __device__ unsigned int fp8_row(unsigned int code, unsigned int scale_bit
 // Twice the magnitude of an E2M1 code.
 static __device__ int doubled_e2m1(int code) { return field(0xC8643210u, (code & 7) * 4, 4); }
 
-static __device__ float nvfp4(const unsigned char *row, unsigned int column, unsigned int width, float scale_2) {
+static __device__ float e2m1_at(const unsigned char *row, unsigned int column) {
     int code = field(row[column / 2], column % 2 * 4, 4);
     float magnitude = (float)doubled_e2m1(code) * 0.5f;
-    return (code & 8 ? -magnitude : magnitude) * (e4m3(row[width / 2 + column / 16]) * scale_2);
+    return code & 8 ? -magnitude : magnitude;
+}
+
+static __device__ float e8m0(unsigned int scale) {
+    return from_bits(scale == 0xFF ? QUIET_NAN : scale == 0 ? 0x400000u : scale << 23);
 }
 
 static __device__ int nibble(const unsigned char *codes, unsigned int lane) {
@@ -92,6 +101,12 @@ static __device__ int five_bits(const unsigned char *high, unsigned int lane) {
 // -127 -104 -83 -65 -49 -35 -22 -10 and 1 13 25 38 53 69 89 113, lowest byte first.
 static __device__ int iq4_nl_level(int code) {
     return (signed char)((code < 8 ? 0xF6EADDCFBFAD9881ull : 0x7159453526190D01ull) >> (code % 8 * 8));
+}
+
+static __device__ float iq4_xs(const unsigned char *block, unsigned int at) {
+    unsigned int group = at / 32;
+    int factor = field(block[4 + group / 2], group % 2 * 4, 4) + 16 * field(load_16(block + 2), group * 2, 2) - 32;
+    return f16_at(block) * (float)factor * (float)iq4_nl_level(nibble(block + 8 + 16 * group, at % 32));
 }
 
 static __device__ float mxfp4(const unsigned char *block, unsigned int lane) {
@@ -151,14 +166,15 @@ static __device__ float quantised(unsigned int codec, const unsigned char *row, 
     case CODEC_Q3_K: return q3_k(row + k_block * 110, at);
     case CODEC_Q4_K: return q4_k_or_q5_k(row + k_block * 144, at, 0);
     case CODEC_Q5_K: return q4_k_or_q5_k(row + k_block * 176, at, 1);
-    default: return q6_k(row + k_block * 210, at);
+    case CODEC_Q6_K: return q6_k(row + k_block * 210, at);
+    case CODEC_IQ4_XS: return iq4_xs(row + k_block * 136, at);
+    // A codec that is not known here must not pass for another.
+    default: return from_bits(QUIET_NAN);
     }
 }
 
-// The f32 bits of one of a stored row's `width` values; under CODEC_RAW, the byte itself.
-// `values` and `scale` are the codec's `value_table` and `kernel_scale`.
-static __device__ unsigned int value(unsigned int codec, const unsigned char *row, unsigned int column,
-                                     unsigned int width, const unsigned short *values, float scale) {
+static __device__ unsigned int stored_value(unsigned int codec, const unsigned char *row, unsigned int column,
+                                            unsigned int width, const unsigned short *values, float scale) {
     switch (codec) {
     case CODEC_RAW: return row[column];
     case CODEC_BF16: return load_16(row + 2 * column) << 16;
@@ -166,11 +182,21 @@ static __device__ unsigned int value(unsigned int codec, const unsigned char *ro
     case CODEC_FP8_BLOCKS: return (unsigned int)values[row[width + column / 32] * 256 + row[column]] << 16;
     case CODEC_FP8_ROW_BF16: return fp8_row(row[column], load_16(row + width) << 16);
     case CODEC_FP8_ROW_F32: return fp8_row(row[column], load_16(row + width) | load_16(row + width + 2) << 16);
-    case CODEC_NVFP4: return result_bits(nvfp4(row, column, width, scale));
+    case CODEC_NVFP4: return result_bits(e2m1_at(row, column) * (e4m3(row[width / 2 + column / 16]) * scale));
+    case CODEC_FP4_BLOCKS: return result_bits(e2m1_at(row, column) * e8m0(row[width / 2 + column / 32]));
+    case CODEC_MXFP8: row += column / 32 * 33; return (unsigned int)values[row[0] * 256 + row[1 + column % 32]] << 16;
     case CODEC_F32: return load_16(row + 4 * column) | load_16(row + 4 * column + 2) << 16;
     case CODEC_F16: return widen_f16(load_16(row + 2 * column));
     default: return result_bits(quantised(codec, row, column));
     }
+}
+
+// The f32 bits of one of a stored row's `width` values; under CODEC_RAW, the byte itself.
+// `values` and `scale` are the codec's `value_table` and `kernel_scale`.
+static __device__ unsigned int value(unsigned int codec, const unsigned char *row, unsigned int column,
+                                     unsigned int width, const unsigned short *values, float scale) {
+    unsigned int bits = stored_value(codec & ~SCALED, row, column, width, values, scale);
+    return codec & SCALED ? result_bits(from_bits(bits) * scale) : bits;
 }
 
 // Writes what `value` gave as a byte, as BF16 (nearest-even) or as f32.
@@ -189,6 +215,15 @@ static __device__ void store(unsigned int codec, unsigned int bits, unsigned cha
 
 // The staged row that this block decodes.
 static __device__ unsigned int source_of_block(const ExpandArguments *a) {
+    // The flag is down only if the stream has not waited for it. It may rise during this launch, so each thread
+    // looks before it reads anything that the flag guards, and reports what it saw.
+    unsigned int word = a->flag ? *a->flag : RAISED;
+    if (!(word & RAISED)) {
+        // The other bits are the number of the step.
+        if (word) a->tally->flag_down = 1;
+        else a->tally->unannounced = 1;
+        return BLANK_ROW;
+    }
     unsigned int source = a->index[blockIdx.x];
     if (!a->tally) return source;
     unsigned int lines = a->tally->lines;

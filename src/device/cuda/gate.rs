@@ -4,14 +4,17 @@ use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use cudarc::driver::sys::CUstream;
+
 use super::driver::call;
 use super::kernel::{Expansion, TableCodec};
+use super::probe::{Verdict, probe};
 use super::{Gpu, raw_stream};
 use crate::codec::Dtype;
 use crate::device::doorbell::flag::{RAISED, announcement};
 use crate::device::doorbell::{LINES, NO_STEP, REPLAY_WAITING, WORD};
 use crate::device::{DeviceGate, Doorbell, GateSpec, Stream};
-use crate::error::{Result, ensure};
+use crate::error::{Result, error};
 use crate::memory::Buffer;
 
 /// `CU_STREAM_WAIT_VALUE_AND`: wait until the word has one of the given bits set.
@@ -26,6 +29,8 @@ pub(super) struct CudaGate {
     /// [`NO_STEP`] in device memory, if the stream does not wait. Each replay then copies it over the count
     /// of lines that it has used, so that the next can tell whether a submit came in between.
     no_step: Option<Buffer>,
+    /// What the probe's replay wrote. It is kept because freeing it would wait for the application's streams.
+    probe_output: Option<Buffer>,
     doorbell: Arc<Doorbell>,
     gpu: Arc<Gpu>,
 }
@@ -34,31 +39,80 @@ impl CudaGate {
     pub fn new(gpu: &Arc<Gpu>, spec: GateSpec<'_>) -> Result<Self> {
         let GateSpec { table, rows, index, heads, dtype, doorbell, may_wait } = spec;
         let codec = TableCodec::upload(gpu, table)?;
-        let mut gate = Self { codec, rows, index, heads, dtype, no_step: None, doorbell, gpu: gpu.clone() };
+        let gpu = gpu.clone();
+        let mut gate =
+            Self { codec, rows, index, heads, dtype, no_step: None, probe_output: None, doorbell, gpu };
         if may_wait {
-            let probed = gate.probe();
-            // The probe has written to the doorbell, even if it failed part of the way.
-            gate.doorbell.reset();
-            match probed {
-                Ok(()) => return Ok(gate),
-                Err(cause) => tracing::warn!("{cause}; a gate's rows are filled before the launch instead"),
+            // SAFETY: the gate is leaked if the probe is stuck.
+            match unsafe { gate.probe(table.row_bytes(dtype)) }? {
+                Verdict::Waits => return Ok(gate),
+                Verdict::CannotWait(cause) => {
+                    tracing::warn!("{cause}; a gate's rows are filled before the launch instead");
+                }
+                Verdict::Stuck => {
+                    let timeout = gate.gpu.timeout;
+                    std::mem::forget(gate);
+                    return Err(error!(
+                        Device,
+                        "a gate's trial graph did not end within {timeout:?}; its memory is leaked"
+                    ));
+                }
             }
         }
-        gate.no_step = Some(gpu.allocate_filled(size_of::<u32>(), NO_STEP as u8)?);
+        gate.no_step = Some(gate.gpu.allocate_filled(size_of::<u32>(), NO_STEP as u8)?);
         Ok(gate)
     }
 
-    /// Tries the operations on memory that a replay uses. Some devices and drivers refuse them.
-    fn probe(&self) -> Result<()> {
+    /// Tries a replay for one row of `row_bytes` bytes.
+    ///
+    /// # Safety
+    /// After [`Verdict::Stuck`], this gate must never be dropped.
+    unsafe fn probe(&mut self, row_bytes: usize) -> Result<Verdict> {
         // A waiting stream can stall an upload. If uploads are synchronous, that stalls a thread which may
         // also have to read the gate's rows.
-        ensure!(!self.gpu.uploads_are_synchronous.load(Relaxed), Device, "uploads are synchronous");
-        // SAFETY: the word is registered, and `blocking` waits. The write satisfies the wait.
-        self.gpu.blocking(|stream| unsafe {
-            call!(self.gpu.driver, cuStreamWriteValue32_v2(stream, self.mapped(REPLAY_WAITING), 1, 0))?;
-            call!(self.gpu.driver, cuStreamWriteValue64_v2(stream, self.mapped(WORD), RAISED, 0))?;
-            call!(self.gpu.driver, cuStreamWaitValue64_v2(stream, self.mapped(WORD), RAISED, WAIT_AND))
-        })
+        if self.gpu.uploads_are_synchronous.load(Relaxed) {
+            return Ok(Verdict::CannotWait(error!(Device, "uploads are synchronous")));
+        }
+        let out = self.probe_output.insert(self.gpu.allocate_filled(row_bytes, 0)?).address();
+        // The step has no lines, so any memory will do for its rows and index. This is memory that we keep.
+        let unused = self.doorbell.mapped_address(LINES);
+        let work = Expansion { rows: unused, index: unused, heads: 1, ..self.expansion(out, 1, row_bytes) };
+        // SAFETY: the probe makes the context current, and this gate has all that the replay uses.
+        Ok(unsafe { probe(&self.gpu, &self.doorbell, |stream| self.enqueue_replay(&work, stream)) })
+    }
+
+    fn expansion(&self, out: usize, lines: usize, stride: usize) -> Expansion {
+        Expansion {
+            rows: self.rows,
+            index: self.index,
+            tally: self.doorbell.mapped_address(LINES),
+            flag: if self.stream_waits() { self.doorbell.mapped_address(WORD) } else { 0 },
+            out,
+            stride,
+            lines,
+            heads: self.heads,
+            dtype: self.dtype,
+        }
+    }
+
+    /// # Safety
+    /// The context is current, and this gate and all that `work` points to outlive every replay.
+    unsafe fn enqueue_replay(&self, work: &Expansion, stream: CUstream) -> Result<()> {
+        let driver = &self.gpu.driver;
+        // SAFETY: the context is current, and the caller keeps the memory.
+        unsafe {
+            // What follows the launch is enqueued even if the launch fails, so that the doorbell is reset.
+            if let Some(no_step) = &self.no_step {
+                let launched = self.codec.launch(&self.gpu, work, stream);
+                let count = with_exposed_provenance_mut(self.doorbell.host_address(LINES));
+                let from = no_step.address() as u64;
+                return launched.and(call!(driver, cuMemcpyDtoHAsync_v2(count, from, no_step.len(), stream)));
+            }
+            call!(driver, cuStreamWriteValue32_v2(stream, self.mapped(REPLAY_WAITING), 1, 0))?;
+            call!(driver, cuStreamWaitValue64_v2(stream, self.mapped(WORD), RAISED, WAIT_AND))?;
+            let launched = self.codec.launch(&self.gpu, work, stream);
+            launched.and(call!(driver, cuStreamWriteValue64_v2(stream, self.mapped(WORD), 0, 0)))
+        }
     }
 
     fn mapped(&self, index: usize) -> u64 {
@@ -73,32 +127,8 @@ impl DeviceGate for CudaGate {
 
     unsafe fn record(&self, stream: Stream, out: &Buffer, lines: usize, stride: usize) -> Result<()> {
         let _current = self.gpu.enter()?;
-        let driver = &self.gpu.driver;
-        let stream = raw_stream(stream);
-        let work = Expansion {
-            rows: self.rows,
-            index: self.index,
-            tally: self.doorbell.mapped_address(LINES),
-            out: out.address(),
-            stride,
-            lines,
-            heads: self.heads,
-            dtype: self.dtype,
-        };
         // SAFETY: the context is current, and the caller keeps the memory.
-        unsafe {
-            // What follows the launch is enqueued even if the launch fails, so that the doorbell is reset.
-            if let Some(no_step) = &self.no_step {
-                let launched = self.codec.launch(&self.gpu, &work, stream);
-                let count = with_exposed_provenance_mut(self.doorbell.host_address(LINES));
-                let from = no_step.address() as u64;
-                return launched.and(call!(driver, cuMemcpyDtoHAsync_v2(count, from, no_step.len(), stream)));
-            }
-            call!(driver, cuStreamWriteValue32_v2(stream, self.mapped(REPLAY_WAITING), 1, 0))?;
-            call!(driver, cuStreamWaitValue64_v2(stream, self.mapped(WORD), RAISED, WAIT_AND))?;
-            let launched = self.codec.launch(&self.gpu, &work, stream);
-            launched.and(call!(driver, cuStreamWriteValue64_v2(stream, self.mapped(WORD), 0, 0)))
-        }
+        unsafe { self.enqueue_replay(&self.expansion(out.address(), lines, stride), raw_stream(stream)) }
     }
 
     fn announce(&self, step: u32, stream: Stream) -> Result<()> {

@@ -2,21 +2,25 @@
 
 use std::ffi::{CStr, CString};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUfunction, CUmodule, CUstream};
 
-use super::driver::{Driver, STREAM_NON_BLOCKING, call};
+use super::driver::{ATTRIBUTE_INTEGRATED, CAPTURE_MODE_RELAXED, Driver, STREAM_NON_BLOCKING, call};
 use super::event::EventPool;
+use super::poll::{POLL_INTERVAL, poll_until};
+use super::probe::hold_off_captures;
 use super::raw_stream;
 use crate::device::Stream;
 use crate::error::{Result, ensure, error};
+use crate::lock::lock;
+use crate::sys::ForkMark;
 
 const PTX: &str = include_str!("expand_rows.ptx");
-const CAPTURE_MODE_RELAXED: u32 = 2;
-const ATTRIBUTE_INTEGRATED: u32 = 18;
+const ATTRIBUTE_USES_HOST_PAGE_TABLES: u32 = 100;
 
 /// A stream of ours. They are separate so that a decode step does not queue behind bulk copies.
 #[derive(Clone, Copy)]
@@ -39,11 +43,18 @@ pub(super) struct Gpu {
     module: CUmodule,
     pub kernel: CUfunction,
     streams: [CUstream; 3],
+    /// The streams from [`Self::add_stream`].
+    added_streams: Mutex<Vec<CUstream>>,
     pub events: EventPool,
+    /// Context fences take turns, so that only one of their allocations exists at a time.
+    pub context_fence_turn: Mutex<()>,
     /// Whether the engine's uploader waits for each transfer.
     pub uploads_are_synchronous: AtomicBool,
     /// How long closing waits for the GPU.
     pub timeout: Duration,
+    /// Whether such a wait has timed out.
+    has_timed_out: AtomicBool,
+    origin: ForkMark,
 }
 
 // SAFETY: the driver's handles may be used from any thread that has made their context current.
@@ -112,9 +123,13 @@ impl Gpu {
             module: null_mut(),
             kernel: null_mut(),
             streams: [null_mut(); 3],
+            added_streams: Mutex::default(),
             events: EventPool::new(),
+            context_fence_turn: Mutex::default(),
             uploads_are_synchronous: false.into(),
             timeout,
+            has_timed_out: false.into(),
+            origin: ForkMark::new(),
         };
         let ptx =
             CString::new(PTX).map_err(|cause| error!(Device, "the built-in PTX is damaged: {cause}"))?;
@@ -138,13 +153,30 @@ impl Gpu {
         Ok(Arc::new(gpu))
     }
 
-    /// Makes the context current on this thread, until the result is dropped.
+    /// Makes the context current on this thread, until the result is dropped. It fails in a forked child,
+    /// which must not call the driver.
     pub fn enter(&self) -> Result<Current<'_>> {
+        ensure!(
+            !self.origin.is_in_child(),
+            Stopped,
+            "the CUDA context belongs to process {}, from which this one was forked",
+            self.origin.process()
+        );
         Current::push(&self.driver, self.context)
     }
 
     pub fn stream(&self, lane: Lane) -> CUstream {
         self.streams[lane as usize]
+    }
+
+    /// Makes another stream of ours, which lasts as long as the others.
+    pub fn add_stream(&self) -> Result<CUstream> {
+        let _current = self.enter()?;
+        let mut stream = null_mut();
+        // SAFETY: the context is current, and the output is a local.
+        unsafe { call!(self.driver, cuStreamCreate(&mut stream, STREAM_NON_BLOCKING))? };
+        lock(&self.added_streams).push(stream);
+        Ok(stream)
     }
 
     /// Runs `enqueue` on the blocking lane, and waits for the device even if it fails.
@@ -166,20 +198,26 @@ impl Gpu {
     /// Waits for all the work in the context, the application's too.
     pub fn synchronize_all(&self) -> Result<()> {
         let _current = self.enter()?;
+        let _no_probes = hold_off_captures();
         // SAFETY: the context is current.
         unsafe { call!(self.driver, cuCtxSynchronize()) }
     }
 
-    /// Polls until `is_done`, and says whether that came before the timeout.
-    pub fn poll_until(&self, mut is_done: impl FnMut() -> bool) -> bool {
-        let deadline = Instant::now() + self.timeout;
-        while !is_done() {
-            if Instant::now() > deadline {
-                return false;
-            }
-            std::thread::sleep(Duration::from_micros(50));
+    /// Polls until `is_done`, and says whether that came before the timeout. Once one wait has timed out, the
+    /// later ones only look.
+    pub fn wait_until(&self, mut is_done: impl FnMut() -> bool) -> bool {
+        if self.has_timed_out.load(Relaxed) {
+            return is_done();
         }
-        true
+        let is_in_time = poll_until(self.timeout, POLL_INTERVAL, is_done);
+        self.has_timed_out.fetch_or(!is_in_time, Relaxed);
+        is_in_time
+    }
+
+    /// Whether a drop must leak what it has from the driver. A forked child may not call the driver. After a
+    /// timeout, a free would wait for the work that has not ended.
+    pub fn must_leak(&self) -> bool {
+        self.origin.is_in_child() || self.has_timed_out.load(Relaxed)
     }
 
     pub fn pci_address(&self) -> Result<String> {
@@ -190,10 +228,11 @@ impl Gpu {
     }
 
     pub fn is_integrated(&self) -> Result<bool> {
-        let mut value = 0;
-        // SAFETY: the output is a local.
-        unsafe { call!(self.driver, cuDeviceGetAttribute(&mut value, ATTRIBUTE_INTEGRATED, self.device))? };
-        Ok(value != 0)
+        Ok(self.driver.attribute(ATTRIBUTE_INTEGRATED, self.device)? != 0)
+    }
+
+    pub fn uses_host_page_tables(&self) -> Result<bool> {
+        Ok(self.driver.attribute(ATTRIBUTE_USES_HOST_PAGE_TABLES, self.device)? != 0)
     }
 
     pub fn free_bytes(&self) -> Result<u64> {
@@ -208,11 +247,15 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
+        if self.must_leak() {
+            return;
+        }
         self.destroy_idle_events();
+        let added_streams = std::mem::take(&mut *lock(&self.added_streams));
         let current = self.enter();
         // SAFETY: the handles are ours, and nothing else holds this value, so nothing uses them.
         unsafe {
-            for stream in self.streams.into_iter().filter(|stream| !stream.is_null()) {
+            for stream in self.streams.into_iter().filter(|stream| !stream.is_null()).chain(added_streams) {
                 (self.driver.cuStreamDestroy_v2)(stream);
             }
             if !self.module.is_null() {

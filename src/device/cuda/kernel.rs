@@ -25,6 +25,7 @@ struct ExpandArguments {
     values: u64,
     out: u64,
     tally: u64,
+    flag: u64,
     stride: u64,
     heads: u32,
     row_bytes: u32,
@@ -40,6 +41,8 @@ pub(super) struct Expansion {
     pub index: usize,
     /// The address of a gate's count of lines, or 0 outside a gate. Lines beyond that count get zeros.
     pub tally: usize,
+    /// The address of the flag that the stream has waited for, or else 0. If that is down, all lines get zeros.
+    pub flag: usize,
     pub out: usize,
     pub stride: usize,
     pub lines: usize,
@@ -83,6 +86,7 @@ impl TableCodec {
             values: self.values.address() as u64,
             out: work.out as u64,
             tally: work.tally as u64,
+            flag: work.flag as u64,
             stride: work.stride as u64,
             heads: work.heads as u32,
             row_bytes: self.row_bytes as u32,

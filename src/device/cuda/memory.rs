@@ -2,6 +2,8 @@
 
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::sys::CUstream;
 
@@ -14,6 +16,9 @@ use crate::memory::{Buffer, DeviceMemory, Registration};
 
 const REGISTER_DEVICE_MAP: u32 = 2;
 
+/// The device memory that all engines in this process have allocated and not freed.
+pub(crate) static ALLOCATED_BYTES: AtomicUsize = AtomicUsize::new(0);
+
 impl Gpu {
     pub fn allocate_filled(self: &Arc<Self>, len: usize, byte: u8) -> Result<Buffer> {
         let _current = self.enter()?;
@@ -21,6 +26,7 @@ impl Gpu {
         // SAFETY: the context is current, and the output is a local.
         unsafe { call!(self.driver, cuMemAlloc_v2(&mut address, len.max(1))) }
             .map_err(|cause| error!(Device, "cannot allocate {len} bytes of device memory: {cause}"))?;
+        ALLOCATED_BYTES.fetch_add(len, Relaxed);
         let memory = GpuMemory { gpu: self.clone(), address, len };
         // SAFETY: fills the allocation just made.
         self.blocking(|stream| unsafe {
@@ -29,7 +35,7 @@ impl Gpu {
         Ok(Buffer::from_device(Box::new(memory)))
     }
 
-    /// Page-locks `memory` until the result is dropped, which must happen before it is freed.
+    /// Lets the GPU use `memory` until the result is dropped, which must happen before it is freed.
     pub fn register(self: &Arc<Self>, memory: &mut [u8]) -> Result<Box<dyn Registration>> {
         let _current = self.enter()?;
         let len = memory.len();
@@ -80,11 +86,15 @@ impl Registration for Registered {
     fn mapped_address(&self) -> usize {
         self.mapped as usize
     }
+
+    fn must_leak(&self) -> bool {
+        self.gpu.must_leak()
+    }
 }
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        let _current = self.gpu.enter();
+        let Ok(_current) = self.gpu.enter() else { return };
         // SAFETY: registered by `Gpu::register`. A copy in flight would still hold the buffer.
         unsafe { (self.gpu.driver.cuMemHostUnregister)(with_exposed_provenance_mut(self.address)) };
     }
@@ -121,8 +131,13 @@ impl DeviceMemory for GpuMemory {
 
 impl Drop for GpuMemory {
     fn drop(&mut self) {
-        let _current = self.gpu.enter();
+        if self.gpu.must_leak() {
+            return;
+        }
+        let Ok(_current) = self.gpu.enter() else { return };
         // SAFETY: allocated by `Gpu::allocate_filled`. Work in flight would still hold a window onto it.
-        unsafe { (self.gpu.driver.cuMemFree_v2)(self.address) };
+        if unsafe { call!(self.gpu.driver, cuMemFree_v2(self.address)) }.is_ok() {
+            ALLOCATED_BYTES.fetch_sub(self.len, Relaxed);
+        }
     }
 }

@@ -1,17 +1,21 @@
 //! An NVIDIA GPU as an [`Accelerator`], through the CUDA driver.
 
+mod context_fence;
 mod copy_queue;
 pub(crate) mod driver;
 mod event;
 mod gate;
 mod gpu;
 mod kernel;
-mod memory;
+pub(crate) mod memory;
+mod poll;
+mod probe;
 
 use std::ffi::c_void;
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 
+use context_fence::ContextFence;
 use copy_queue::CudaCopyQueue;
 use cudarc::driver::sys::CUstream;
 use gate::CudaGate;
@@ -74,6 +78,11 @@ impl Accelerator for Cuda {
         self.0.register(memory)
     }
 
+    fn registering_locks(&self) -> Result<bool> {
+        // A GPU that uses the host's page tables can follow a page that moves, so its driver does not lock any.
+        Ok(!self.0.uses_host_page_tables()?)
+    }
+
     fn copy_queue(
         &self,
         capacity: usize,
@@ -85,6 +94,10 @@ impl Accelerator for Cuda {
 
     fn fence(&self, stream: Stream) -> Result<Option<Box<dyn Fence>>> {
         self.0.fence(stream)
+    }
+
+    fn fence_all_streams(&self) -> Box<dyn Fence> {
+        Box::new(ContextFence::start(&self.0))
     }
 
     fn sync_with(&self, stream: Stream) -> Result<Option<Box<dyn StreamSync>>> {

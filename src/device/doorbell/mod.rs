@@ -7,7 +7,7 @@
 pub(super) mod flag;
 
 use std::ptr::with_exposed_provenance_mut;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{self, AtomicU32, AtomicU64};
 
 pub(crate) use flag::DoorbellState;
@@ -22,17 +22,21 @@ pub(super) const NO_STEP: u32 = u32::MAX;
 pub(super) const WORD: usize = 0;
 /// Its high half.
 pub(super) const REPLAY_WAITING: usize = 1;
-/// How many lines the step has. This and the next two are the kernel's `Tally`.
+/// How many lines the step has. This and the next three are the kernel's `Tally`.
 pub(super) const LINES: usize = 16;
 const OVERFLOWED: usize = 17;
 const UNANNOUNCED: usize = 18;
+const FLAG_DOWN: usize = 19;
 /// The late tokens, from here to the end.
 const TOKENS: usize = 32;
 
 /// How a replay did not fit its step, as the kernel saw it.
+#[derive(PartialEq)]
 pub(crate) enum Mismatch {
     TooFewLines,
     NoStep,
+    /// The stream did not wait for the flag.
+    FlagDown,
 }
 
 pub(crate) struct Doorbell {
@@ -99,6 +103,11 @@ impl Doorbell {
         self.word().store(flag::announcement(step), Release);
     }
 
+    /// Whether a replay has arrived, or the flag has been raised, since `step` was announced.
+    pub(super) fn has_changed_since_announcing(&self, step: u32) -> bool {
+        self.word().load(Acquire) != flag::announcement(step)
+    }
+
     pub fn poll(&self) -> DoorbellState {
         flag::poll(self.word())
     }
@@ -112,8 +121,14 @@ impl Doorbell {
     /// What replays have found since this was last called.
     pub fn take_mismatches(&self) -> Vec<Mismatch> {
         let mut found = Vec::new();
-        for (index, mismatch) in [(OVERFLOWED, Mismatch::TooFewLines), (UNANNOUNCED, Mismatch::NoStep)] {
-            if self.cell(index).swap(0, Relaxed) != 0 {
+        let reports = [
+            (FLAG_DOWN, Mismatch::FlagDown),
+            (OVERFLOWED, Mismatch::TooFewLines),
+            (UNANNOUNCED, Mismatch::NoStep),
+        ];
+        for (index, mismatch) in reports {
+            // The load spares each step a write to memory that the accelerator is about to read.
+            if self.cell(index).load(Relaxed) != 0 && self.cell(index).swap(0, Relaxed) != 0 {
                 found.push(mismatch);
             }
         }

@@ -3,6 +3,8 @@
 mod server;
 
 use std::fmt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -15,7 +17,7 @@ use crate::actor::{Urgency, Workspace};
 use crate::codec::Dtype;
 use crate::config::Device;
 use crate::device::{CudaStream, DeviceGate, Doorbell, GateSpec, Mismatch};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::hash::{CheckedSequence, Sequence};
 use crate::lock::lock;
 use crate::memory::Buffer;
@@ -49,7 +51,8 @@ impl<'a> GateOptions<'a> {
         self
     }
 
-    /// How long a step's rows may take before its replay gets zeros instead. The default is 10 s.
+    /// How long a step's rows may take before its replay gets zeros instead. The default is 10 s. Time in
+    /// which the process is stopped does not count.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -109,6 +112,8 @@ pub struct Gate {
     server: ServerThread,
     /// The number of the last step that was submitted.
     last_step: Mutex<u32>,
+    /// A replay has passed the gate without waiting, though the probe's did wait.
+    has_lost_wait: AtomicBool,
     device: Device,
     max_tokens: usize,
     line_bytes: usize,
@@ -117,6 +122,9 @@ pub struct Gate {
 impl Engine {
     /// A gate on this engine's GPU. It registers host memory for `max_tokens` tokens' stored rows, which is
     /// outside the budget.
+    ///
+    /// It captures and runs a small graph on a stream of its own, to see whether a graph can wait. That takes
+    /// about 5 ms, in which no other thread should wait for the whole context.
     pub fn gate(&self, options: &GateOptions<'_>) -> Result<Gate> {
         let GateOptions { table: index, max_tokens, dtype, heads, timeout, may_wait } = *options;
         let accelerator = self.device.accelerator_for("a graph gate")?;
@@ -172,7 +180,16 @@ impl Engine {
         let server =
             Server::new(state.clone(), &self.executor, workspace, credit, timeout).spawn(MAX_STEPS_AHEAD)?;
         let device = self.device.device();
-        Ok(Gate { state, on_device, server, last_step: Mutex::new(0), device, max_tokens, line_bytes })
+        Ok(Gate {
+            state,
+            on_device,
+            server,
+            last_step: Mutex::new(0),
+            has_lost_wait: false.into(),
+            device,
+            max_tokens,
+            line_bytes,
+        })
     }
 }
 
@@ -219,8 +236,11 @@ impl Gate {
     pub fn submit(&self, stream: CudaStream, step: &GateStep<'_>) -> Result<()> {
         self.state.status.check_process()?;
         let mut last_step = lock(&self.last_step);
+        self.collect_mismatches();
+        let is_waiting_on_gpu = self.waits_on_gpu();
+        // A submit that waits for its rows leaves no backlog.
         ensure!(
-            self.server.backlog() < MAX_STEPS_AHEAD,
+            !is_waiting_on_gpu || self.server.backlog() < MAX_STEPS_AHEAD,
             Busy,
             "the gate is {MAX_STEPS_AHEAD} steps ahead of its stream"
         );
@@ -241,7 +261,7 @@ impl Gate {
             cancel: step.cancel.cloned(),
             _served: served,
         })?;
-        if !self.waits_on_gpu() {
+        if !is_waiting_on_gpu {
             let _ = wait_for_served.recv();
         }
         outcome
@@ -263,15 +283,30 @@ impl Gate {
     /// It knows of every replay that has passed the gate.
     pub fn check(&self) -> Result<()> {
         self.state.status.check_process()?;
+        self.collect_mismatches();
+        lock(&self.state.first_error).take().map_or(Ok(()), Err)
+    }
+
+    /// Turns what the kernel has reported into errors.
+    fn collect_mismatches(&self) {
         for mismatch in self.state.doorbell.take_mismatches() {
             self.state.fail(match mismatch {
                 Mismatch::TooFewLines => {
                     error!(Request, "a step had more tokens than the graph that was launched for it")
                 }
                 Mismatch::NoStep => server::no_submit(),
+                Mismatch::FlagDown => self.stop_relying_on_waits(),
             });
         }
-        lock(&self.state.first_error).take().map_or(Ok(()), Err)
+    }
+
+    /// The graphs that have been captured stay usable, because their flags are now raised before their launches.
+    fn stop_relying_on_waits(&self) -> Error {
+        let cause = error!(Device, "a graph passed its gate without waiting for the rows");
+        if !self.has_lost_wait.swap(true, Relaxed) {
+            tracing::warn!("{cause}; the gate's rows are filled before the launch from now on");
+        }
+        cause
     }
 
     /// The address of page-locked host memory for the gate's `max_tokens` tokens, as u32s. See
@@ -280,9 +315,10 @@ impl Gate {
         self.state.doorbell.token_address()
     }
 
-    /// Whether the stream waits for the rows. If not, each submit does.
+    /// Whether the stream waits for the rows. If not, each submit does. It becomes false if a replay is found not
+    /// to have waited.
     pub fn waits_on_gpu(&self) -> bool {
-        self.on_device.stream_waits()
+        self.on_device.stream_waits() && !self.has_lost_wait.load(Relaxed)
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded};
 
@@ -20,14 +20,14 @@ use crate::actor::{
 use crate::checkpoint::Table;
 use crate::codec::Dtype;
 use crate::device::{Doorbell, DoorbellState};
-use crate::error::{Error, Result, ensure, error, panic_message};
+use crate::error::{Error, Result, error, panic_message};
 use crate::hash::CheckedSequence;
 use crate::lock::lock;
 use crate::memory::Buffer;
 use crate::request::CancelToken;
 use crate::runtime::{Executor, Router, Status};
 use crate::sys::thread::{spawn, spin_until};
-use crate::time::Clock;
+use crate::time::{Clock, Countdown};
 
 /// How often an idle server polls the doorbell. A replay that no submit came before waits at most this long.
 const IDLE_POLL: Duration = Duration::from_millis(50);
@@ -272,9 +272,9 @@ impl Server {
         if positions == 0 {
             return Ok(0);
         }
-        let deadline = self.clock.now().checked_add(self.timeout);
+        let mut countdown = Countdown::new(&*self.clock, self.timeout);
         // A step that timed out may still have it.
-        let workspace = self.receive(&self.idle_workspace, deadline)?;
+        let workspace = self.receive(&self.idle_workspace, &mut countdown)?;
 
         let (outcome, outcomes) = bounded(1);
         let reply = Reply { outcome, status: state.status.clone(), _credit: self.credit.clone() };
@@ -288,7 +288,7 @@ impl Server {
         };
         let batch = Batch::hashed(workspace, share, &state.shared);
         self.router.submit(Message::Deduper(DeduperMessage::Hashed(batch)));
-        let outcome = self.receive(&outcomes, deadline)?;
+        let outcome = self.receive(&outcomes, &mut countdown)?;
         outcome.map(|()| positions)
     }
 
@@ -296,20 +296,19 @@ impl Server {
     ///
     /// A plain `recv` could deadlock. A closing engine frees device memory, which blocks until the stream has
     /// passed this gate, and only after that does it drop the batch that this is waiting for.
-    fn receive<T>(&self, from: &Receiver<T>, deadline: Option<Instant>) -> Result<T> {
-        let mut received = spin_until(SPIN.min(self.timeout), || from.try_recv().ok());
+    fn receive<T>(&self, from: &Receiver<T>, countdown: &mut Countdown<'_>) -> Result<T> {
+        if let Some(received) = spin_until(SPIN.min(self.timeout), || from.try_recv().ok()) {
+            return Ok(received);
+        }
         loop {
-            if let Some(received) = received {
+            self.state.status.check_running()?;
+            let Some(max_wait) = countdown.next_wait() else {
+                let late = |_| error!(Io, "a gate's rows did not arrive within {:?}", self.timeout);
+                return from.try_recv().map_err(late);
+            };
+            if let Ok(received) = from.recv_timeout(max_wait.min(STOP_POLL)) {
                 return Ok(received);
             }
-            self.state.status.check_running()?;
-            ensure!(
-                deadline.is_none_or(|deadline| self.clock.now() < deadline),
-                Io,
-                "a gate's rows did not arrive within {:?}",
-                self.timeout
-            );
-            received = from.recv_timeout(STOP_POLL).ok();
         }
     }
 }

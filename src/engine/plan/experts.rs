@@ -2,42 +2,31 @@
 
 use bytesize::MIB;
 
-use crate::checkpoint::{ExpertBank, Plane};
-use crate::config::{ExpertConfig, Policy, Sharing};
+use super::Served;
+use super::slot_group::SlotGroup;
+use crate::checkpoint::ExpertBank;
+use crate::config::{Device, ExpertConfig, Policy, Sharing, SlotLayout};
 use crate::error::{Result, ensure};
 use crate::io::Alignment;
 use crate::io::plan::ExpertLayout;
+use crate::memory::slots::Spare;
 use crate::policy::BankShape;
 
-/// Slot arrays start on a multiple of this, which suits SIMD and CUDA kernels.
-pub(in crate::engine) const SLOT_ARRAY_ALIGNMENT: usize = 256;
+/// At most about one slot in this many is kept spare for hints.
+const HINT_SHARE: usize = 16;
+/// Staging beyond one token's experts takes at most one byte in this many, when the slots could use them too.
+const STAGING_SHARE: usize = 16;
+/// The slots of each layer are chosen to one part in this many, because a pool's need not be a whole number.
+const SLOT_FRACTIONS: usize = 1024;
 
-/// Banks that draw on the same slots.
-pub(in crate::engine) struct SlotGroup {
-    pub banks: Vec<usize>,
-    /// The most experts that are resident, or acquired, at once.
-    pub capacity: usize,
-    /// Slots beyond those, which are kept free.
-    pub spare: usize,
-}
-
-impl SlotGroup {
-    pub fn slots(&self) -> usize {
-        self.capacity + self.spare
-    }
-
-    /// The length of each plane's array.
-    pub fn array_bytes<'a>(&'a self, banks: &'a [ExpertBank]) -> impl Iterator<Item = usize> + 'a {
-        banks[self.banks[0]].planes().iter().map(|plane| self.slots().saturating_mul(plane.bytes()))
-    }
-}
-
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub(in crate::engine) struct ExpertPlan {
     pub groups: Vec<SlotGroup>,
-    /// For each bank, an index into `groups`.
-    pub group_of: Vec<usize>,
-    pub slot_bytes: usize,
+    /// For each bank that is served, an index into `groups`.
+    pub group_of: Vec<Option<usize>>,
+    pub is_padded: bool,
+    /// Whether the groups have spare slots, unless they hold all their experts.
+    has_spare: bool,
     /// The most experts that one token needs from a bank.
     pub top_k: usize,
     /// Experts that can be in staging at once.
@@ -51,86 +40,178 @@ pub(in crate::engine) struct ExpertPlan {
 }
 
 impl ExpertPlan {
-    /// The first `routed` of `banks` are routed experts, and the rest are chunk experts.
-    pub fn new(
-        banks: &[ExpertBank],
-        routed: usize,
+    /// The smallest plan that the settings allow. [`Self::grow`] adds to it.
+    pub fn smallest(
+        served: &Served<'_>,
         config: &ExpertConfig,
+        device: Device,
         alignment: Alignment,
     ) -> Result<Self> {
-        let is_routed = |bank: usize| bank < routed;
-        let own_slots = |bank: &ExpertBank| config.slots.min(bank.experts() as usize);
-        let top_k = |bank: &ExpertBank| own_slots(bank).min(bank.top_k().unwrap_or(1) as usize);
-        let mut groups = Vec::<SlotGroup>::new();
-        let mut group_of = Vec::new();
-        for (index, bank) in banks.iter().enumerate() {
-            let can_share = |group: &SlotGroup| {
-                let first = group.banks[0];
-                config.sharing == Sharing::Pool
-                    && is_routed(first) == is_routed(index)
-                    && are_alike(&banks[first], bank)
-            };
-            let group = groups.iter().position(can_share).unwrap_or_else(|| {
-                groups.push(SlotGroup { banks: Vec::new(), capacity: 0, spare: 0 });
-                groups.len() - 1
-            });
-            groups[group].banks.push(index);
-            groups[group].capacity += own_slots(bank);
-            if config.sharing == Sharing::Pool && own_slots(bank) < bank.experts() as usize {
-                groups[group].spare = groups[group].spare.max(top_k(bank));
+        let banks = served.banks;
+        let is_padded = match config.layout {
+            SlotLayout::Auto => {
+                device == Device::Host && config.given_slots().is_none() && !config.join_gate_up
             }
-            group_of.push(group);
-        }
-        let arrays = groups.iter().flat_map(|group| group.array_bytes(banks));
-        let padded =
-            |bytes: usize| bytes.checked_next_multiple_of(SLOT_ARRAY_ALIGNMENT).unwrap_or(usize::MAX);
-        let slot_bytes = arrays.map(padded).fold(0, usize::saturating_add);
-        let load_bytes =
-            banks.iter().map(|bank| ExpertLayout::staging_bytes(bank, alignment)).fold(1, usize::max);
-        let top_k = banks.iter().map(top_k).fold(1, usize::max);
-
-        let budget = (config.cache_mib * MIB) as usize;
-        let min_staging = top_k.saturating_mul(load_bytes);
-        let needed = slot_bytes.saturating_add(min_staging);
-        let spare = match groups.iter().map(|group| group.spare).sum() {
-            0usize => String::new(),
-            spare => format!(" and {spare} spare ones"),
+            layout => layout == SlotLayout::Padded,
         };
-        ensure!(
-            needed <= budget,
-            Capacity,
-            "experts.cache_mib is {}, but {} slots in each of {routed} layers{spare} take {slot_bytes} bytes, and \
-             staging for {top_k} experts takes {min_staging}; raise it to {} or use fewer slots",
-            config.cache_mib,
-            config.slots,
-            needed.div_ceil(MIB as usize)
-        );
-        // Enough for two waves, or for a small batch's misses, beside the hints for the next layer.
-        let loads = ((budget - slot_bytes) / load_bytes).min((4 * top_k).max(8));
-
-        let all_experts = banks.iter().map(|bank| bank.experts() as usize).sum();
-        let cached = ((config.host_cache_mib * MIB) as usize / load_bytes).min(all_experts);
+        let groups =
+            SlotGroup::all(banks, served.bank_indices(), served.routed, config, is_padded, alignment)?;
+        let mut group_of = vec![None; banks.len()];
+        for (index, group) in groups.iter().enumerate() {
+            group.banks.iter().for_each(|&bank| group_of[bank] = Some(index));
+        }
+        let staging_bytes = |bank| ExpertLayout::staging_bytes(&banks[bank], alignment);
+        let load_bytes = served.bank_indices().map(staging_bytes).fold(1, usize::max);
+        let top_k = groups.iter().map(|group| group.top_k).fold(1, usize::max);
+        let experts = groups.iter().map(|group| group.experts).sum();
+        let cached = ((config.host_cache_mib * MIB) as usize / load_bytes).min(experts);
         ensure!(
             cached > 0 || config.host_cache_mib == 0,
             Capacity,
             "experts.host_cache_mib is {}, but one expert takes {load_bytes} bytes",
             config.host_cache_mib
         );
-        let shape = |bank: &ExpertBank| BankShape { experts: bank.experts(), top_k: bank.top_k() };
-        let forecast = (config.policy == Policy::Forecast).then(|| banks.iter().map(shape).collect());
-        Ok(Self { groups, group_of, slot_bytes, top_k, loads, cached, load_bytes, forecast })
+        let mut plan = Self {
+            groups,
+            group_of,
+            is_padded,
+            has_spare: is_padded || config.sharing == Sharing::Pool,
+            top_k,
+            loads: if is_padded { 0 } else { top_k },
+            cached,
+            load_bytes,
+            forecast: (config.policy == Policy::Forecast).then(|| banks.iter().map(shape_of).collect()),
+        };
+        match config.given_slots() {
+            Some(slots) => plan.give_each_layer(slots, banks),
+            None => plan.share_out(0),
+        }
+        plan.check_ceiling(config)?;
+        Ok(plan)
     }
 
-    /// The most experts that one acquire from `bank` may ask for, or `None` if experts are not served.
-    pub fn capacity(&self, bank: usize) -> Option<usize> {
-        Some(self.groups[*self.group_of.get(bank)?].capacity)
+    /// The spare slots come on top of these.
+    fn give_each_layer(&mut self, slots: usize, banks: &[ExpertBank]) {
+        for group in &mut self.groups {
+            group.capacity = group.banks.iter().map(|&bank| slots.min(banks[bank].experts() as usize)).sum();
+            if self.has_spare && group.capacity < group.experts {
+                group.spare.for_misses = group.top_k;
+                if self.is_padded {
+                    group.spare.for_hints = group.top_k.min(group.capacity.div_ceil(HINT_SHARE));
+                }
+            }
+        }
+    }
+
+    /// Gives each layer so many [`SLOT_FRACTIONS`] of a slot, spare ones included.
+    fn share_out(&mut self, fractions: usize) {
+        for index in 0..self.groups.len() {
+            self.resize(index, self.groups[index].banks.len() * fractions / SLOT_FRACTIONS);
+        }
+    }
+
+    /// Gives a group so many slots in all, or the nearest number that works.
+    fn resize(&mut self, index: usize, slots: usize) {
+        let group = &mut self.groups[index];
+        let for_misses = if self.has_spare { group.top_k } else { 0 };
+        let min_slots = group.top_k + for_misses;
+        let slots = slots.max(min_slots).min(group.experts);
+        group.spare = Spare::default();
+        if slots < group.experts {
+            group.spare.for_misses = for_misses;
+            group.spare.for_hints =
+                if self.is_padded { group.top_k.min((slots - min_slots) / HINT_SHARE) } else { 0 };
+        }
+        group.capacity = slots - group.spare.total();
+    }
+
+    fn check_ceiling(&self, config: &ExpertConfig) -> Result<()> {
+        let layers = self.group_of.iter().flatten().count();
+        let slots = match config.given_slots() {
+            Some(slots) => format!("{slots} slots in each of {layers} layers"),
+            None => "the fewest slots".to_owned(),
+        };
+        let spare = match self.groups.iter().map(|group| group.spare.total()).sum() {
+            0usize => String::new(),
+            spare => format!(" and {spare} spare ones"),
+        };
+        ensure!(
+            self.is_under_ceiling(config),
+            Capacity,
+            "experts.cache_mib is {}, but {slots}{spare} take {} bytes, and staging for {} experts takes {}; \
+             raise it to {} or use fewer slots",
+            config.cache_mib,
+            self.slot_bytes(),
+            self.loads,
+            self.staging_bytes(),
+            self.slot_bytes().saturating_add(self.staging_bytes()).div_ceil(MIB as usize)
+        );
+        Ok(())
+    }
+
+    fn is_under_ceiling(&self, config: &ExpertConfig) -> bool {
+        self.slot_bytes().saturating_add(self.staging_bytes()) as u64 <= config.cache_mib.saturating_mul(MIB)
+    }
+
+    /// Adds staging, and slots if their number is open, for as long as the plan `fits`.
+    pub fn grow(&mut self, config: &ExpertConfig, fits: impl Fn(&Self) -> bool) {
+        let fits = |plan: &Self| plan.is_under_ceiling(config) && fits(plan);
+        // Enough for two waves, or for a small batch's misses, beside the hints for the next layer.
+        let max_loads = if self.is_padded { 0 } else { (4 * self.top_k).max(8) };
+        if config.given_slots().is_some() {
+            return self.grow_staging(max_loads, fits);
+        }
+        self.grow_slots(fits);
+        let affordable = self.slot_bytes() / STAGING_SHARE / self.load_bytes;
+        self.share_out(0);
+        self.grow_staging(max_loads.min(self.loads + affordable), fits);
+        self.grow_slots(fits);
+    }
+
+    fn grow_staging(&mut self, max_loads: usize, fits: impl Fn(&Self) -> bool) {
+        self.maximise(self.loads, max_loads, |plan, loads| plan.loads = loads, &fits);
+    }
+
+    fn grow_slots(&mut self, fits: impl Fn(&Self) -> bool) {
+        let most_experts = self.groups.iter().map(|group| group.experts).max().unwrap_or(0);
+        self.maximise(0, most_experts * SLOT_FRACTIONS, Self::share_out, &fits);
+        // Groups of one size grow together, so there may be room left for some of them.
+        for index in 0..self.groups.len() {
+            let slots = self.groups[index].slots();
+            self.maximise(slots, slots + 1, |plan, slots| plan.resize(index, slots), &fits);
+        }
+    }
+
+    /// Sets the largest value from `low` to `high` with which the plan fits, or else `low`.
+    fn maximise(
+        &mut self,
+        mut low: usize,
+        mut high: usize,
+        set: impl Fn(&mut Self, usize),
+        fits: impl Fn(&Self) -> bool,
+    ) {
+        while low < high {
+            let middle = low + (high - low).div_ceil(2);
+            set(self, middle);
+            if fits(self) { low = middle } else { high = middle - 1 }
+        }
+        set(self, low);
+    }
+
+    pub fn slot_bytes(&self) -> usize {
+        self.groups.iter().map(SlotGroup::bytes).fold(0, usize::saturating_add)
+    }
+
+    pub fn staging_bytes(&self) -> usize {
+        self.loads.saturating_mul(self.load_bytes)
+    }
+
+    /// `None` if the bank is not served.
+    pub fn group(&self, bank: usize) -> Option<&SlotGroup> {
+        Some(&self.groups[(*self.group_of.get(bank)?)?])
     }
 }
 
-/// Whether one array for each plane can be a tensor of both banks' experts.
-fn are_alike(a: &ExpertBank, b: &ExpertBank) -> bool {
-    fn form(plane: &Plane) -> (&str, &str, &[u64], usize) {
-        (plane.name(), plane.encoding(), plane.shape(), plane.bytes())
-    }
-    a.planes().iter().map(form).eq(b.planes().iter().map(form))
+pub(in crate::engine) fn shape_of(bank: &ExpertBank) -> BankShape {
+    BankShape { experts: bank.experts(), top_k: bank.top_k() }
 }

@@ -8,9 +8,7 @@ use crate::device::BLANK_ROW;
 use crate::error::{Result, ensure};
 use crate::io::{Alignment, BulkRead};
 use crate::memory::resident::Held;
-use crate::memory::row_cache::RowCache;
 
-const DEFAULT_CACHE_BYTES: usize = 256 << 20;
 /// One may hold the next chunk of a prefill while the other takes drafts.
 const HINT_BATCHES: usize = 2;
 
@@ -103,11 +101,6 @@ impl RowPlan {
                 }
             }
         }
-    }
-
-    /// The default cache gives way to a budget, and to a machine with little memory.
-    pub fn add_default_cache(&mut self, room: usize) {
-        self.cache_bytes = if room < RowCache::MIN_BYTES { 0 } else { room.min(DEFAULT_CACHE_BYTES) };
     }
 
     /// Each read that fills held memory, with its bytes: table after table, and plane after plane.

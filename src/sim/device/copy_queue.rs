@@ -1,7 +1,7 @@
 //! The simulated accelerator's transfers. Each takes a random time, and may fail. Its destination holds rubbish
 //! until it succeeds, and its staging is read only at that moment.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::checkpoint::Table;
 use crate::codec::{Codec, DecoderKind, Dtype, Isa};
@@ -29,6 +29,7 @@ pub(super) struct SimulatedCopyQueue {
     capacity: usize,
     in_flight: Vec<InFlight>,
     tables: Vec<TableForm>,
+    timeout: Duration,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,14 +39,14 @@ enum Content {
 }
 
 impl SimulatedCopyQueue {
-    pub fn new(capacity: usize, tables: &[Table]) -> Self {
+    pub fn new(capacity: usize, tables: &[Table], timeout: Duration) -> Self {
         let form = |table: &Table| TableForm {
             codec: table.codec.clone(),
             stored_bytes: table.row_bytes(Dtype::Raw),
             width: table.width(),
         };
         world(|world| world.device.open_queues += 1);
-        Self { capacity, in_flight: Vec::new(), tables: tables.iter().map(form).collect() }
+        Self { capacity, in_flight: Vec::new(), tables: tables.iter().map(form).collect(), timeout }
     }
 
     fn write(&self, owner: &mut dyn TransferOwner, content: Content) {
@@ -111,16 +112,23 @@ impl CopyQueue for SimulatedCopyQueue {
     }
 
     fn close(&mut self) -> Result<()> {
-        let mut in_flight = std::mem::take(&mut self.in_flight);
-        for InFlight { end, owner } in &mut in_flight {
-            sleep_until(*end);
-            self.write(&mut **owner, Content::Rubbish);
+        let deadline = world(|world| world.now) + self.timeout;
+        let mut outcome = Ok(());
+        for InFlight { end, mut owner } in std::mem::take(&mut self.in_flight) {
+            sleep_until(end.min(deadline));
+            if end <= deadline {
+                self.write(&mut *owner, Content::Rubbish);
+                self.in_flight.push(InFlight { end, owner });
+            } else {
+                let leak = error!(Device, "a simulated transfer is stuck; its memory is leaked");
+                owner.leak(leak.clone());
+                outcome = Err(leak);
+            }
         }
-        self.in_flight = in_flight;
         world(|world| {
             world.require(world.disk.open_queues == 0, "the disk closes before the device");
             world.device.open_queues -= 1;
         });
-        Ok(())
+        outcome
     }
 }

@@ -3,7 +3,7 @@
 mod copy_queue;
 mod streams;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -33,13 +33,16 @@ struct StreamWork {
 }
 
 pub(super) struct DeviceState {
-    max_latency: Duration,
+    /// The longest that a transfer takes.
+    pub max_latency: Duration,
     /// By address.
     memory: BTreeMap<usize, Vec<u8>>,
     next_address: usize,
     /// When each stream will have finished the work that it holds.
     busy_until: BTreeMap<usize, Instant>,
     work: Vec<StreamWork>,
+    /// The streams that are being captured.
+    captured: BTreeSet<usize>,
     pub open_queues: usize,
     /// The fences and stream syncs that exist.
     pub events: usize,
@@ -53,6 +56,7 @@ impl DeviceState {
             next_address: 1 << 60,
             busy_until: BTreeMap::new(),
             work: Vec::new(),
+            captured: BTreeSet::new(),
             open_queues: 0,
             events: 0,
         }
@@ -136,17 +140,30 @@ impl Accelerator for SimulatedAccelerator {
         Ok(Box::new(Registered(memory.as_ptr().addr())))
     }
 
+    fn registering_locks(&self) -> Result<bool> {
+        Ok(true)
+    }
+
     fn copy_queue(
         &self,
         capacity: usize,
         tables: &[Table],
         _: &mut Vec<String>,
     ) -> Result<Box<dyn CopyQueue>> {
-        Ok(Box::new(SimulatedCopyQueue::new(capacity, tables)))
+        Ok(Box::new(SimulatedCopyQueue::new(capacity, tables, self.timeout)))
     }
 
     fn fence(&self, stream: Stream) -> Result<Option<Box<dyn Fence>>> {
+        let is_captured = world(|world| world.device.captured.contains(&stream.0));
+        ensure!(!is_captured, Request, "the simulated stream is being captured");
         Ok(Some(Box::new(Event::record(stream, self.timeout))))
+    }
+
+    fn fence_all_streams(&self) -> Box<dyn Fence> {
+        let last_to_end = world(|world| {
+            world.device.busy_until.iter().max_by_key(|&(_, end)| end).map_or(0, |(&stream, _)| stream)
+        });
+        Box::new(Event::record(Stream(last_to_end), self.timeout))
     }
 
     fn sync_with(&self, stream: Stream) -> Result<Option<Box<dyn StreamSync>>> {
@@ -168,6 +185,10 @@ struct Registered(usize);
 impl Registration for Registered {
     fn mapped_address(&self) -> usize {
         self.0
+    }
+
+    fn must_leak(&self) -> bool {
+        false
     }
 }
 

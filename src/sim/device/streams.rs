@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::StreamWork;
 use crate::device::{CudaStream, Fence, Stream, StreamSync};
-use crate::error::{Result, ensure};
+use crate::error::{Result, error};
 use crate::memory::Buffer;
 use crate::sim::scheduler::sleep_until;
 use crate::sim::world::{try_world, world};
@@ -32,6 +32,14 @@ impl ApplicationStream {
     /// Enqueues a kernel that reads what a destination holds before its request.
     pub fn read_destination(self, destination: &Buffer) {
         self.enqueue(random_duration(), [destination], false);
+    }
+
+    /// Runs `during` while the stream is being captured, so that it takes no fence.
+    pub fn capture<T>(self, during: impl FnOnce() -> T) -> T {
+        world(|world| world.device.captured.insert(self.0));
+        let outcome = during();
+        world(|world| world.device.captured.remove(&self.0));
+        outcome
     }
 
     fn enqueue<'a>(
@@ -74,14 +82,13 @@ impl Event {
 }
 
 impl Fence for Event {
-    fn is_reached(&self) -> bool {
-        world(|world| world.now >= self.reached_at)
+    fn outcome(&mut self) -> Option<Result<()>> {
+        world(|world| world.now >= self.reached_at).then_some(Ok(()))
     }
 
-    fn wait(&self) -> Result<()> {
+    fn wait(&mut self) -> Result<()> {
         sleep_until(self.reached_at.min(world(|world| world.now) + self.timeout));
-        ensure!(self.is_reached(), Device, "the simulated stream is stuck; the slots' memory is leaked");
-        Ok(())
+        self.outcome().unwrap_or_else(|| Err(error!(Device, "the simulated stream is stuck")))
     }
 }
 

@@ -4,7 +4,7 @@
 use half::bf16;
 
 use super::ggml;
-use crate::codec::fp4::{self, NVFP4_BLOCK};
+use crate::codec::fp4::{self, MXFP4_BLOCK, NVFP4_BLOCK};
 use crate::codec::{Codec, Dtype, InvalidCode, float, fp8};
 
 /// Decodes one stored row into `out`, which has exactly the room for it.
@@ -13,10 +13,28 @@ pub(crate) fn decode(codec: &Codec, row: &[u8], dtype: Dtype, out: &mut [u8]) ->
         (_, Dtype::Raw) | (Codec::Opaque, _) => out.copy_from_slice(row),
         (Codec::Ggml(kind), _) => store_f32(|column| ggml::value(*kind, row, column), dtype, out),
         (Codec::Nvfp4(scaled), _) => {
-            let (codes, scales) = fp4::split_nvfp4(row);
+            let (codes, scales) = fp4::split(row, NVFP4_BLOCK);
             let code = |column: usize| codes[column / 2] >> (column % 2 * 4) & 15;
             let value = |column| fp4::nvfp4_value(code(column), scales[column / NVFP4_BLOCK], scaled.scale_2);
             store_f32(value, dtype, out);
+        }
+        (Codec::Fp4Blocks, _) => {
+            let (codes, scales) = fp4::split(row, MXFP4_BLOCK);
+            let code = |column: usize| codes[column / 2] >> (column % 2 * 4) & 15;
+            store_f32(|column| fp4::e8m0_value(code(column), scales[column / MXFP4_BLOCK]), dtype, out);
+        }
+        (Codec::Scaled { unscaled, scale }, _) => {
+            let mut values = vec![[0; 4]; out.len() / dtype.value_bytes()];
+            decode(unscaled, row, Dtype::F32, values.as_flattened_mut())?;
+            let product =
+                |column: usize| float::widen_f32(u32::from_le_bytes(values[column])) * f64::from(*scale);
+            store_f32(|column| float::round_to_f32(product(column)), dtype, out);
+        }
+        (Codec::Mxfp8, _) => {
+            let blocks = row.chunks_exact(fp8::BLOCK + 1);
+            let codes = blocks.clone().flat_map(|block| &block[1..]);
+            let codes_then_scales: Vec<u8> = codes.chain(blocks.map(|block| &block[0])).copied().collect();
+            decode(&Codec::Fp8Blocks, &codes_then_scales, dtype, out)?;
         }
         (Codec::Bf16, _) => {
             store_bf16(|column| u16::from_le_bytes([row[2 * column], row[2 * column + 1]]), dtype, out);

@@ -44,6 +44,11 @@ pub(super) fn value(kind: GgmlType, row: &[u8], column: usize) -> u32 {
         GgmlType::Q5_0 => scale(0) * (five_bits(2) - 16) as f32,
         GgmlType::Q5_1 => scale(0) * five_bits(4) as f32 + scale(2),
         GgmlType::Iq4Nl => scale(0) * f32::from(IQ4_NL_LEVELS[nibble(2) as usize]),
+        GgmlType::Iq4Xs => {
+            let factor =
+                bits(4 + group / 2, group % 2 * 4, 4) + 16 * bits(2 + group / 4, group % 4 * 2, 2) - 32;
+            scale(0) * factor as f32 * f32::from(IQ4_NL_LEVELS[nibble(8 + 16 * group) as usize])
+        }
         GgmlType::Mxfp4 => return mxfp4_value(nibble(1) as u8, block[0]),
         GgmlType::Q2K => {
             scale(80) * bits(run, 0, 4) as f32 * two_bits(16) as f32 - scale(82) * bits(run, 4, 4) as f32

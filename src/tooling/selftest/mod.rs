@@ -14,16 +14,16 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use crossbeam::channel::{RecvTimeoutError, Sender, bounded};
+use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded};
 use rig::Rig;
 use serde::Serialize;
 
 use crate::Device;
 use crate::error::panic_message;
+use crate::time::{Countdown, SystemClock};
 
 /// A check that takes longer has hung.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(90);
-const STOP_POLL: Duration = Duration::from_millis(100);
 
 /// One check. If it passes, it returns a few words on what it saw.
 type CheckFn = fn(&Rig) -> Result<String>;
@@ -128,24 +128,35 @@ pub fn run(options: &Options, watch: &mut dyn FnMut(Option<&Check>) -> Result<()
         // This fails only if `run` has already returned.
         let _ = sender.send(Progress::Ended(report));
     })?;
+    follow(&progress, CHECK_TIMEOUT, watch)
+}
 
+/// Collects the verdicts, until the run ends or one check has taken `timeout`.
+fn follow(
+    progress: &Receiver<Progress>,
+    timeout: Duration,
+    watch: &mut dyn FnMut(Option<&Check>) -> Result<()>,
+) -> Result<Report> {
     let mut checks = Vec::new();
     let mut current = "set-up";
     let mut started = Instant::now();
+    let mut countdown = Countdown::new(&SystemClock, timeout);
     loop {
-        match progress.recv_timeout(STOP_POLL) {
+        let max_wait = countdown.next_wait();
+        match progress.recv_timeout(max_wait.unwrap_or_default()) {
             Ok(Progress::Began(name)) => {
                 current = name;
                 started = Instant::now();
+                countdown = Countdown::new(&SystemClock, timeout);
             }
             Ok(Progress::Checked(check)) => {
                 watch(Some(&check))?;
                 checks.push(check);
             }
             Ok(Progress::Ended(report)) => return Ok(Report { checks, ..report? }),
-            Err(RecvTimeoutError::Timeout) if started.elapsed() < CHECK_TIMEOUT => watch(None)?,
+            Err(RecvTimeoutError::Timeout) if max_wait.is_some() => watch(None)?,
             Err(RecvTimeoutError::Timeout) => {
-                let hang = anyhow!("it did not end within {CHECK_TIMEOUT:?}, so the rest was not run");
+                let hang = anyhow!("it did not end within {timeout:?}, so the rest was not run");
                 checks.push(verdict(current, started, Err(hang)));
                 watch(checks.last())?;
                 return Ok(Report { checks, ..Report::default() });
@@ -184,4 +195,25 @@ fn verdict(name: &'static str, started: Instant, outcome: Result<String>) -> Che
     let passed = outcome.is_ok();
     let seconds = started.elapsed().as_secs_f64();
     Check { name, passed, seconds, detail: outcome.unwrap_or_else(|error| format!("{error:#}")) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_check_that_hangs_fails_and_ends_the_run() {
+        let (sender, progress) = bounded(3);
+        sender.send(Progress::Began("first")).unwrap();
+        sender.send(Progress::Checked(verdict("first", Instant::now(), Ok(String::new())))).unwrap();
+        sender.send(Progress::Began("second")).unwrap();
+        let mut shown = Vec::new();
+        let mut watch = |check: Option<&Check>| {
+            shown.extend(check.map(|check| (check.name, check.passed)));
+            Ok(())
+        };
+        let report = follow(&progress, Duration::from_millis(1), &mut watch).unwrap();
+        assert_eq!(shown, [("first", true), ("second", false)]);
+        assert_eq!(report.checks[1].detail, "it did not end within 1ms, so the rest was not run");
+    }
 }

@@ -61,7 +61,11 @@ impl Step {
         match self {
             Self::Normal | Self::Late | Self::Empty | Self::NotLaunched => None,
             Self::Cancelled => Some(ErrorKind::Cancelled),
-            _ => Some(ErrorKind::Request),
+            Self::BadToken
+            | Self::BadLateToken
+            | Self::TooManyTokens
+            | Self::Overflowing
+            | Self::NotSubmitted => Some(ErrorKind::Request),
         }
     }
 }

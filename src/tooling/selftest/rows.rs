@@ -10,11 +10,11 @@ use crate::{
 
 /// Each encoding's name, and the stored bytes of a row of 768 values.
 #[rustfmt::skip]
-const ENCODINGS: [(&str, usize); 20] = [
+const ENCODINGS: [(&str, usize); 23] = [
     ("bf16", 1536), ("e4m3", 768), ("e4m3_e8m0_32_row264", 792), ("nvfp4", 432), ("f32", 3072), ("f16", 1536),
     ("q8_0", 816), ("q4_0", 432), ("q4_1", 480), ("q5_0", 528), ("q5_1", 576), ("iq4_nl", 432), ("mxfp4", 408),
     ("q2_k", 252), ("q3_k", 330), ("q4_k", 432), ("q5_k", 528), ("q6_k", 630),
-    ("e4m3_row_bf16", 770), ("e4m3_row_f32", 772),
+    ("e4m3_row_bf16", 770), ("e4m3_row_f32", 772), ("iq4_xs", 408), ("mxfp8", 792), ("e2m1_e8m0_32", 408),
 ];
 
 /// The rows are random bytes, so NaNs, infinities and subnormals are among their values and scales.
@@ -23,21 +23,20 @@ pub(super) fn codecs(rig: &Rig) -> Result<String> {
     let mut description = RawCheckpoint::new();
     for (layer, (encoding, row_bytes)) in (0..).zip(ENCODINGS) {
         let mut stored = rig.bytes(rows * row_bytes);
-        if encoding.contains("e8m0") {
-            // This codec refuses rows that are not finite.
-            for (codes, scales) in stored.chunks_exact_mut(row_bytes).map(|row| row.split_at_mut(768)) {
-                for code in codes {
-                    *code -= u8::from(*code & 0x7F == 0x7F);
-                }
-                for scale in scales {
-                    *scale %= 246;
-                }
+        if matches!(encoding, "e4m3_e8m0_32_row264" | "mxfp8") {
+            // These codecs refuse rows that are not finite. A byte up to 0xF5 is a finite scale.
+            for byte in &mut stored {
+                *byte %= 0xF6;
+                *byte -= u8::from(*byte == 0x7F);
             }
         }
         let path = rig.write_file(encoding, [stored])?;
         let table = RawTable::new(layer, row_bytes).encoding(encoding).extent(path, 0, rows as u64);
-        description =
-            description.table(if matches!(encoding, "e4m3" | "nvfp4") { table.scale(0.37) } else { table });
+        description = description.table(if matches!(encoding, "e4m3" | "nvfp4" | "q5_0") {
+            table.scale(0.37)
+        } else {
+            table
+        });
     }
     let model = Model::new(description.open()?)?;
     let engine = rig.open(&model, &rig.config())?;

@@ -3,15 +3,17 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUdeviceptr, CUfunction, CUgraph, CUgraphExec, CUmodule, CUstream,
-};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUfunction, CUgraphExec, CUmodule, CUstream};
 
 use crate::config::Device;
 use crate::device::CudaStream;
-use crate::device::cuda::driver::{Driver, NOT_READY, STREAM_NON_BLOCKING, call, driver_calls};
+use crate::device::cuda::driver::{
+    ATTRIBUTE_INTEGRATED, Driver, NOT_READY, STREAM_NON_BLOCKING, call, driver_calls,
+};
+use crate::device::cuda::memory::ALLOCATED_BYTES;
 use crate::engine::{Gate, OpenOptions};
 use crate::error::{Result, ensure};
 use crate::memory::Buffer;
@@ -19,6 +21,9 @@ use crate::memory::Buffer;
 const PTX: &str = concat!(include_str!("read_slots.ptx"), "\0");
 /// The strictest mode, and PyTorch's default: a forbidden call on any thread invalidates the capture.
 const CAPTURE_MODE_GLOBAL: u32 = 0;
+const ATTRIBUTE_COMPUTE_MODE: u32 = 20;
+/// The device takes only one context at a time.
+const COMPUTE_MODE_EXCLUSIVE_PROCESS: c_int = 3;
 const THREADS: u32 = 256;
 
 driver_calls! {
@@ -29,13 +34,6 @@ driver_calls! {
     cuCtxDestroy_v2(CUcontext);
     cuCtxGetCurrent(*mut CUcontext);
     cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
-    cuStreamQuery(CUstream);
-    cuStreamBeginCapture_v2(CUstream, c_uint);
-    cuStreamEndCapture(CUstream, *mut CUgraph);
-    cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
-    cuGraphLaunch(CUgraphExec, CUstream);
-    cuGraphExecDestroy(CUgraphExec);
-    cuGraphDestroy(CUgraph);
 }
 
 /// As `call!`, for the calls that only an application makes.
@@ -64,6 +62,8 @@ pub(crate) struct StandIn {
     ordinal: usize,
     device: CUdevice,
     context: CUcontext,
+    /// The context is the device's primary one, and not a new one.
+    is_primary: bool,
     module: CUmodule,
     kernel: CUfunction,
 }
@@ -99,11 +99,12 @@ impl StandIn {
             ordinal,
             device: 0,
             context: null_mut(),
+            is_primary: false,
             module: null_mut(),
             kernel: null_mut(),
         };
         let mut count = 0;
-        // SAFETY: the outputs are ours, the strings end in NUL, and a new context is current.
+        // SAFETY: the outputs are ours, the strings end in NUL, and the context is made current.
         unsafe {
             call!(app.driver, cuInit(0))?;
             call!(app.driver, cuDeviceGetCount(&mut count))?;
@@ -113,7 +114,15 @@ impl StandIn {
                 "device is \"cuda:{ordinal}\", but the driver reports {count} devices"
             );
             call!(app.driver, cuDeviceGet(&mut app.device, ordinal as i32))?;
-            app_call!(app, cuCtxCreate_v2(&mut app.context, 0, app.device))?;
+            // Some checks open their engines in the primary context, so there may be no room for another.
+            app.is_primary =
+                app.driver.attribute(ATTRIBUTE_COMPUTE_MODE, app.device)? == COMPUTE_MODE_EXCLUSIVE_PROCESS;
+            if app.is_primary {
+                call!(app.driver, cuDevicePrimaryCtxRetain(&mut app.context, app.device))?;
+                call!(app.driver, cuCtxPushCurrent_v2(app.context))?;
+            } else {
+                app_call!(app, cuCtxCreate_v2(&mut app.context, 0, app.device))?;
+            }
             call!(app.driver, cuModuleLoadData(&mut app.module, PTX.as_ptr().cast()))?;
             call!(app.driver, cuModuleGetFunction(&mut app.kernel, app.module, c"read_slots".as_ptr()))?;
         }
@@ -144,13 +153,17 @@ impl StandIn {
         Ok(current == self.context)
     }
 
-    /// The free memory of the whole device, which other processes change too.
-    pub fn free_bytes(&self) -> Result<usize> {
+    /// The memory in use on the whole device, which other processes change too. An integrated GPU's driver counts
+    /// the page cache as used, so there it is the engines' own count.
+    pub fn used_bytes(&self) -> Result<usize> {
+        if self.driver.attribute(ATTRIBUTE_INTEGRATED, self.device)? != 0 {
+            return Ok(ALLOCATED_BYTES.load(Relaxed));
+        }
         let mut free = 0;
         let mut total = 0;
         // SAFETY: the outputs are locals.
         unsafe { call!(self.driver, cuMemGetInfo_v2(&mut free, &mut total))? };
-        Ok(free)
+        Ok(total.saturating_sub(free))
     }
 
     pub fn stream(&self) -> Result<Stream<'_>> {
@@ -213,7 +226,7 @@ impl<'a> Stream<'a> {
 
     pub fn is_busy(&self) -> Result<bool> {
         // SAFETY: the stream is ours.
-        let status = unsafe { (self.app.calls.cuStreamQuery)(self.handle) };
+        let status = unsafe { (self.app.driver.cuStreamQuery)(self.handle) };
         if status == NOT_READY {
             return Ok(true);
         }
@@ -320,13 +333,13 @@ impl<'a> Stream<'a> {
         let mut handle = null_mut();
         // SAFETY: the stream is ours, the outputs are locals, and the graph is destroyed once.
         unsafe {
-            app_call!(app, cuStreamBeginCapture_v2(self.handle, CAPTURE_MODE_GLOBAL))?;
+            call!(app.driver, cuStreamBeginCapture_v2(self.handle, CAPTURE_MODE_GLOBAL))?;
             let recorded = body();
-            let made = app_call!(app, cuStreamEndCapture(self.handle, &mut graph))
-                .and_then(|()| app_call!(app, cuGraphInstantiateWithFlags(&mut handle, graph, 0)))
+            let made = call!(app.driver, cuStreamEndCapture(self.handle, &mut graph))
+                .and_then(|()| call!(app.driver, cuGraphInstantiateWithFlags(&mut handle, graph, 0)))
                 .map(|()| Graph { app, handle });
             if !graph.is_null() {
-                (app.calls.cuGraphDestroy)(graph);
+                (app.driver.cuGraphDestroy)(graph);
             }
             recorded?;
             Ok(made?)
@@ -335,14 +348,14 @@ impl<'a> Stream<'a> {
 
     pub fn replay(&self, graph: &Graph<'_>) -> Result<()> {
         // SAFETY: both are ours.
-        unsafe { app_call!(self.app, cuGraphLaunch(graph.handle, self.handle)) }
+        unsafe { call!(self.app.driver, cuGraphLaunch(graph.handle, self.handle)) }
     }
 }
 
 impl Drop for Graph<'_> {
     fn drop(&mut self) {
         // SAFETY: it is ours. Launches that are under way are not affected.
-        unsafe { (self.app.calls.cuGraphExecDestroy)(self.handle) };
+        unsafe { (self.app.driver.cuGraphExecDestroy)(self.handle) };
     }
 }
 
@@ -369,7 +382,13 @@ impl Drop for StandIn {
             if !self.module.is_null() {
                 (self.driver.cuModuleUnload)(self.module);
             }
-            if !self.context.is_null() {
+            if self.context.is_null() {
+                return;
+            }
+            if self.is_primary {
+                (self.driver.cuCtxPopCurrent_v2)(&mut null_mut());
+                (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device);
+            } else {
                 (self.calls.cuCtxDestroy_v2)(self.context);
             }
         }

@@ -88,7 +88,7 @@ pub(super) fn capture(rig: &Rig) -> Result<String> {
     Ok("a prefill and an acquire left a global-mode capture whole".into())
 }
 
-/// Checks that repeated work leaks no device memory. Other processes change the free memory too, so one
+/// Checks that repeated work leaks no device memory. Other processes use the device too, so one
 /// round in five that loses nothing is enough. A leak would show in every round.
 pub(super) fn flat_memory(rig: &Rig) -> Result<String> {
     let app = rig.app()?;
@@ -113,16 +113,17 @@ pub(super) fn flat_memory(rig: &Rig) -> Result<String> {
         let short_lived = rig.open(model, &rig.expert_config(32))?;
         drop(short_lived.gate(&GateOptions::new(0, 16, Dtype::Bf16))?);
         short_lived.close()?;
-        Ok(app.free_bytes()?)
+        Ok(app.used_bytes()?)
     };
     let mut before = round()?;
     let mut losses = Vec::new();
     for _ in 0..5 {
         let after = round()?;
-        if after >= before {
+        if after <= before {
             return Ok("no byte lost over replays, gathers, leases and an engine's whole life".into());
         }
-        losses.push(std::mem::replace(&mut before, after) - after);
+        losses.push(after - before);
+        before = after;
     }
     bail!("five rounds of the same work lost {losses:?} bytes of device memory, expected none")
 }

@@ -3,7 +3,6 @@
 use super::{Blueprint, Pattern, Piece};
 use crate::hash::constants::primes_from;
 
-const ALIGNMENT: u64 = 16384;
 const VOCAB_SIZE: u32 = 129_280;
 const COMPRESSED_VOCAB_SIZE: u32 = 99_092;
 const LAYERS: [u32; 2] = [1, 14];
@@ -39,6 +38,8 @@ pub struct DeepSeek {
     pub hidden: u32,
     /// An expert's width, a multiple of 256.
     pub ffn: u32,
+    /// What the tensors' offsets are multiples of. Most GGUF files have 32.
+    pub alignment: u32,
     /// The seed of the random contents.
     pub seed: u64,
 }
@@ -61,6 +62,7 @@ impl DeepSeek {
             top_k: 6,
             hidden: 5120,
             ffn: 2304,
+            alignment: 16384,
             seed: 0,
         }
     }
@@ -74,7 +76,7 @@ impl DeepSeek {
             top_k: 8,
             hidden: 256,
             ffn: 256,
-            seed: 0,
+            ..Self::published()
         }
     }
 
@@ -87,7 +89,7 @@ impl DeepSeek {
 
         let keys = [
             ("general.architecture", text("deepseek41")),
-            ("general.alignment", integer(ALIGNMENT as u32)),
+            ("general.alignment", integer(self.alignment)),
             ("deepseek41.vocab_size", integer(VOCAB_SIZE)),
             ("deepseek41.num_hidden_layers", integer(self.expert_layers.max(LAYERS[1] + 1))),
             ("deepseek41.n_routed_experts", integer(self.experts)),
@@ -133,7 +135,7 @@ impl DeepSeek {
         let mut pieces = Vec::new();
         let mut end = 0u64;
         for Tensor { name, dims, kind, data } in tensors {
-            let offset = end.next_multiple_of(ALIGNMENT);
+            let offset = end.next_multiple_of(self.alignment.into());
             header.extend(string(&name).into_iter().chain((dims.len() as u32).to_le_bytes()));
             header.extend(
                 dims.into_iter()
@@ -145,7 +147,7 @@ impl DeepSeek {
             end = offset + data.len();
             pieces.push(data);
         }
-        header.resize(header.len().next_multiple_of(ALIGNMENT as usize), 0);
+        header.resize(header.len().next_multiple_of(self.alignment as usize), 0);
         pieces.insert(0, Piece::Literal(header));
         Blueprint { seed: self.seed, files: vec![(String::new(), pieces)] }
     }

@@ -39,25 +39,29 @@ impl Pattern {
                 *code -= u8::from(*code & 0x7F == 0x7F);
             }
         };
-        if let Self::Fp8 = self {
-            avoid_nan(bytes);
-            return;
-        }
-        for unit in bytes.chunks_exact_mut(self.period()) {
-            match self {
-                Self::Blocks(_, scales) => {
-                    for at in scales {
-                        unit[at + 1] = unit[at + 1] & 0x07 | 0x18;
-                    }
+        let units = bytes.chunks_exact_mut(self.period());
+        match self {
+            Self::Fp8 => avoid_nan(bytes),
+            Self::Bf16 => {
+                for value in units {
+                    value[1] = value[1] & 0x83 | 0x3C;
                 }
-                Self::EngramRows => {
-                    let (codes, scales) = unit.split_at_mut(256);
+            }
+            Self::EngramRows => {
+                for row in units {
+                    let (codes, scales) = row.split_at_mut(256);
                     avoid_nan(codes);
                     for scale in scales {
                         *scale = 112 + *scale % 16;
                     }
                 }
-                _ => unit[1] = unit[1] & 0x83 | 0x3C,
+            }
+            Self::Blocks(_, scales) => {
+                for block in units {
+                    for at in scales {
+                        block[at + 1] = block[at + 1] & 0x07 | 0x18;
+                    }
+                }
             }
         }
     }

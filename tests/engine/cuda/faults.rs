@@ -7,7 +7,7 @@ use understage::{
     Acquire, Config, Dtype, Engine, Error, ErrorKind, Gate, GateOptions, GateStep, Gather, Pipeline, Sequence,
 };
 
-use super::application::{Application, current_context, fail_call, failed_call, live_objects};
+use super::application::{Application, current_context, end_fault, fail_call, live_objects};
 use super::{on_cuda, rerun_with_fake};
 use crate::embedding::{assert_library_threads_block_signals, assert_library_threads_come_to_rest};
 use crate::pinned::pinned;
@@ -134,41 +134,40 @@ fn each_call_may_fail_with_no_leak_hang_or_wrong_byte() {
     let log = std::path::PathBuf::from(std::env::var_os("FAKE_CUDA_LOG").unwrap());
     let model = Model::deepseek();
     let app = Application::new();
-    let mut failed = BTreeSet::new();
     let config = small(&model, Pipeline::fused());
     let before = live_objects();
     let current = current_context();
-    for n in 1.. {
-        app.overwrite_regions();
-        std::fs::write(&log, "").unwrap();
-        let mut claims = Claims::default();
-        let context = || format!("call {n}, {:?}", failed_call());
-        fail_call(n);
-        if let Some(engine) = claims.note(Engine::open(&model.checkpoint, &config)) {
-            claims.exercise(&model, &engine, &app);
-            claims.settle_gates(&model, &app);
-            engine.close().unwrap();
-        } else {
-            assert_teardown_order(&log, &context());
+    // Counting each name's calls apart keeps the polling, which varies, from moving the others' numbers.
+    for call in fallible_calls() {
+        for n in 1.. {
+            app.overwrite_regions();
+            std::fs::write(&log, "").unwrap();
+            let mut claims = Claims::default();
+            let context = format!("call {n} of {call}");
+            fail_call(&call, n);
+            if let Some(engine) = claims.note(Engine::open(&model.checkpoint, &config)) {
+                claims.exercise(&model, &engine, &app);
+                claims.settle_gates(&model, &app);
+                engine.close().unwrap();
+            } else {
+                assert_teardown_order(&log, &context);
+            }
+            let has_failed = end_fault();
+            claims.assert_hold(&app, &context);
+            assert_eq!((live_objects(), current_context()), (before, current), "{context}");
+            if !has_failed {
+                assert!(n > 1, "{call} is never called");
+                assert!(claims.errors.is_empty() && claims.regions.len() == 5, "{:?}", claims.errors);
+                break;
+            }
+            // A fault after a request has completed can only stop the engine, and then every call says why.
+            let named = |error: &Error| {
+                matches!(error.kind(), ErrorKind::Device | ErrorKind::Stopped)
+                    && error.to_string().contains(&call)
+            };
+            assert!(claims.errors.iter().all(named), "{context}: {:?}", claims.errors);
         }
-        let call = failed_call();
-        let context = context();
-        fail_call(0);
-        claims.assert_hold(&app, &context);
-        assert_eq!((live_objects(), current_context()), (before, current), "{context}");
-        let Some(call) = call else {
-            assert!(claims.errors.is_empty() && claims.regions.len() == 5, "{:?}", claims.errors);
-            break;
-        };
-        // A fault after a request has completed can only stop the engine, and then every call says why.
-        let named = |error: &Error| {
-            matches!(error.kind(), ErrorKind::Device | ErrorKind::Stopped)
-                && error.to_string().contains(&call)
-        };
-        assert!(claims.errors.iter().all(named), "{context}: {:?}", claims.errors);
-        failed.insert(call);
     }
-    assert_eq!(failed, fallible_calls());
 }
 
 #[test]

@@ -2,8 +2,14 @@
 //! process that loads it. With UNDERSTAGE_TEST_GPU=1, those that can use the real driver do.
 
 mod application;
+mod fake;
 mod faults;
+mod fork;
+mod gates;
+mod machines;
+mod releases;
 mod selftest;
+mod stalled_stream;
 mod timeouts;
 
 use std::path::PathBuf;
@@ -21,19 +27,8 @@ use crate::support::{Model, WAIT, config, deployments, rerun_in_child, stderr, w
 
 static FAKE_DRIVER: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("fake-cuda");
-    std::fs::create_dir_all(&folder).unwrap();
-    // Built under another name and renamed, because other test processes may be loading it.
-    let draft = folder.join(std::process::id().to_string());
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fake_cuda/driver.c");
-    assert!(
-        Command::new("cc")
-            .args(["-O2", "-shared", "-fPIC", "-pthread", source, "-o"])
-            .arg(&draft)
-            .status()
-            .unwrap()
-            .success()
-    );
-    std::fs::rename(draft, folder.join("libcuda.so")).unwrap();
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fake_cuda/build");
+    assert!(Command::new(script).arg(&folder).status().unwrap().success());
     folder
 });
 

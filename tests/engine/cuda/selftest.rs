@@ -46,6 +46,19 @@ fn it_passes_where_graph_launches_block() {
 }
 
 #[test]
+fn it_passes_where_a_device_takes_one_context() {
+    let (status, text) = selftest(|command| on_fake(command).env("FAKE_CUDA_EXCLUSIVE", "1"));
+    assert_eq!(status, Some(0), "{text}");
+}
+
+#[test]
+fn it_passes_on_an_integrated_gpu_whose_page_cache_grows() {
+    let variables = [("FAKE_CUDA_INTEGRATED", "1"), ("FAKE_CUDA_FULL_PAGE_CACHE", "1")];
+    let (status, text) = selftest(|command| on_fake(command).envs(variables));
+    assert_eq!(status, Some(0), "{text}");
+}
+
+#[test]
 fn it_fails_where_streams_do_not_wait() {
     let (status, text) = selftest(|command| on_fake(command).env("FAKE_CUDA_LOSE_WAITS", "1"));
     let report: Value = serde_json::from_str(&text).unwrap();

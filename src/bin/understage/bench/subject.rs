@@ -81,7 +81,7 @@ impl Subject {
     /// `notes` gets whatever a reader of the figures must know.
     pub fn open(path: &Path, config: &Config, notes: &mut Vec<String>) -> Result<Self> {
         let checkpoint = Checkpoint::open(path)?;
-        let Some(table) = checkpoint.tables().first() else {
+        let Some(table) = checkpoint.tables().first().filter(|table| table.vocab_size() > 0) else {
             anyhow::bail!("{} has no n-gram table to measure{}", path.display(), serving::notes(&checkpoint));
         };
         let family = if checkpoint.family().contains("deepseek") { Family::Engram } else { Family::Qwen };
@@ -92,7 +92,7 @@ impl Subject {
                 notes.push(format!("{}: {text}", name(family)));
             }
         };
-        config.experts = None;
+        crate::serving::leave_out_experts(&mut config);
         if drive.alignment().is_err() && config.io.direct == DirectIo::Auto {
             config.io.direct = DirectIo::Off;
         }

@@ -1,24 +1,29 @@
 //! `understage doctor`: what this machine gives, how to fix what is slow, and a configuration to fit.
 
+mod model;
 mod storage;
 mod system;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use bytesize::ByteSize;
 use serde::Serialize;
 use serde_json::{Value, json};
 use understage::Config;
 
 use crate::output::Output;
-use crate::terminal;
+use crate::{hub, terminal};
 use storage::Storage;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A checkpoint, a large file, or a folder in which to write one for a few seconds
+    /// A checkpoint or its id in the Hugging Face cache, a large file, or a folder in which to write one for a few seconds
     #[arg(default_value = ".")]
     path: PathBuf,
+    /// Advise for this much memory in all, such as 8GiB
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<ByteSize>,
     /// Write the configuration here, instead of printing it
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -82,18 +87,21 @@ impl Check {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     terminal::defer_interrupts()?;
-    let output = arguments.out.as_deref().map(|out| Output::create(out, &[&arguments.path])).transpose()?;
-    let storage = Storage::open(&arguments.path)?;
+    let path = hub::resolve(&arguments.path)?;
+    let output = arguments.out.as_deref().map(|out| Output::create(out, &[&path])).transpose()?;
+    let storage = Storage::open(&path)?;
     let gpu = understage::unstable::lab::machine::first_gpu();
     let mut checks = vec![system::io_uring()];
     checks.extend(storage.checks()?);
     checks.extend([
         system::locked_memory(),
         system::huge_pages(),
-        system::cgroup(),
+        system::cgroup(arguments.memory.is_none()),
         system::numa(storage.drive_folder().as_deref(), gpu.as_ref().ok())?,
         system::cuda(&gpu),
     ]);
+    checks.extend(storage.download());
+    checks.extend(model::memory(storage.checkpoint.as_ref(), arguments.memory));
 
     let config = configuration(&checks);
     Config::from_toml(&config).context("the fitted configuration does not load")?;

@@ -30,6 +30,7 @@ pub struct Storage {
     place: PathBuf,
     /// The files to read, or why there are none.
     drive: Result<Drive, String>,
+    pub checkpoint: Option<Checkpoint>,
     _removed_on_drop: Option<TempDir>,
 }
 
@@ -43,8 +44,8 @@ impl Storage {
         if looks_like_checkpoint && let Err(cause) = &checkpoint {
             terminal::complain("warning", format_args!("{cause}; only its drive is checked"));
         }
-        let (drive, scratch) = match checkpoint {
-            Ok(checkpoint) => (Ok(Drive::under(&checkpoint)?), None),
+        let (drive, scratch) = match &checkpoint {
+            Ok(checkpoint) => (Ok(Drive::under(checkpoint)?), None),
             Err(_) if status.is_file() => (Ok(Drive::of_file(path)?), None),
             Err(_) => match write_scratch(path) {
                 Ok((drive, folder)) => (Ok(drive), Some(folder)),
@@ -55,7 +56,19 @@ impl Storage {
         };
         // A snapshot's links may lead to another drive.
         let place = drive.as_ref().ok().and_then(|drive| drive.paths().first().copied()).unwrap_or(path);
-        Ok(Self { place: place.canonicalize()?, drive, _removed_on_drop: scratch })
+        Ok(Self {
+            place: place.canonicalize()?,
+            drive,
+            checkpoint: checkpoint.ok(),
+            _removed_on_drop: scratch,
+        })
+    }
+
+    /// A check that is listed only for a checkpoint with holes.
+    pub fn download(&self) -> Option<Check> {
+        let holes = self.checkpoint.as_ref()?.warnings();
+        let check = Check::new("download", holes.first()?, json!({ "warnings": holes }));
+        Some(check.warn("Holes are served as zeros. Finish the download, or download the bad files again."))
     }
 
     pub fn drive_folder(&self) -> Option<PathBuf> {

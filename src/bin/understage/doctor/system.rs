@@ -54,7 +54,8 @@ pub fn huge_pages() -> Check {
     }
 }
 
-pub fn cgroup() -> Check {
+/// A memory figure sizes the row cache itself, and `sizes_row_cache` is then false.
+pub fn cgroup(sizes_row_cache: bool) -> Check {
     let Some((bytes, source)) = machine::available_memory() else {
         return Check::unknown("cgroup", "neither /proc/meminfo nor a cgroup says how much memory is free");
     };
@@ -66,7 +67,7 @@ pub fn cgroup() -> Check {
     let facts = json!({ "available_bytes": bytes, "limited_by": source, "cores": cores, "permitted_cores": permitted });
     let mut check = Check::new("cgroup", summary, facts);
     let cache_mib = ((bytes / 16) >> 20).min(MAX_CACHE_MIB);
-    if cache_mib > DEFAULT_CACHE_MIB {
+    if sizes_row_cache && cache_mib > DEFAULT_CACHE_MIB {
         check =
             check.set(format!("rows.cache_mib = {cache_mib}"), "a sixteenth of the free memory, up to 1 GiB");
     }

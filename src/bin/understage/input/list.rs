@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use super::grouping::Runs;
 use super::scanner::{Piece, Scanner, number};
 
 /// What may stand before the values, as a column's heading or a variable's name.
@@ -42,10 +43,10 @@ fn list<T>(text: &str, key: &str, expected: &str, parse: impl Fn(&str) -> Option
             return Err(scanner
                 .fault("the first cell is empty, as above a column of row numbers; save only the values"));
         }
-        scanner.refuse_grouped_digits()?;
     }
 
     let mut values = Vec::new();
+    let mut all_runs = [',', ' '].map(|separator| Runs::new(text, separator));
     let mut depth = 0;
     let mut ended = false;
     while let Some(current) = piece {
@@ -60,6 +61,9 @@ fn list<T>(text: &str, key: &str, expected: &str, parse: impl Fn(&str) -> Option
             Piece::Word(word) | Piece::Object(word) => {
                 let refusal = || scanner.fault(format_args!("found `{word:.40}`, expected {expected}"));
                 values.push(parse(word).ok_or_else(refusal)?);
+                for runs in &mut all_runs {
+                    runs.add(scanner.start..scanner.start + word.len());
+                }
             }
         }
         if is_member && depth == 0 {
@@ -67,7 +71,7 @@ fn list<T>(text: &str, key: &str, expected: &str, parse: impl Fn(&str) -> Option
         }
         piece = scanner.next()?;
     }
-    Ok(values)
+    all_runs.into_iter().find_map(Runs::ambiguous).map_or(Ok(values), |run| Err(scanner.two_readings(run)))
 }
 
 /// Where the values start, after any of [`LABELS`] and its `:` or `=`.

@@ -1,5 +1,6 @@
 //! Token lists, masks and routing traces, as people save them.
 
+mod grouping;
 mod list;
 mod scanner;
 mod trace;

@@ -1,13 +1,16 @@
 //! Cuts text into words and brackets, whether JSON, Python, NumPy, torch or a spreadsheet wrote it.
 
 use std::fmt::Display;
+use std::ops::Range;
 
 use anyhow::{Error, Result, anyhow};
+
+use super::grouping::grouped_cell;
 
 const MAX_DEPTH: usize = 8;
 const MAX_WORDS: usize = 1 << 25;
 const SEVERAL_READINGS: &str =
-    "which may be one number or two; remove the separator, or put a space after it";
+    "which may be one number or two; remove the separator, or put a comma and a space between two";
 
 pub enum Piece<'a> {
     Open,
@@ -45,6 +48,7 @@ impl<'a> Scanner<'a> {
     pub fn next(&mut self) -> Result<Option<Piece<'a>>> {
         let bytes = self.text.as_bytes();
         loop {
+            let gap_start = self.end;
             let mut commas = 0;
             while let Some(&byte) = bytes.get(self.end).filter(|&&byte| is_separator(byte)) {
                 let is_comma = matches!(byte, b',' | b';');
@@ -55,7 +59,7 @@ impl<'a> Scanner<'a> {
             let Some(&first) = bytes.get(self.start) else {
                 return self.open.last().map_or(Ok(None), |&(_, at)| Err(self.unclosed(at)));
             };
-            if commas > 1 && first.is_ascii_digit() {
+            if first.is_ascii_digit() && (commas > 1 || self.has_empty_cell(gap_start)) {
                 return Err(self.fault("a value is missing between two separators"));
             }
             let piece = match first {
@@ -114,6 +118,7 @@ impl<'a> Scanner<'a> {
         let (word, after) = rest.split_at(len);
         self.end += len;
         if len == digits {
+            self.refuse_grouped_number(digits)?;
             return Ok(Some(Piece::Word(word)));
         }
         if after.starts_with('(') && is_wrapper(word) {
@@ -162,38 +167,32 @@ impl<'a> Scanner<'a> {
         Ok(&self.text[self.start..self.end])
     }
 
-    /// Refuses text such as `1,234 567`, whose every comma could be inside a number.
-    pub fn refuse_grouped_digits(&self) -> Result<()> {
-        let is_grouped = |word: &str| {
-            let mut groups = word
-                .split(',')
-                .map(|group| group.bytes().all(|byte| byte.is_ascii_digit()).then_some(group.len()));
-            word.len() <= 13
-                && !word.starts_with('0')
-                && matches!(groups.next(), Some(Some(1..=3)))
-                && groups.all(|len| len == Some(3))
+    /// Refuses a number that goes on after its first `digits`, as `"13,769"` and `13'769` do.
+    fn refuse_grouped_number(&self, digits: usize) -> Result<()> {
+        let rest = &self.text[self.start..];
+        let number = match rest.as_bytes()[digits..] {
+            [b'\'', b'0'..=b'9', ..] => rest.split(|c: char| !c.is_ascii_digit() && c != '\'').next(),
+            [b',' | b' ', b'0'..=b'9', ..] => grouped_cell(self.text, self.start),
+            _ => None,
         };
-        // One comma that cannot be a thousands separator, as in `1, 2`, shows that none is.
-        let mut first = None;
-        let mut checked = 0;
-        while let Some(comma) = self.text[checked..].find(',').map(|at| checked + at) {
-            let is_part = |c: char| c.is_ascii_digit() || c == ',';
-            let start = self.text[..comma].trim_end_matches(is_part).len();
-            checked = self.text.len() - self.text[comma..].trim_start_matches(is_part).len();
-            if !is_grouped(&self.text[start..checked]) {
-                return Ok(());
-            }
-            first = first.or(Some(start..checked));
-        }
-        let has_digit = |text: &str| text.contains(|c: char| c.is_ascii_digit());
-        match first {
-            // Alone, as in `[5,100,200]`, it is a list.
-            Some(word) if has_digit(&self.text[..word.start]) || has_digit(&self.text[word.end..]) => {
-                let found = &self.text[word.clone()];
-                Err(self.fault_at(word.start, format_args!("found `{found}`, {SEVERAL_READINGS}")))
-            }
-            _ => Ok(()),
-        }
+        number.map_or(Ok(()), |number| Err(self.two_readings(self.start..self.start + number.len())))
+    }
+
+    /// The error for text that is one number with separators in it, or else several numbers.
+    pub fn two_readings(&self, found: Range<usize>) -> Error {
+        self.fault_at(
+            found.start,
+            format_args!("found `{:.40}`, {SEVERAL_READINGS}", &self.text[found.clone()]),
+        )
+    }
+
+    /// Whether the separators from `start` to the next piece have a line of `""`. That is how a CSV file
+    /// with one column holds an empty cell.
+    fn has_empty_cell(&self, start: usize) -> bool {
+        let gap = &self.text[start..self.start];
+        // The gap's first line is the end of the previous piece's.
+        let mut lines = gap.split_inclusive(self.line_end).skip(usize::from(start > 0));
+        gap.len() > 2 && lines.any(|line| line.ends_with(self.line_end) && line.trim() == "\"\"")
     }
 
     fn unclosed(&self, at: usize) -> Error {

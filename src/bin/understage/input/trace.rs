@@ -3,10 +3,12 @@
 use anyhow::{Result, anyhow, bail};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 use super::scanner::{Piece, Scanner, number};
 
 const MAX_HEADER_BYTES: usize = 1 << 20;
+const RECORDED_VERSION: u32 = 1;
 const HEADER: &str = "expected a header with layers, experts and top_k";
 const STEP: &str = "expected a list of lists of expert ids";
 
@@ -18,11 +20,22 @@ pub struct TraceHeader {
     pub experts: u32,
     #[serde(deserialize_with = "count")]
     pub top_k: usize,
+    #[serde(default)]
+    recorded_by: Value,
+    #[serde(default)]
+    version: Value,
+}
+
+impl TraceHeader {
+    /// Whether `experts.record` wrote it. A layer may then have any number of ids, or none.
+    pub fn is_recorded(&self) -> bool {
+        self.recorded_by == "understage"
+    }
 }
 
 /// Takes `8.0` and `"8"` too, as the steps do.
 fn count<'de, D: Deserializer<'de>, T: TryFrom<u32>>(deserializer: D) -> Result<T, D::Error> {
-    let text = serde_json::Value::deserialize(deserializer)?.to_string();
+    let text = Value::deserialize(deserializer)?.to_string();
     let count = number(text.trim_matches('"')).filter(|&count| count > 0);
     count
         .and_then(|count| count.try_into().ok())
@@ -33,6 +46,8 @@ pub struct Trace {
     pub header: TraceHeader,
     /// `[step][layer][k]`.
     ids: Vec<u32>,
+    /// Where in `ids` each layer of each step starts, and then where the last ends.
+    starts: Vec<usize>,
 }
 
 /// What a list holds, which is known from its first item.
@@ -75,9 +90,17 @@ impl Trace {
                 Some(_) => return Err(scanner.fault(HEADER)),
             }
         };
-        let TraceHeader { layers, experts, top_k } = header;
+        let TraceHeader { layers, experts, top_k, .. } = header;
+        let is_recorded = header.is_recorded();
+        if is_recorded && header.version != RECORDED_VERSION {
+            bail!(
+                "it has version {:.40}, expected {RECORDED_VERSION}; a later release may read it",
+                header.version.to_string()
+            );
+        }
 
         let mut ids = Vec::new();
+        let mut starts = vec![0];
         while let Some(piece) = scanner.next()? {
             let step = lists.iter().nth_back(1).filter(|list| list.items == Some(Items::Layers));
             let layer = step.map_or(0, |step| step.len);
@@ -101,7 +124,10 @@ impl Trace {
                     let List { start, items, len } = lists.pop().unwrap_or_default();
                     let fault = match items.unwrap_or(Items::Ids) {
                         Items::Ids if lists.len() == 1 => Err(STEP.to_owned()),
-                        Items::Ids if len == top_k => Ok(Items::Layers),
+                        Items::Ids if len == top_k || is_recorded => {
+                            starts.push(ids.len());
+                            Ok(Items::Layers)
+                        }
                         Items::Ids => Err(format!("layer {layer} has {len} ids, expected {top_k}")),
                         Items::Layers if len != layers => {
                             Err(format!("found {len} layers, expected {layers}"))
@@ -115,12 +141,17 @@ impl Trace {
                 return Err(scanner.fault(STEP));
             }
         }
-        Ok(Self { header, ids })
+        Ok(Self { header, ids, starts })
+    }
+
+    pub fn steps(&self) -> usize {
+        self.acquires().len() / self.header.layers
     }
 
     /// Each acquire in turn: the index of its routed layer, and its ids.
     pub fn acquires(&self) -> impl ExactSizeIterator<Item = (usize, &[u32])> {
-        self.ids.chunks(self.header.top_k).enumerate().map(|(index, ids)| (index % self.header.layers, ids))
+        let lists = self.starts.windows(2).map(|bounds| &self.ids[bounds[0]..bounds[1]]);
+        lists.enumerate().map(|(index, ids)| (index % self.header.layers, ids))
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use bytesize::{ByteSize, MIB};
 use serde::Serialize;
 use understage::{
-    Backend, Checkpoint, Config, Device, Engine, ExpertBank, ExpertConfig, MemoryPlan, SlotArray,
+    Backend, Checkpoint, Config, Device, Engine, ExpertBank, ExpertConfig, MemoryPlan, SlotArray, SlotLayout,
 };
 
 use super::plan::total;
@@ -53,6 +53,7 @@ impl Budgets {
         let mut config = config.clone();
         config.memory.host_budget = Some(u64::MAX);
         config.memory.device_budget = None;
+        config.memory.total = None;
         config.backend = Backend::Disk;
         config.rows.cache_mib = None;
         if !checkpoint.tables().is_empty() {
@@ -107,6 +108,7 @@ impl Budgets {
         let all = banks().map(ExpertBank::experts).max().unwrap_or(1) as usize;
         let experts = config.experts.get_or_insert(ExpertConfig::new(min_slots, MAX_CACHE_MIB));
         experts.slots = min_slots;
+        experts.layout = SlotLayout::Packed;
         experts.cache_mib = MAX_CACHE_MIB;
         config.rows.enabled = false;
         let Some(plan) = self.plan(checkpoint, &config) else { return };

@@ -9,21 +9,26 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use bytesize::ByteSize;
 use serde::Serialize;
 use serde_json::Value;
-use understage::{Checkpoint, Config, Device};
+use understage::{Config, Device};
 
-use crate::terminal;
+use crate::model::Model;
+use crate::{terminal, warnings};
 use budgets::Budgets;
 use plan::Plan;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A Hugging Face folder, a GGUF file, or the first file of a split GGUF
-    checkpoint: PathBuf,
+    #[command(flatten)]
+    model: Model,
     /// Plan for a deployment's TOML file, instead of the defaults
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Plan for this much memory in all, such as 8GiB
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<ByteSize>,
     /// Plan for host, cuda or cuda:N; no device is opened
     #[arg(long)]
     device: Option<Device>,
@@ -39,16 +44,21 @@ struct Report<'a> {
     tables: Value,
     experts: Value,
     chunk_experts: Value,
+    dense_bytes: u64,
     notes: &'a [String],
+    warnings: &'a [String],
     plan: Plan,
     budgets: Budgets,
     external_tensors: Vec<external::Listed<'a>>,
+    companion_tensors: &'a [String],
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let mut config = arguments.config.as_ref().map(Config::load).transpose()?.unwrap_or_default();
     config.device = arguments.device.unwrap_or(config.device);
-    let checkpoint = Checkpoint::open(&arguments.checkpoint)?;
+    config.memory.total = arguments.memory.map(|size| size.0).or(config.memory.total);
+    let checkpoint = arguments.model.open()?;
+    checkpoint.warnings().iter().for_each(|warning| warnings::print(warning));
     let plan = Plan::new(&checkpoint, &config);
     let budgets = Budgets::new(&checkpoint, &config);
     if arguments.json {
@@ -58,16 +68,32 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             tables: checkpoint.tables().iter().map(contents::table_json).collect(),
             experts: checkpoint.expert_banks().iter().map(contents::bank_json).collect(),
             chunk_experts: checkpoint.chunk_banks().iter().map(contents::bank_json).collect(),
+            dense_bytes: checkpoint.dense_bytes(),
             notes: checkpoint.notes(),
+            warnings: checkpoint.warnings(),
             plan,
             budgets,
             external_tensors: external::list(&checkpoint),
+            companion_tensors: checkpoint.companion_tensors(),
         })?);
     }
     contents::print(&checkpoint)?;
     external::print(&checkpoint)?;
-    plan.print(&arguments.config.as_ref().map_or("the defaults".into(), |path| path.to_string_lossy()))?;
-    budgets.print()
+    if let all @ [first, ..] = checkpoint.companion_tensors() {
+        let count = all.len();
+        row(
+            "apply",
+            format_args!(
+                "the application must load and apply {count} tensors, such as {first}; --json lists each"
+            ),
+        )?;
+    }
+    row("dense", format_args!("{}, which the application loads itself", ByteSize(checkpoint.dense_bytes())))?;
+    let settings = arguments.config.as_ref().map_or("the defaults".into(), |path| path.to_string_lossy());
+    let memory = config.memory.total.map(|total| format!(" and {} of memory", ByteSize(total)));
+    plan.print(&format!("{settings}{}", memory.unwrap_or_default()), checkpoint.dense_bytes())?;
+    // These are for choosing by hand.
+    if config.memory.total.is_none() { budgets.print() } else { Ok(()) }
 }
 
 /// Prints one line, even if a name in it holds a line break.

@@ -6,6 +6,7 @@ use serde::Serialize;
 use understage::{Checkpoint, Config, Engine};
 
 use super::row;
+use crate::slots::Slots;
 
 #[derive(Default, Serialize)]
 pub struct Plan {
@@ -13,6 +14,7 @@ pub struct Plan {
     pub device_bytes: u64,
     host: Vec<Item>,
     device: Vec<Item>,
+    experts: Slots,
     pub usable_host_bytes: Option<u64>,
     /// Why an engine would not open. If there is no plan at all, the rest is empty.
     pub refusal: Option<String>,
@@ -33,6 +35,7 @@ impl Plan {
                 device_bytes: total(&plan.device),
                 host: items(&plan.host),
                 device: items(&plan.device),
+                experts: Slots::new(checkpoint, &plan.slot_pools),
                 usable_host_bytes: plan.usable_host_bytes,
                 refusal: plan.refusal.map(|refusal| refusal.to_string()),
             },
@@ -40,7 +43,7 @@ impl Plan {
         }
     }
 
-    pub fn print(&self, subject: &str) -> Result<()> {
+    pub fn print(&self, subject: &str, dense_bytes: u64) -> Result<()> {
         let usable =
             self.usable_host_bytes.map(|bytes| format!("; this machine has room for {}", ByteSize(bytes)));
         row("plan", format_args!("for {subject}{}", usable.unwrap_or_default()))?;
@@ -53,9 +56,22 @@ impl Plan {
                 row("", format_args!("{memory} {}: {}", ByteSize(bytes), items.join(", ")))?;
             }
         }
+        if !self.experts.is_empty() {
+            row("", &self.experts)?;
+        }
+        let room = self.usable_host_bytes.unwrap_or(u64::MAX).saturating_sub(dense_bytes);
         match &self.refusal {
             Some(refusal) => row("", format_args!("refused: {refusal}")),
-            None if self.host.is_empty() => row("", "nothing is served until [experts] or [rows] is set"),
+            None if self.host.is_empty() => {
+                row("", "nothing is served until --memory, [experts] or [rows] is set")
+            }
+            None if self.host_bytes > room => row(
+                "",
+                format_args!(
+                    "the dense weights leave room for only {}; pushing them out is slow",
+                    ByteSize(room)
+                ),
+            ),
             None => Ok(()),
         }
     }

@@ -1,0 +1,255 @@
+//! ggml's tensors, which are also the nodes of its graphs.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::ops::Range;
+use std::ptr::{null, null_mut};
+
+use super::{Handle, WEIGHTS_USAGE, ggml};
+
+/// Values of `ggml_type`. They are stored in GGUF files, so they never change.
+const F32: c_int = 0;
+const I32: c_int = 26;
+/// A node without this flag is on a branch of the graph that is not taken.
+const COMPUTE_FLAG: i32 = 16;
+
+/// A `ggml_tensor`. A copy is a description that owns nothing, and whose pointers may dangle.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Tensor {
+    element_type: c_int,
+    buffer: Handle,
+    /// The extent of each dimension, the innermost first. A *row* is one run along the innermost.
+    pub shape: [i64; 4],
+    /// The bytes from one index to the next, in each dimension.
+    pub strides: [usize; 4],
+    op: c_int,
+    op_parameters: [i32; 16],
+    flags: i32,
+    pub sources: [*const Tensor; 10],
+    /// The tensor whose memory this one shares, if any.
+    viewed: *const Tensor,
+    view_offset: usize,
+    pub data: *mut u8,
+    name: [u8; 64],
+    extra: *mut c_void,
+    padding: [u8; 8],
+}
+
+// SAFETY: a description is plain data. Whoever follows its pointers must know that they are valid.
+unsafe impl Send for Tensor {}
+// SAFETY: as above.
+unsafe impl Sync for Tensor {}
+
+impl Tensor {
+    /// `count` rows of `width` floats, shaped as one expert's input for `count` tokens.
+    pub fn floats(width: usize, count: usize, data: *mut f32) -> Self {
+        Self::dense(F32, [width, 1, count], data.cast())
+    }
+
+    pub fn ids(shape: [usize; 2], data: *const i32) -> Self {
+        Self::dense(I32, [shape[0], shape[1], 1], data.cast_mut().cast())
+    }
+
+    /// A tensor with no gaps, of a type that has 4 bytes.
+    fn dense(element_type: c_int, [x, y, z]: [usize; 3], data: *mut u8) -> Self {
+        Self {
+            element_type,
+            buffer: null_mut(),
+            shape: [x as i64, y as i64, z as i64, 1],
+            strides: [4, 4 * x, 4 * x * y, 4 * x * y * z],
+            op: 0,
+            op_parameters: [0; 16],
+            flags: 0,
+            sources: [null(); 10],
+            viewed: null(),
+            view_offset: 0,
+            data,
+            name: [0; 64],
+            extra: null_mut(),
+            padding: [0; 8],
+        }
+    }
+
+    /// Makes this the result of `node`'s operation, on sources that are still to be set.
+    pub fn computed_like(self, node: &Self) -> Self {
+        Self { op: node.op, op_parameters: node.op_parameters, flags: COMPUTE_FLAG, name: node.name, ..self }
+    }
+
+    /// The same type and shape at another address, as a leaf that belongs to no buffer.
+    pub fn at(&self, data: *const u8) -> Self {
+        let leaf = Self::dense(self.element_type, [0; 3], data.cast_mut());
+        Self { shape: self.shape, strides: self.strides, name: self.name, ..leaf }
+    }
+
+    pub fn extent(&self, dimension: usize) -> usize {
+        self.shape[dimension] as usize
+    }
+
+    pub fn name(&self) -> &str {
+        CStr::from_bytes_until_nul(&self.name).ok().and_then(|name| name.to_str().ok()).unwrap_or_default()
+    }
+
+    /// Whether it has up to three dimensions, and rows of floats with no gaps in them.
+    pub fn has_float_rows(&self) -> bool {
+        self.element_type == F32 && self.strides[0] == size_of::<f32>() && self.shape[3] == 1
+    }
+}
+
+/// The kinds of operation that matter here. ggml's numbers for them differ between versions.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Op {
+    /// Multiplies each token's input by the experts that its ids name.
+    ExpertProduct,
+    /// Adds the bias of the expert that each id names.
+    ExpertBias,
+    Product,
+    GetRows,
+    Repeat,
+    /// Each row of the result depends only on the same row of each source.
+    RowWise,
+    /// It computes nothing.
+    View,
+    Other,
+}
+
+/// A tensor of a graph that ggml has handed over, with all the tensors that it leads to.
+#[derive(Clone, Copy)]
+pub struct Node<'a>(&'a Tensor);
+
+impl PartialEq for Node<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0)
+    }
+}
+
+impl std::ops::Deref for Node<'_> {
+    type Target = Tensor;
+
+    fn deref(&self) -> &Tensor {
+        self.0
+    }
+}
+
+impl<'a> Node<'a> {
+    /// # Safety
+    ///
+    /// The tensor, its buffer and those that it leads to stay valid for `'a`.
+    pub unsafe fn new(tensor: *const Tensor) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { &*tensor })
+    }
+
+    fn follow(pointer: *const Tensor) -> Option<Self> {
+        // SAFETY: it comes from a node, so the promise made to `new` covers it.
+        unsafe { pointer.as_ref() }.map(Self)
+    }
+
+    pub fn source(self, index: usize) -> Option<Self> {
+        Self::follow(self.0.sources[index])
+    }
+
+    pub fn all_sources(self) -> impl Iterator<Item = Self> {
+        self.0.sources.into_iter().filter_map(Self::follow)
+    }
+
+    /// The tensor that owns this one's memory.
+    pub fn owner(self) -> Self {
+        Self::follow(self.viewed).unwrap_or(self)
+    }
+
+    pub fn op(self) -> Op {
+        // SAFETY: the number is ggml's own, and the name is a static string.
+        match unsafe { CStr::from_ptr((ggml().call.op_name)(self.0.op)) }.to_bytes() {
+            b"MUL_MAT_ID" => Op::ExpertProduct,
+            b"ADD_ID" => Op::ExpertBias,
+            b"MUL_MAT" => Op::Product,
+            b"GET_ROWS" => Op::GetRows,
+            b"REPEAT" => Op::Repeat,
+            b"GLU" | b"UNARY" | b"CLAMP" | b"SCALE" | b"SQR" | b"SQRT" | b"MUL" | b"DIV" | b"ADD"
+            | b"SOFT_MAX" => Op::RowWise,
+            b"VIEW" | b"RESHAPE" | b"PERMUTE" | b"TRANSPOSE" => Op::View,
+            _ => Op::Other,
+        }
+    }
+
+    pub fn is_to_be_computed(self) -> bool {
+        self.flags & COMPUTE_FLAG != 0 && !self.shape.contains(&0) && self.op() != Op::View
+    }
+
+    /// The addresses of its data.
+    pub fn bytes(self) -> Range<usize> {
+        // SAFETY: the tensor is valid.
+        self.data as usize..self.data as usize + unsafe { (ggml().call.nbytes)(self.0) }
+    }
+
+    /// Whether it is a weight of a loaded model, or a view of one.
+    pub fn is_weight(self) -> bool {
+        let buffer = self.owner().buffer;
+        // SAFETY: the buffer is valid.
+        !buffer.is_null() && unsafe { (ggml().call.backend_buffer_get_usage)(buffer) } == WEIGHTS_USAGE
+    }
+
+    /// Whether it is a weight whose bytes the CPU can read as they are stored.
+    pub fn is_host_weight(self) -> bool {
+        let owner = self.owner();
+        // SAFETY: a weight has a buffer, which is valid.
+        self.is_weight()
+            && !owner.data.is_null()
+            && unsafe { (ggml().call.backend_buffer_is_host)(owner.buffer) }
+    }
+
+    /// The buffer that holds it, and that buffer's size.
+    pub fn buffer(self) -> Option<(Handle, usize)> {
+        let buffer = self.owner().buffer;
+        // SAFETY: the buffer is valid.
+        (!buffer.is_null()).then(|| (buffer, unsafe { (ggml().call.backend_buffer_get_size)(buffer) }))
+    }
+
+    /// Its values as ids, the innermost dimension first.
+    ///
+    /// # Safety
+    ///
+    /// Its graph is being computed, and it has its value.
+    pub unsafe fn read_ids(self) -> Vec<i32> {
+        assert!(self.element_type == I32 && self.shape[3] == 1, "{} does not hold ids", self.name());
+        let mut ids = Vec::with_capacity(self.extent(0) * self.extent(1) * self.extent(2));
+        for z in 0..self.extent(2) {
+            for y in 0..self.extent(1) {
+                let start = z * self.strides[2] + y * self.strides[1];
+                // SAFETY: the indices are within the shape.
+                let id = |x| unsafe { self.data.add(start + x * self.strides[0]).cast::<i32>().read() };
+                ids.extend((0..self.extent(0)).map(id));
+            }
+        }
+        ids
+    }
+
+    /// Appends its values to `floats`, with no gaps.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::read_ids`].
+    pub unsafe fn read_floats(self, floats: &mut Vec<f32>) {
+        for z in 0..self.extent(2) {
+            for y in 0..self.extent(1) {
+                // SAFETY: the row is within the tensor.
+                floats
+                    .extend_from_slice(unsafe { std::slice::from_raw_parts(self.row(y, z), self.extent(0)) });
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Its graph is being computed, and nothing else needs the memory that ggml has given it.
+    pub unsafe fn write_row(self, y: usize, z: usize, floats: &[f32]) {
+        assert_eq!(floats.len(), self.extent(0));
+        // SAFETY: the row is within the tensor, and has that many floats.
+        unsafe { self.row(y, z).copy_from_nonoverlapping(floats.as_ptr(), floats.len()) };
+    }
+
+    fn row(self, y: usize, z: usize) -> *mut f32 {
+        assert!(self.has_float_rows() && y < self.extent(1) && z < self.extent(2));
+        self.data.wrapping_add(y * self.strides[1] + z * self.strides[2]).cast()
+    }
+}

@@ -1,0 +1,90 @@
+"""Through evictions, the logits are stock llama.cpp's, bit for bit."""
+
+import pytest
+
+import tiny_ggufs
+from tiny_ggufs import EXPERTS, LAYERS, TOP_K, deepseek41, gemma4, gpt_oss, qwen3, qwen4exp, step35
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.gguf"
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_K_M"])
+def test_granite(compare, driver, granite, name):
+    run = compare(driver, "-p", 30, "-n", 4, granite(name), config="", memory="800MiB")
+    assert run.stats["expert_evictions"] > 0
+    assert "understage: serving" in run.stderr
+    assert "experts were hits" in run.stderr
+
+
+@pytest.mark.parametrize("build", [qwen3, gpt_oss, step35, gemma4])
+def test_each_form_of_chain(compare, driver, path, build):
+    assert compare(driver, "-n", 30, build().save(path)).stats["expert_evictions"] > 0
+
+
+@pytest.mark.parametrize("build", [qwen3, gpt_oss, step35, gemma4])
+def test_a_prompt_asks_for_an_expert_once_a_layer(compare, driver, path, build):
+    run = compare(driver, "-p", 200, "-n", 0, build().save(path))
+    # The last layer may be computed for the last token alone.
+    assert (LAYERS - 1) * EXPERTS // 2 < run.stats["expert_requests"] <= LAYERS * EXPERTS
+    assert run.stats["experts_read"] <= LAYERS * EXPERTS
+
+
+@pytest.mark.parametrize("build", [qwen4exp, deepseek41])
+def test_tables_and_experts_of_both_families(compare, drivers, path, build):
+    run = compare(drivers["llama-cpp-python"], "-p", 60, "-n", 30, build().save(path))
+    assert run.stats["expert_evictions"] > 0
+    only_tables = "experts.layers = []\nrows.cache_mib = 1"
+    run = compare(drivers["llama-cpp-python"], "-p", 60, path, config=only_tables)
+    assert run.stats["expert_requests"] == 0
+    # Each token has at least four rows of 34 bytes.
+    assert run.stats["useful_bytes"] > 60 * 2 * 34
+
+
+def test_a_model_with_only_a_table(compare, driver, path):
+    run = compare(driver, gemma4(has_experts=False).save(path), config="rows.cache_mib = 1")
+    assert "a table of" in run.stderr
+
+
+def test_split_files(compare, driver, path):
+    first = gemma4().save(path, split_max_tensors=7)
+    assert first != path
+    assert compare(driver, first).stats["expert_evictions"] > 0
+
+
+def test_only_some_layers(compare, driver, path):
+    config = "experts = { slots = 5, layers = [1] }"
+    run = compare(driver, "-p", 1, "-n", 9, qwen3().save(path), config=config)
+    assert run.stats["expert_requests"] == 10 * TOP_K
+
+
+def test_contexts_of_two_models_compute_at_once(compare, driver, tmp_path):
+    paths = [build().save(tmp_path / f"{build.__name__}.gguf") for build in (gpt_oss, gemma4)]
+    run = compare(driver, "-x", 2, "-n", 20, *paths, paths[0], config="experts.slots = 4")
+    assert run.stderr.count("understage: serving") == 3
+
+
+@pytest.mark.parametrize("at", [1, 30, 45, 60])
+def test_an_aborted_prompt_leaves_no_trace(compare, driver, path, at):
+    compare(driver, "-a", at, gpt_oss().save(path))
+
+
+def test_a_warm_up_reads_nothing(compare, drivers, path):
+    run = compare(drivers["conda-forge"], "-w", "-p", 1, "-n", 0, qwen3().save(path))
+    assert run.stats["expert_requests"] == LAYERS * TOP_K
+
+
+@pytest.mark.parametrize("projections", [["down"], ["gate", "up", "down"]])
+def test_a_lora_on_the_experts(compare, driver, path, tmp_path, projections):
+    model = qwen3()
+    lora = tiny_ggufs.save_lora(tmp_path / "lora.gguf", model, projections)
+    run = compare(driver, "-l", lora, model.save(path))
+    assert "computes the experts' LoRA itself" in run.stderr
+    assert run.stdout != compare(driver, path).stdout
+
+
+@pytest.mark.parametrize("build", [gpt_oss, step35, gemma4])
+def test_a_program_that_looks_at_every_node(compare, driver, path, build):
+    compare(driver, "-e", "-n", 2, build().save(path))

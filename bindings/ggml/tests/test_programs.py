@@ -1,0 +1,143 @@
+"""conda-forge's programs, under the launcher."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from tiny_ggufs import gemma4, qwen3
+
+QUICK = ["-t", "2", "-c", "256", "--no-repack"]
+QUESTIONS = {"The capital of France is": "Paris", "The capital of Italy is": "Rome"}
+
+
+@contextmanager
+def server(command, log):
+    """Gives a function that completes a prompt."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def request(path, body=None):
+        data = body and json.dumps(body).encode()
+        with direct.open(f"http://127.0.0.1:{port}/{path}", data, timeout=600) as response:
+            return json.load(response)
+
+    def complete(prompt):
+        body = {"prompt": prompt, "n_predict": 6, "temperature": 0, "cache_prompt": False}
+        return request("completion", body)["content"]
+
+    arguments = [*command, *QUICK, "--host", "127.0.0.1", "--port", port]
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(list(map(str, arguments)), stderr=errors) as child,
+    ):
+        try:
+            deadline = time.monotonic() + 600
+            while True:
+                assert child.poll() is None, log.read_text()
+                assert time.monotonic() < deadline
+                try:
+                    request("health")
+                    break
+                except OSError:
+                    time.sleep(0.1)
+            yield complete
+            child.terminate()
+            assert child.wait(timeout=60) == 0
+        finally:
+            child.kill()
+
+
+def test_a_server_answers_two_requests_at_once(launcher, programs, granite, tmp_path):
+    start, stats = launcher(config="", memory="800MiB")
+    command = [*start, programs / "llama-server", "-m", granite("Q8_0"), "--parallel", 2]
+    with server(command, tmp_path / "log") as complete, ThreadPoolExecutor() as pool:
+        for answer, expected in zip(pool.map(complete, QUESTIONS), QUESTIONS.values()):
+            assert expected in answer
+    assert json.loads(stats.read_text())["expert_evictions"] > 0
+
+
+def test_a_server_outlives_a_read_error(launcher, programs, granite, tmp_path):
+    model = shutil.copy(granite("Q4_K_M"), tmp_path / "model.gguf")
+    start, stats = launcher()
+    prompt = next(iter(QUESTIONS))
+    with server([*start, programs / "llama-server", "-m", model], tmp_path / "log") as complete:
+        answer = complete(prompt)
+        # The file ends with the last layer's `up` experts, which only we read.
+        with open(model, "r+b") as file:
+            size = file.seek(-(8 << 20), os.SEEK_END)
+            tail = file.read()
+            file.truncate(size)
+            with pytest.raises(urllib.error.HTTPError, match="500"):
+                complete("Something else entirely: 1, 2, 3, and then " + prompt)
+            file.seek(size)
+            file.write(tail)
+        assert complete(prompt) == answer
+    assert re.search(r"understage: error: .*model\.gguf", (tmp_path / "log").read_text())
+    assert json.loads(stats.read_text())["expert_misses"] > 0
+
+
+def test_a_draft_model_beside_the_main_one(launch, programs, granite):
+    models = ["-m", granite("Q8_0"), "-md", granite("Q4_K_M"), "--spec-type", "draft-simple"]
+    prompt = ["-p", "The capital of France is", "-n", 6, "--temp", 0]
+    run = launch(
+        programs / "llama-speculative-simple", *models, *QUICK, *prompt, memory="1200MiB", config=""
+    )
+    assert run.status == 0, run.stderr[-3000:]
+    assert "Paris" in run.stdout.decode() + run.stderr
+    assert run.stats["expert_evictions"] > 0
+
+
+def test_too_little_memory_names_a_figure_that_works(launch, programs, granite):
+    command = ["-m", granite("Q8_0"), *QUICK]
+    refused = launch(programs / "llama-server", *command, "--port", 0, config="", memory="100MiB")
+    assert refused.status == 1
+    assert "too little memory" in refused.stderr.splitlines()[-1]
+
+    command = [programs / "llama-completion", *command, "-no-cnv", "-p", "Hello", "-n", 1]
+    refused = launch(*command, config="", memory="100MiB")
+    [least] = re.findall(r"at least (\d+ MiB)", refused.stderr.splitlines()[-1])
+    run = launch(*command, config="", memory=least)
+    assert (run.status, run.stats["expert_evictions"] > 0) == (0, True), run.stderr[-3000:]
+
+
+def test_a_model_that_fits_is_left_to_llama_cpp(launch, driver, tmp_path):
+    run = launch(driver, qwen3().save(tmp_path / "model.gguf"), config="", memory="1GiB")
+    assert (run.status, run.stats["bytes_read"]) == (0, 0)
+    assert "fit in memory" in run.stderr
+
+
+def test_a_model_with_nothing_to_serve_is_named(launch, driver, tmp_path):
+    model = gemma4(has_experts=False).save(tmp_path / "model.gguf")
+    run = launch(driver, model, config="rows.enabled = false")
+    assert run.status == 0
+    assert run.stderr.count("no experts or table to serve") == 1
+
+
+def test_the_routing_can_be_recorded_for_estimate(launch, binary, driver, tmp_path):
+    model = qwen3().save(tmp_path / "model.gguf")
+    run = launch(driver, "-p", 1, model, config="experts = { slots = 5, record = 'trace' }")
+    command = [binary, "estimate", model, "--memory", "1GiB", "--trace", tmp_path / "trace"]
+    [size] = json.loads(subprocess.check_output([*command, "--json"]))["sizes"]
+    assert size["requests"] == run.stats["expert_requests"] > 0
+
+
+def test_an_untested_ggml_is_refused_by_name(launch, programs, granite, tmp_path):
+    source = 'const char *ggml_version(void) { return "0.11.9"; }'
+    library = tmp_path / "version.so"
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", library], input=source.encode(), check=True)
+    command = [programs / "llama-completion", "-m", granite("Q8_0")]
+    run = launch(*command, env={"LD_PRELOAD": str(library)})
+    assert run.status == 1
+    assert "has ggml 0.11.9, expected 0.12.0 or 1.0.0" in run.stderr.splitlines()[-1]

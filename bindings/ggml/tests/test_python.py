@@ -1,0 +1,108 @@
+"""`understage.llama_cpp`. Each test has a process of its own, because enabling lasts for good."""
+
+import ctypes
+import json
+import mmap
+import os
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+
+from tiny_ggufs import deepseek41, qwen4exp
+
+PRELUDE = """
+import itertools, json, sys
+import llama_cpp, understage
+
+path = sys.argv[1]
+
+def generate(model, prompt, count):
+    return list(itertools.islice(model.generate(prompt, temp=0), count))
+"""
+
+
+def run(script, path):
+    command = [sys.executable, "-c", PRELUDE + script, path]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return json.loads(result.stdout)
+
+
+def cached_pages(path):
+    """For each page of the file, whether it is in the page cache."""
+    mapped = np.memmap(path, mode="r")
+    pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+    arguments = map(ctypes.c_void_p, (mapped.ctypes.data, len(mapped), pages.ctypes.data))
+    assert ctypes.CDLL(None).mincore(*arguments) == 0
+    return pages & 1
+
+
+def test_granite_stays_within_its_figure_and_out_of_the_page_cache(granite):
+    path = granite("Q8_0")
+    experts = [t for t in gguf.GGUFReader(path).tensors if "_exps" in t.name]
+    spans = [(t.data_offset // mmap.PAGESIZE, t.n_bytes // mmap.PAGESIZE) for t in experts]
+    script = """
+understage.llama_cpp.enable(memory="700MiB")
+model = llama_cpp.Llama(path, n_ctx=256, verbose=False)
+text = model("The capital of France is", max_tokens=8, temperature=0)["choices"][0]["text"]
+peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1]
+print(json.dumps([text, int(peak) >> 10, understage.llama_cpp.stats().expert_evictions]))
+"""
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    text, peak_mib, evictions = run(script, path)
+    assert "Paris" in text
+    assert evictions > 0
+    assert peak_mib <= 700
+    # The kernel caches a file in pieces of up to 2 MiB, which may straddle a tensor's end.
+    cached = cached_pages(path)
+    pages = sum(cached[start : start + count].sum() for start, count in spans)
+    assert pages < sum(count for _, count in spans) // 20
+
+
+@pytest.mark.parametrize("build", [qwen4exp, deepseek41])
+def test_a_lazy_table_is_served_too(build, tmp_path):
+    script = """
+# This is how the default treats a table of more than 4 GiB.
+defaults = llama_cpp.llama_model_default_params()
+defaults.lazy_mode = llama_cpp.LLAMA_LAZY_MODE_ON
+llama_cpp.llama_cpp.llama_model_default_params = lambda: defaults
+
+def tokens():
+    return generate(llama_cpp.Llama(path, verbose=False), [5, 80, 9, 33], 12)
+
+results = [tokens()]
+for config in {"experts": {"layers": []}, "rows": {"cache_mib": 1}}, {"experts": {"slots": 5}}:
+    understage.llama_cpp.enable(config=config)
+    results += [tokens(), vars(understage.llama_cpp.stats())]
+print(json.dumps(results))
+"""
+    stock, with_table, first, with_both, second = run(script, build().save(tmp_path / "model.gguf"))
+    assert stock == with_table == with_both
+    assert (first["expert_requests"], first["reads"] > 0) == (0, True)
+    assert second["expert_evictions"] > 0
+
+
+def test_refusals_name_their_cause(granite):
+    script = """
+def refusal(work):
+    try:
+        work()
+    except understage.ConfigError as error:
+        return str(error)
+
+enable = understage.llama_cpp.enable
+settings = [{"memory": "lots"}, {"config": {"device": "cuda"}}, {"config": "missing.toml"}]
+messages = [refusal(lambda: enable(**each)) for each in settings]
+enable(memory="700MiB")
+for option in {"use_mmap": False}, {"use_mlock": True}:
+    messages.append(refusal(lambda: llama_cpp.Llama(path, verbose=False, **option)))
+print(json.dumps(messages))
+"""
+    causes = ["memory is `lots`", "device is cuda", "missing.toml", "use_mmap", "use_mlock"]
+    for message, cause in zip(run(script, granite("Q8_0")), causes, strict=True):
+        assert cause in message

@@ -1,0 +1,68 @@
+//! The settings for memory.
+
+use std::fmt;
+
+use serde::de::value::{MapAccessDeserializer, StrDeserializer};
+use serde::de::{self, MapAccess, Unexpected, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use super::size;
+
+/// The `[memory]` table. In TOML, `memory = "8GiB"` is short for `memory.total = "8GiB"`.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct MemoryConfig {
+    /// All that the engine may use, on the host and on a GPU together. It divides that among expert slots,
+    /// staging and the row cache, as far as other settings leave those open. Experts are then served even without
+    /// an `[experts]` table.
+    #[serde(deserialize_with = "optional_size")]
+    pub total: Option<u64>,
+    /// A plan for more host bytes than this is refused.
+    #[serde(deserialize_with = "optional_size")]
+    pub host_budget: Option<u64>,
+    /// A plan for more device bytes than this is refused.
+    #[serde(deserialize_with = "optional_size")]
+    pub device_budget: Option<u64>,
+    /// The node for threads and host memory, instead of the one nearest the GPU or drive.
+    pub numa_node: Option<usize>,
+    /// Whether the pinned backend's tables are locked against swapping. For a GPU they always are.
+    pub lock: bool,
+}
+
+impl Default for MemoryConfig {
+    fn default() -> Self {
+        Self { total: None, host_budget: None, device_budget: None, numa_node: None, lock: true }
+    }
+}
+
+fn optional_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    size(deserializer).map(Some)
+}
+
+pub(super) fn size_or_table<'de, D: Deserializer<'de>>(deserializer: D) -> Result<MemoryConfig, D::Error> {
+    deserializer.deserialize_any(SizeOrTable)
+}
+
+struct SizeOrTable;
+
+impl<'de> Visitor<'de> for SizeOrTable {
+    type Value = MemoryConfig;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a size such as \"8 GiB\", or a table")
+    }
+
+    fn visit_i64<E: de::Error>(self, bytes: i64) -> Result<MemoryConfig, E> {
+        let total = u64::try_from(bytes).map_err(|_| E::invalid_value(Unexpected::Signed(bytes), &self))?;
+        Ok(MemoryConfig { total: Some(total), ..MemoryConfig::default() })
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<MemoryConfig, E> {
+        Ok(MemoryConfig { total: optional_size(StrDeserializer::new(text))?, ..MemoryConfig::default() })
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<MemoryConfig, A::Error> {
+        MemoryConfig::deserialize(MapAccessDeserializer::new(table))
+    }
+}

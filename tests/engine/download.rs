@@ -1,0 +1,84 @@
+//! `verify_download`'s progress and cancellation, and the warning about holes. The command's tests, in
+//! tests/python/test_verify.py, cover each kind of record and of damage.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread;
+
+use understage::{
+    CancelToken, Config, Engine, ErrorKind, RawCheckpoint, RawTable, Verdict, VerifyOptions, verify_download,
+};
+
+use crate::support::Model;
+
+/// Hashing this much would take hours.
+const ENDLESS_BYTES: u64 = 8 << 40;
+
+#[test]
+fn progress_rises_to_the_total_on_the_calling_thread() {
+    let model = Model::qwen(false);
+    let caller = thread::current().id();
+    let mut steps = Vec::new();
+    let mut note = |done, total| {
+        assert_eq!(thread::current().id(), caller);
+        steps.push((done, total));
+    };
+    let report = verify_download(&model.path, VerifyOptions::new().progress(&mut note)).unwrap();
+    assert!(report.is_whole() && report.files.iter().all(|file| file.verdict == Verdict::NoRecord));
+    let total = report.files.iter().map(|file| file.path.metadata().unwrap().len()).sum();
+    assert!(
+        steps.is_sorted() && steps[0] == (0, total) && steps.last() == Some(&(total, total)),
+        "{steps:?}"
+    );
+}
+
+#[test]
+fn a_cancel_or_a_panic_in_progress_stops_the_hashing() {
+    let model = Model::deepseek();
+    model.truncate(ENDLESS_BYTES);
+    let token = CancelToken::new();
+    let mut cancel = |done, _| {
+        if done > 0 {
+            token.cancel();
+        }
+    };
+    let options = VerifyOptions::new().cancel_on(&token).progress(&mut cancel);
+    assert_eq!(verify_download(&model.path, options).unwrap_err().kind(), ErrorKind::Cancelled);
+
+    let mut panic = |done, _| assert_eq!(done, 0, "a panic that the test expects");
+    let options = VerifyOptions::new().progress(&mut panic);
+    assert!(catch_unwind(AssertUnwindSafe(|| verify_download(&model.path, options))).is_err());
+}
+
+#[test]
+fn a_file_that_changes_while_it_is_checked_gets_no_digest() {
+    let model = Model::deepseek();
+    let mut cut = |_, total| model.truncate(total / 2);
+    let report = verify_download(&model.path, VerifyOptions::new().progress(&mut cut)).unwrap();
+    let file = &report.files[0];
+    assert_eq!((file.verdict, &file.sha256), (Verdict::Unreadable, &None));
+    assert!(file.problems[0].contains("its size changed"), "{file:?}");
+}
+
+#[test]
+fn an_absent_path_is_an_error_with_its_errno() {
+    let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("absent.gguf");
+    let error = verify_download(&path, VerifyOptions::new()).unwrap_err();
+    assert_eq!((error.raw_os_error(), error.path()), (Some(libc::ENOENT), Some(&*path)));
+}
+
+#[test]
+fn an_engine_warns_of_holes_in_a_raw_checkpoint() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let path = folder.path().join("rows.bin");
+    let warnings = || {
+        let checkpoint =
+            RawCheckpoint::new().table(RawTable::new(0, 64).extent(&path, 0, 1000)).open().unwrap();
+        let engine = Engine::open(&checkpoint, &Config::default()).unwrap();
+        let about_holes = |warning: &&String| warning.contains("rows.bin: it looks partly downloaded");
+        engine.info().warnings.iter().filter(about_holes).count()
+    };
+    std::fs::write(&path, vec![1; 1 << 20]).unwrap();
+    assert_eq!(warnings(), 0);
+    std::fs::File::options().write(true).open(&path).unwrap().set_len(5 << 20).unwrap();
+    assert_eq!(warnings(), 1);
+}
