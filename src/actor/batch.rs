@@ -117,9 +117,9 @@ impl Batch {
 /// Adds a key for each of the share's positions and each order of n-gram that is asked for.
 fn add_ngram_keys(hash: &NgramHash, sequences: &[CheckedSequence], share: &Share, keys: &mut Vec<Key>) {
     let Range { start, end } = share.positions;
-    // The sequences' positions follow each other. This is where the current one's begin.
-    let mut first = 0;
-    for sequence in sequences {
+    let earlier = sequences.partition_point(|sequence| sequence.positions().end <= start);
+    for sequence in sequences[earlier..].iter().take_while(|sequence| sequence.positions().start < end) {
+        let first = sequence.positions().start;
         for position in start.max(first)..end.min(first + sequence.len()) {
             if hash.is_blank(sequence, position - first) {
                 continue;
@@ -130,6 +130,5 @@ fn add_ngram_keys(hash: &NgramHash, sequences: &[CheckedSequence], share: &Share
                 (0..hash.orders() as u32).filter(|&order| !share.request.columns_of(order).is_empty());
             keys.extend(orders.map(|order| Key { value: mixes[order as usize], order, position }));
         }
-        first += sequence.len();
     }
 }

@@ -85,7 +85,7 @@ impl IdleWorkspaces {
 
     /// The most recently used, which is the likeliest to be in the processor's cache.
     fn take(&mut self, urgency: Urgency, fits: impl Fn(&Workspace) -> bool) -> Option<Box<Workspace>> {
-        if urgency != Urgency::Decode {
+        if !urgency.is_decode() {
             return self.0[urgency as usize].pop();
         }
         // Decode's own are small. If they are too small or all in use, it borrows a prefill's.
@@ -111,7 +111,7 @@ impl Hasher {
 
     fn next_batch(&mut self) -> Option<Batch> {
         let tables = self.shared.checkpoint.tables();
-        for urgency in [Urgency::Decode, Urgency::Prefill, Urgency::Hint] {
+        for urgency in [Urgency::Decode, Urgency::LargeDecode, Urgency::Prefill, Urgency::Hint] {
             let Some(row_job) = self.waiting.front_mut(urgency) else { continue };
             let fits = |workspace: &Workspace| {
                 row_job.next_positions() <= row_job.request.positions_in(workspace.max_tokens, tables)

@@ -153,7 +153,7 @@ impl Uploader {
     }
 
     fn start(&mut self, message: UploaderMessage) {
-        let is_urgent = message.urgency() == Urgency::Decode;
+        let is_urgent = message.urgency().is_decode();
         let (mut timer, parent) = match &message {
             UploaderMessage::Expert(fill) => (fill.load.timer, &fill.load.span),
             UploaderMessage::Rows(batch) => (batch.part.timer, &batch.part.span),

@@ -7,19 +7,26 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::request::Priority;
 
-/// How soon some work is wanted, the soonest first. It is a [`Priority`], with two more levels.
+/// How soon some work is wanted, the soonest first. It is a [`Priority`], with three more levels.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Urgency {
     /// Nobody wants it. It comes first because ending it takes no disk time and frees its memory.
     Withdrawn,
     Decode,
+    /// Rows for more than `rows.decode_tokens` tokens, which are marked as decode. Small steps do not wait for them.
+    LargeDecode,
     Prefill,
     Hint,
 }
 
 impl Urgency {
-    pub(super) const COUNT: usize = 4;
-    const ALL: [Self; Self::COUNT] = [Self::Withdrawn, Self::Decode, Self::Prefill, Self::Hint];
+    pub(super) const COUNT: usize = 5;
+    const ALL: [Self; Self::COUNT] =
+        [Self::Withdrawn, Self::Decode, Self::LargeDecode, Self::Prefill, Self::Hint];
+
+    pub(super) fn is_decode(self) -> bool {
+        matches!(self, Self::Decode | Self::LargeDecode)
+    }
 }
 
 impl From<Priority> for Urgency {

@@ -192,6 +192,8 @@ impl<'a> Assembly<'a> {
             clock: self.platform.clock.clone(),
             placement: self.placement,
             timeout: self.platform.timeouts.workers,
+            // The caller's thread may be capturing a graph, which the uploader's calls to the driver would spoil.
+            lends_actors: self.device.accelerator().is_none(),
         };
         let warnings = &mut self.info.warnings;
         let executor = Executor::start(&self.config.pipeline, self.actors, self.router, options, warnings)?;

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::waiting::Admitted;
 use super::waves::EngineRef;
 use super::{Completion, Engine, Lease, Ticket, Waves};
 use crate::actor::{AcquireJob, AcquireKind, Hint, HintKind, Job, KeeperMessage, Message, Patience};
@@ -40,15 +41,16 @@ impl Engine {
     /// nothing, unless it is to [wait](Acquire::wait_for_slots).
     pub fn submit_acquire(&self, acquire: &Acquire<'_>) -> Result<Ticket> {
         let request = self.check_acquire(acquire)?;
-        self.start_acquire(&request, acquire.ids, AcquireKind::Whole, request.patience(false), false)
+        let patience = request.patience(false);
+        Ok(self.submit(self.admit_acquire(&request, acquire.ids, AcquireKind::Whole, patience, false)?))
     }
 
     /// Acquires, and waits.
     pub fn acquire(&self, acquire: &Acquire<'_>) -> Result<Lease> {
         let request = self.check_acquire(acquire)?;
-        let ticket =
-            self.start_acquire(&request, acquire.ids, AcquireKind::Whole, request.patience(true), true)?;
-        self.lease_of(self.finish(ticket)?)
+        let admitted =
+            self.admit_acquire(&request, acquire.ids, AcquireKind::Whole, request.patience(true), true)?;
+        self.lease_of(self.call(admitted)?)
     }
 
     /// Acquires, waits, and writes the slot of each id to `slots`. After an error they are all 0, so
@@ -135,7 +137,7 @@ impl Engine {
 
     pub(super) fn send_hint(&self, hint: Hint, cancel: Option<&CancelToken>) -> Result<()> {
         if let Some(credit) = self.hint_credit(cancel)? {
-            self.send(Message::LeaseKeeper(KeeperMessage::Hinted(hint, credit)), false);
+            self.send(Message::LeaseKeeper(KeeperMessage::Hinted(hint, credit)));
         }
         Ok(())
     }
@@ -176,14 +178,14 @@ impl Engine {
         })
     }
 
-    pub(super) fn start_acquire(
+    pub(super) fn admit_acquire(
         &self,
         &CheckedAcquire { bank, capacity, priority, ref cancel, .. }: &CheckedAcquire,
         ids: &[u32],
         kind: AcquireKind,
         patience: Patience,
         is_blocking: bool,
-    ) -> Result<Ticket> {
+    ) -> Result<Admitted> {
         let experts: Vec<Expert> = distinct(ids)?.into_iter().map(|id| Expert { bank, id }).collect();
         ensure!(
             experts.len() <= capacity || kind == AcquireKind::ResidentWave,
@@ -205,8 +207,10 @@ impl Engine {
             Job::new(ticket, priority.into(), cancel.clone(), 1, None, self.executor.completions().clone());
         let timer = self.shared.profiler.timer();
         let request = AcquireJob { bank, ids, slots, experts, kind, patience, timer, job };
-        self.send(Message::LeaseKeeper(KeeperMessage::Submitted(request)), is_blocking);
-        Ok(Ticket(ticket))
+        Ok(Admitted {
+            ticket: Ticket(ticket),
+            request: Message::LeaseKeeper(KeeperMessage::Submitted(request)),
+        })
     }
 
     pub(super) fn lease_of(&self, Completion { result, lease, .. }: Completion) -> Result<Lease> {

@@ -172,12 +172,9 @@ impl Engine {
         Ok(credit)
     }
 
-    fn send(&self, message: Message, is_blocking: bool) {
+    fn send(&self, message: Message) {
         self.executor.router().submit(message);
-        // A blocking call drives an inline pipeline while it waits.
-        if !is_blocking {
-            self.executor.advance();
-        }
+        self.executor.advance();
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::validate::CheckedRows;
+use super::waiting::Admitted;
 use super::{Engine, Rejected, Ticket};
 use crate::actor::{HasherMessage, Job, Message, OnStream, RowJob, Urgency};
 use crate::error::{Result, ensure};
@@ -18,12 +19,12 @@ impl Engine {
 
     /// Starts a gather. The completion returns `destination`.
     pub fn submit_gather(&self, gather: &Gather<'_>, destination: Buffer) -> Result<Ticket, Rejected> {
-        self.start_rows(self.check_gather(gather), destination, false)
+        Ok(self.submit(self.admit_rows(self.check_gather(gather), destination, false)?))
     }
 
     /// Starts a request for rows by id. The completion returns `destination`.
     pub fn submit_rows(&self, rows: &Rows<'_>, destination: Buffer) -> Result<Ticket, Rejected> {
-        self.start_rows(self.check_rows(rows), destination, false)
+        Ok(self.submit(self.admit_rows(self.check_rows(rows), destination, false)?))
     }
 
     /// Gathers into host memory, and waits.
@@ -38,12 +39,12 @@ impl Engine {
 
     /// Gathers into a buffer on the host or the GPU, and waits for the completion, which only this call sees.
     pub fn gather_into(&self, gather: &Gather<'_>, destination: Buffer) -> Result<Buffer, Rejected> {
-        self.take_back(self.start_rows(self.check_gather(gather), destination, true)?)
+        self.take_back(self.admit_rows(self.check_gather(gather), destination, true)?)
     }
 
     /// The same for rows by id.
     pub fn rows_into(&self, rows: &Rows<'_>, destination: Buffer) -> Result<Buffer, Rejected> {
-        self.take_back(self.start_rows(self.check_rows(rows), destination, true)?)
+        self.take_back(self.admit_rows(self.check_rows(rows), destination, true)?)
     }
 
     /// Says that these tokens may be gathered soon: the next chunk of a prefill, or a draft.
@@ -69,16 +70,16 @@ impl Engine {
         let units = request.units();
         let job = Job::new(0, Urgency::Hint, scheduling.cancel.cloned(), units, None, Arc::new(credit));
         let row_job = RowJob::new(None, request, self.shared.profiler.timer(), job);
-        self.send(Message::Hasher(HasherMessage::Submitted(row_job)), false);
+        self.send(Message::Hasher(HasherMessage::Submitted(row_job)));
         Ok(())
     }
 
-    fn start_rows(
+    fn admit_rows(
         &self,
         checked: Result<CheckedRows<'_>>,
         mut buffer: Buffer,
         is_blocking: bool,
-    ) -> Result<Ticket, Rejected> {
+    ) -> Result<Admitted, Rejected> {
         let admitted = checked.and_then(|checked| {
             checked.layout.check(&buffer, self.device.device())?;
             let on_stream = self.place_on_stream(&checked, &buffer)?;
@@ -89,16 +90,14 @@ impl Engine {
             Ok(admitted) => admitted,
             Err(error) => return Err(Rejected { error, buffer }),
         };
-        let CheckedRows { request, layout, priority, scheduling, .. } = checked;
+        let CheckedRows { request, layout, urgency, scheduling, .. } = checked;
         let units = request.units();
         let sink = self.executor.completions().clone();
-        let mut job =
-            Job::new(ticket, priority.into(), scheduling.cancel.cloned(), units, Some(&mut buffer), sink);
+        let mut job = Job::new(ticket, urgency, scheduling.cancel.cloned(), units, Some(&mut buffer), sink);
         job.on_stream = on_stream;
         let tiler = Tiler::new(buffer, layout.stride);
         let row_job = RowJob::new(Some(tiler), request, self.shared.profiler.timer(), job);
-        self.send(Message::Hasher(HasherMessage::Submitted(row_job)), is_blocking);
-        Ok(Ticket(ticket))
+        Ok(Admitted { ticket: Ticket(ticket), request: Message::Hasher(HasherMessage::Submitted(row_job)) })
     }
 
     /// `None` if the request has no stream, or if that stream's earlier work has finished.
@@ -113,15 +112,12 @@ impl Engine {
     }
 
     fn fill(&self, checked: Result<CheckedRows<'_>>, out: &mut [u8]) -> Result<()> {
-        Buffer::lend(out, |destination| {
-            let ticket = self.start_rows(checked, destination, true)?;
-            self.finish(ticket)?.result
-        })
+        Buffer::lend(out, |destination| self.call(self.admit_rows(checked, destination, true)?)?.result)
     }
 
-    /// Waits for a blocking call's completion, and returns its destination.
-    fn take_back(&self, ticket: Ticket) -> Result<Buffer, Rejected> {
-        let (result, buffer) = match self.finish(ticket) {
+    /// Makes a blocking call, and returns its destination.
+    fn take_back(&self, admitted: Admitted) -> Result<Buffer, Rejected> {
+        let (result, buffer) = match self.call(admitted) {
             Ok(completion) => (completion.result, completion.buffer),
             Err(error) => (Err(error), None),
         };

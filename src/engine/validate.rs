@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Engine;
-use crate::actor::{Heads, Input, RowRequest};
+use crate::actor::{Heads, Input, RowRequest, Urgency};
 use crate::checkpoint::Table;
 use crate::codec::Dtype;
 use crate::config::Device;
@@ -16,7 +16,7 @@ use crate::reserve::{copy_of, no_room_for, with_room_for};
 pub(super) struct CheckedRows<'a> {
     pub request: RowRequest,
     pub layout: Layout,
-    pub priority: Priority,
+    pub urgency: Urgency,
     pub scheduling: Scheduling<'a>,
     pub destination: Destination,
 }
@@ -145,8 +145,11 @@ impl Engine {
         let line_bytes = request.tables.iter().map(|&table| request.tile_width(&tables[table])).sum();
         let layout = Layout::new(request.positions, line_bytes, destination.stride, request.dtype)?;
         let decode_positions = request.positions_in(self.config.rows.decode_tokens, tables);
-        let priority = scheduling.priority_for(request.positions, decode_positions);
-        Ok(CheckedRows { request, layout, priority, scheduling, destination })
+        let urgency = match scheduling.priority_for(request.positions, decode_positions) {
+            Priority::Decode if request.positions > decode_positions => Urgency::LargeDecode,
+            priority => priority.into(),
+        };
+        Ok(CheckedRows { request, layout, urgency, scheduling, destination })
     }
 }
 
@@ -155,7 +158,8 @@ pub(super) fn check_sequences(sequences: &[Sequence<'_>], table: &Table) -> Resu
     let mut copies = with_room_for(sequences.len(), "sequences")?;
     for (index, sequence) in sequences.iter().enumerate() {
         sequence.check(table.vocab_size()).map_err(|cause| error!(Request, "sequence {index}: {cause}"))?;
-        let Some(copy) = CheckedSequence::copy(sequence) else {
+        let start = copies.last().map_or(0, |last: &CheckedSequence| last.positions().end);
+        let Some(copy) = CheckedSequence::copy(sequence, start) else {
             // Many short copies may have left no memory even for the message.
             drop(copies);
             return Err(no_room_for(sequences.len(), "sequences' tokens"));

@@ -5,9 +5,15 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::{Completion, Engine, Lease, Ticket, WaitError};
-use crate::actor::Finished;
+use crate::actor::{Finished, Message};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::runtime::{Admission, CompletionFilter, Ended, RequestKind};
+
+/// A request that has its ticket, and has not been sent yet.
+pub(super) struct Admitted {
+    pub ticket: Ticket,
+    pub request: Message,
+}
 
 impl Engine {
     /// The oldest completion, if one is ready.
@@ -69,10 +75,27 @@ impl Engine {
         }
     }
 
-    /// Waits for a blocking call's completion.
+    /// Sends a blocking call's request, and waits for its completion.
+    pub(super) fn call(&self, Admitted { ticket, request }: Admitted) -> Result<Completion> {
+        let started = self.executor.clock().now();
+        self.executor.submit_blocking(ticket.0, request);
+        self.finish_since(started, ticket)
+    }
+
+    /// Waits for the completion of a blocking call whose request has been sent.
     pub(super) fn finish(&self, ticket: Ticket) -> Result<Completion> {
+        self.finish_since(self.executor.clock().now(), ticket)
+    }
+
+    fn finish_since(&self, started: Instant, ticket: Ticket) -> Result<Completion> {
         let filter = CompletionFilter::Tickets { numbers: &[ticket.0], is_blocking: true };
-        self.take(filter, Duration::MAX).map_err(|_| self.status().stop_cause())
+        self.take_since(started, filter, Duration::MAX).map_err(|_| self.status().stop_cause())
+    }
+
+    /// Sends a request whose completion is taken later.
+    pub(super) fn submit(&self, Admitted { ticket, request }: Admitted) -> Ticket {
+        self.send(request);
+        ticket
     }
 
     pub(super) fn take(
@@ -80,11 +103,20 @@ impl Engine {
         filter: CompletionFilter<'_>,
         timeout: Duration,
     ) -> Result<Completion, WaitError> {
+        self.take_since(self.executor.clock().now(), filter, timeout)
+    }
+
+    /// For a caller that has been waiting since `started`.
+    fn take_since(
+        &self,
+        started: Instant,
+        filter: CompletionFilter<'_>,
+        timeout: Duration,
+    ) -> Result<Completion, WaitError> {
         if self.status().is_inherited() {
             return Err(WaitError::Forked);
         }
         let completions = self.executor.completions();
-        let started = self.executor.clock().now();
         let taken = self.executor.wait_until(started.checked_add(timeout), || completions.take(filter));
         match taken {
             Poll::Ready(Some(Ended { admission, finished })) => {

@@ -114,14 +114,15 @@ impl<'a> Waves<'a> {
     ) -> Result<Self> {
         let cancel = CancelToken::child_of(request.cancel.as_ref());
         request.cancel = Some(cancel.clone());
-        let ticket = engine.start_acquire(
+        let admitted = engine.admit_acquire(
             &request,
             acquire.ids,
             AcquireKind::ResidentWave,
             yielding(&request),
             true,
         )?;
-        let lease = engine.lease_of(engine.finish(ticket)?)?;
+        // It goes to the worker, which the later waves need awake anyway.
+        let lease = engine.lease_of(engine.finish(engine.submit(admitted))?)?;
         let resident = lease.ids().to_vec();
         let mut missing = distinct(acquire.ids)?;
         let wanted = missing.len();
@@ -216,14 +217,9 @@ impl<'a> Waves<'a> {
 
     fn start_wave(&mut self, index: usize, patience: Patience) -> Result<()> {
         let wave = &mut self.waves[index];
-        wave.ticket = Some(self.engine.start_acquire(
-            &self.request,
-            &wave.ids,
-            AcquireKind::LaterWave,
-            patience,
-            true,
-        )?);
-        self.engine.executor.advance();
+        let admitted =
+            self.engine.admit_acquire(&self.request, &wave.ids, AcquireKind::LaterWave, patience, true)?;
+        wave.ticket = Some(self.engine.submit(admitted));
         Ok(())
     }
 

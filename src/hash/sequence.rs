@@ -1,5 +1,7 @@
 //! Tokens together with what precedes them.
 
+use std::ops::Range;
+
 use crate::error::{Result, ensure};
 use crate::reserve::no_room_for;
 
@@ -70,22 +72,24 @@ pub(crate) struct CheckedSequence {
     tokens: Vec<Option<u32>>,
     /// How many of `tokens` are history.
     history: usize,
+    /// How many new tokens the earlier sequences of its request have.
+    start: usize,
 }
 
 impl CheckedSequence {
     pub fn new(sequence: &Sequence<'_>, vocab_size: u32) -> Result<Self> {
         sequence.check(vocab_size)?;
-        Self::copy(sequence).ok_or_else(|| no_room_for(sequence.tokens.len(), "tokens"))
+        Self::copy(sequence, 0).ok_or_else(|| no_room_for(sequence.tokens.len(), "tokens"))
     }
 
     /// For a sequence that has passed [`Sequence::check`]. `None` if there is no memory for the copy.
-    pub fn copy(sequence: &Sequence<'_>) -> Option<Self> {
+    pub fn copy(sequence: &Sequence<'_>, start: usize) -> Option<Self> {
         let history = sequence.visible_history();
         let mut tokens = Vec::new();
         tokens.try_reserve_exact(history + sequence.tokens.len()).ok()?;
         let is_text = |position: usize| sequence.mask.is_none_or(|mask| mask[position]);
         tokens.extend(sequence.visible().map(|(position, token)| is_text(position).then_some(token)));
-        Some(Self { tokens, history })
+        Some(Self { tokens, history, start })
     }
 
     /// Takes each new token from `tokens` instead. A masked position stays masked.
@@ -102,6 +106,11 @@ impl CheckedSequence {
     /// The number of new tokens.
     pub fn len(&self) -> usize {
         self.tokens.len() - self.history
+    }
+
+    /// Where its new tokens are among those of its request.
+    pub fn positions(&self) -> Range<usize> {
+        self.start..self.start + self.len()
     }
 
     /// The token `distance` before new token `position`, unless it is masked or before the start.

@@ -119,6 +119,10 @@ impl ActorSet {
         self.members.iter().any(|member| matches!(member.actor.waits_for(), Wait::Disk(_) | Wait::Device))
     }
 
+    pub(super) fn waits_only_for_messages(&self) -> bool {
+        self.members.iter().all(|member| matches!(member.actor.waits_for(), Wait::Messages))
+    }
+
     pub(super) fn waits_for(&self, clock: &dyn Clock) -> WakeConditions<'_> {
         let mut conditions = WakeConditions::default();
         for member in &self.members {

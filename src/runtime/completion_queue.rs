@@ -1,11 +1,13 @@
 //! The callers' side of an engine: tickets for the requests that are admitted, and completions that wait
 //! to be taken.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Poll;
 use std::time::Instant;
+
+use nohash_hasher::IntMap;
 
 use super::Status;
 use super::scheduler::Notifier;
@@ -70,7 +72,7 @@ pub(crate) struct CompletionQueue {
 #[derive(Default)]
 struct State {
     last_ticket: u64,
-    running: HashMap<u64, Admission>,
+    running: IntMap<u64, Admission>,
     /// How many of those are submits.
     submits: usize,
     /// How many are blocking calls for rows.

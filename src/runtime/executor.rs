@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, Sender, bounded};
 
+use super::lending::Lending;
 use super::runner::Runner;
 use super::scheduler::{Scheduler, Thread};
 use super::{ActorSet, CompletionQueue, Placement, Router};
+use crate::actor::Message;
 use crate::config::Pipeline;
 use crate::error::{Result, error};
 use crate::lock::lock;
@@ -20,12 +22,15 @@ pub(crate) struct ExecutorOptions {
     pub placement: Placement,
     /// How long closing waits for the workers.
     pub timeout: Duration,
+    /// Whether a blocking caller may run the actors of a pipeline that has one worker.
+    pub lends_actors: bool,
 }
 
 pub(crate) struct Executor {
     runner: Arc<Runner>,
     /// The actors of an inline pipeline. Whoever holds the lock drives them.
     inline: Option<Mutex<ActorSet>>,
+    lending: Option<Arc<Lending>>,
     workers: Mutex<Workers>,
     timeout: Duration,
 }
@@ -63,13 +68,15 @@ impl Executor {
         options: ExecutorOptions,
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
-        let ExecutorOptions { scheduler, clock, placement, timeout } = options;
+        let ExecutorOptions { scheduler, clock, placement, timeout, lends_actors } = options;
         let completions = Arc::new(CompletionQueue::new(pipeline.queues(), scheduler.notifier()));
         // A thread that spins must not keep a core from one that has work, or from the caller.
         let has_spare_core = scheduler.parallelism() > pipeline.thread_count();
         let spin = if has_spare_core { pipeline.spin() } else { Duration::ZERO };
         let runner = Arc::new(Runner { router, completions, scheduler, clock, spin });
-        let mut executor = Self { runner, inline: None, workers: Mutex::default(), timeout };
+        let lending =
+            (lends_actors && pipeline.thread_count() == 1).then(|| Arc::new(Lending::new(pipeline.spin())));
+        let mut executor = Self { runner, inline: None, lending, workers: Mutex::default(), timeout };
         if pipeline.threads().is_empty() {
             executor.inline = Some(Mutex::new(actors));
         } else {
@@ -95,9 +102,13 @@ impl Executor {
         for (index, thread) in threads.enumerate() {
             let unwinder = unwinder.clone();
             let runner = self.runner.clone();
+            let lending = self.lending.clone();
             let body = Box::new(move || {
                 let mut actors = lock(&unwinder.actors).split_off(index);
-                runner.work(&mut actors, index);
+                match lending {
+                    Some(lending) => actors = lending.work(&runner, actors),
+                    None => runner.work(&mut actors, index),
+                }
                 lock(&unwinder.actors).merge(actors);
             });
             let name = match thread.actors[..] {
@@ -124,6 +135,12 @@ impl Executor {
 
     pub fn is_inline(&self) -> bool {
         self.inline.is_some()
+    }
+
+    /// Sends the request of a call that waits for `ticket` next. This thread may do some or all of its work.
+    pub fn submit_blocking(&self, ticket: u64, request: Message) {
+        let Some(lending) = &self.lending else { return self.router().submit(request) };
+        lending.submit_and_drive(&self.runner, request, || self.completions().admission_of(ticket).is_none());
     }
 
     /// In an inline pipeline, does the work that needs no waiting.
@@ -223,6 +240,7 @@ impl Executor {
     pub fn close(&mut self) -> Result<()> {
         if self.runner.status().is_inherited() {
             std::mem::forget(self.inline.take());
+            std::mem::forget(self.lending.take());
             std::mem::forget(std::mem::take(&mut self.workers));
             std::mem::forget(self.runner.clone());
             return Ok(());

@@ -4,6 +4,7 @@ pub(crate) mod actor_set;
 mod completion_queue;
 mod executor;
 mod handshake;
+mod lending;
 mod placement;
 mod router;
 mod runner;

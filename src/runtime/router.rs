@@ -1,7 +1,7 @@
 //! The actors' inboxes: bounded lock-free queues, with one wake-up for each thread.
 
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -23,6 +23,10 @@ pub(super) struct Waker {
 }
 
 impl Waker {
+    fn new(scheduler: &dyn Scheduler) -> Result<Self> {
+        Ok(Self { asleep: SleepFlag::default(), wakeup: scheduler.wakeup()? })
+    }
+
     pub fn wake(&self) {
         if self.asleep.needs_waking() {
             self.wakeup.wake();
@@ -37,6 +41,31 @@ impl Waker {
         timeout: Option<Duration>,
     ) {
         self.asleep.sleep_unless(has_work, || self.wakeup.sleep(disk, timeout));
+    }
+}
+
+/// Calls a worker that has offered its actors to the callers. It cannot watch their inboxes meanwhile, because a
+/// caller's own messages pass through those.
+pub(super) struct Summons {
+    is_raised: AtomicBool,
+    pub waker: Waker,
+}
+
+impl Summons {
+    pub fn raise(&self) {
+        self.is_raised.swap(true, Ordering::AcqRel);
+        self.waker.wake();
+    }
+
+    pub fn is_raised(&self) -> bool {
+        self.is_raised.load(Ordering::Acquire)
+    }
+
+    /// Afterwards the worker sees every message that it was summoned for.
+    pub fn answer(&self) {
+        if self.is_raised() {
+            self.is_raised.swap(false, Ordering::AcqRel);
+        }
     }
 }
 
@@ -91,6 +120,7 @@ pub(crate) struct Router {
     pub uploader: Inboxes<UploaderMessage>,
     /// One for each thread, or one for whichever caller is driving.
     pub(super) wakers: Vec<Waker>,
+    pub(super) summons: Summons,
     closed: ClosedFlag,
     /// The first leak among the releases that came too late for the lease-keeper.
     leak: OnceLock<Error>,
@@ -105,7 +135,6 @@ impl Router {
         let batches = capacities.batches + MAX_GATES;
         let loads = capacities.loads;
         let threads = pipeline.thread_count().max(1);
-        let waker = |_| Ok(Waker { asleep: SleepFlag::default(), wakeup: scheduler.wakeup()? });
         // A lease stops counting against queues.leases when its release is sent, not when that is handled.
         // So the inbox can hold that many releases, and as many acquires that were admitted meanwhile.
         let keeper_room = 2 * queues.leases + loads + MAX_HINTS;
@@ -116,7 +145,8 @@ impl Router {
             reader: Inboxes::new(pipeline, Role::Reader, batches + loads),
             decoder: Inboxes::new(pipeline, Role::Decoder, batches),
             uploader: Inboxes::new(pipeline, Role::Uploader, batches + loads),
-            wakers: (0..threads).map(waker).collect::<Result<_>>()?,
+            wakers: (0..threads).map(|_| Waker::new(scheduler)).collect::<Result<_>>()?,
+            summons: Summons { is_raised: AtomicBool::new(false), waker: Waker::new(scheduler)? },
             closed: ClosedFlag::default(),
             leak: OnceLock::new(),
         })
@@ -124,14 +154,28 @@ impl Router {
 
     /// Hands an admitted request to its first actor.
     pub fn submit(&self, message: Message) {
-        self.send(message);
+        let thread = self.push(message);
+        self.summons.raise();
+        self.wakers[thread].wake();
         if self.closed.needs_discarding() {
             self.discard();
         }
     }
 
     pub(super) fn wake_all(&self) {
-        self.wakers.iter().for_each(Waker::wake);
+        self.wakers.iter().chain([&self.summons.waker]).for_each(Waker::wake);
+    }
+
+    /// Returns the thread to wake.
+    fn push(&self, message: Message) -> usize {
+        match message {
+            Message::Hasher(message) => self.hasher.push(message),
+            Message::Deduper(message) => self.deduper.push(message),
+            Message::LeaseKeeper(message) => self.lease_keeper.push(message),
+            Message::Reader(work) => self.reader.push(work),
+            Message::Decoder(batch) => self.decoder.push(batch),
+            Message::Uploader(work) => self.uploader.push(work),
+        }
     }
 
     /// Drops every message from now on, once the actors are gone.
@@ -165,14 +209,7 @@ impl Router {
 
 impl Outbox for Router {
     fn send(&self, message: Message) {
-        let thread = match message {
-            Message::Hasher(message) => self.hasher.push(message),
-            Message::Deduper(message) => self.deduper.push(message),
-            Message::LeaseKeeper(message) => self.lease_keeper.push(message),
-            Message::Reader(work) => self.reader.push(work),
-            Message::Decoder(batch) => self.decoder.push(batch),
-            Message::Uploader(work) => self.uploader.push(work),
-        };
+        let thread = self.push(message);
         self.wakers[thread].wake();
     }
 }

@@ -1,5 +1,5 @@
 //! Runs actors on the calling thread: steps them, spins, and sleeps when they have nothing to do. The workers
-//! and the callers of an inline pipeline all do it through one [`Runner`].
+//! and the callers all do it through one [`Runner`].
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -40,21 +40,24 @@ impl Runner {
         }
     }
 
-    /// Steps the actors until one does something or `spin` has passed, and says whether one did. An actor's
-    /// error stops the engine, and counts as something.
-    fn step(&self, actors: &mut ActorSet, spin: Duration) -> bool {
-        self.scheduler.spin_until(spin, &mut || {
-            actors.step(&self.router).unwrap_or_else(|cause| {
-                tracing::error!("{cause}");
-                self.stop(error!(Stopped, "the engine has failed: {cause}").following(&cause));
-                true
-            })
+    /// Steps the actors until one does something or `spin` has passed, and says whether one did.
+    pub fn step(&self, actors: &mut ActorSet, spin: Duration) -> bool {
+        self.scheduler.spin_until(spin, &mut || self.step_once(actors))
+    }
+
+    /// Steps each actor, and says whether one did something. An actor's error stops the engine, and counts as
+    /// something.
+    pub fn step_once(&self, actors: &mut ActorSet) -> bool {
+        actors.step(&self.router).unwrap_or_else(|cause| {
+            tracing::error!("{cause}");
+            self.stop(error!(Stopped, "the engine has failed: {cause}").following(&cause));
+            true
         })
     }
 
     /// Sleeps until an actor may have work, or `timeout` has passed. Call it only after a step that did
     /// nothing. `is_interrupted` is asked at the last moment.
-    fn sleep(
+    pub fn sleep(
         &self,
         actors: &ActorSet,
         thread: usize,

@@ -14,6 +14,7 @@ mod world;
 mod client;
 mod each_fault;
 mod fixture;
+mod lending;
 mod look_ahead;
 mod planted_bugs;
 mod random_config;

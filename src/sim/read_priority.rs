@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::disk::LoggedRead;
 use super::fixture::{Fixture, config};
 use super::{Faults, simulate, world};
-use crate::{Acquire, Device, Dtype, Engine, Gather, Sequence, Ticket};
+use crate::{Acquire, Device, Dtype, Engine, Gather, Priority, Sequence, Ticket};
 
 /// A token's rows in both tables.
 const ROWS: usize = 48;
@@ -74,4 +74,22 @@ fn a_hint_waits_until_the_disk_is_idle() {
         assert_eq!(first_hinted, ROWS);
         assert_eq!(reads[first_hinted].ahead, 0);
     }
+}
+
+#[test]
+fn a_token_does_not_wait_for_a_large_request_that_is_marked_as_decode() {
+    let fixture = Fixture::deepseek();
+    let config = config(Device::Host, 8, "driver = 'caller'\nqueues.reads = 16");
+    simulate(0, Faults::None, || {
+        world(|world| world.disk.max_latency = Duration::from_secs(1));
+        let engine = fixture.open(&config).unwrap();
+        let tokens: Vec<u32> = (0..200).collect();
+        let text = [Sequence::new(&[], &tokens)];
+        let large = Gather::new(&text, Dtype::Raw).priority(Priority::Decode);
+        engine.submit_gather(&large, vec![0; tokens.len() * ROWS * ROW_BYTES].into()).unwrap();
+        let ticket = token(&engine);
+        assert_eq!(engine.wait(Duration::MAX).unwrap().ticket, ticket);
+        let reads = engine.stats().reads as usize;
+        assert!(reads < 3 * ROWS, "{reads} reads had started by then");
+    });
 }

@@ -99,6 +99,10 @@ impl Threads {
         self.turns = 0;
     }
 
+    pub fn is_test_running(&self) -> bool {
+        self.running == TEST_THREAD
+    }
+
     pub fn have_all_ended(&self) -> bool {
         self.all.iter().all(|thread| thread.coroutine.is_none())
     }

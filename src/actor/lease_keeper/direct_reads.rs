@@ -33,7 +33,7 @@ impl DirectReads {
     /// How many may start now. Less urgent work leaves room for more urgent work.
     pub fn room(&self, urgency: Urgency) -> usize {
         let limit = match urgency {
-            Urgency::Withdrawn | Urgency::Decode => MAX_DIRECT_READS,
+            Urgency::Withdrawn | Urgency::Decode | Urgency::LargeDecode => MAX_DIRECT_READS,
             Urgency::Prefill => MAX_DIRECT_READS * 3 / 4,
             Urgency::Hint => MAX_DIRECT_READS / 4,
         };

@@ -124,7 +124,7 @@ impl Reader {
             }
         };
         self.throttled_reads_left = match task.urgency() {
-            Urgency::Decode if !task.is_expert() => THROTTLED_READS,
+            urgency if urgency.is_decode() && !task.is_expert() => THROTTLED_READS,
             _ => self.throttled_reads_left.saturating_sub(1),
         };
         task.started = piece.range.end;
@@ -145,7 +145,9 @@ impl Reader {
             Urgency::Hint => (depth.div_ceil(THROTTLE_FACTOR), expert_window.div_ceil(2)),
             Urgency::Prefill if is_throttled => (depth.div_ceil(THROTTLE_FACTOR), expert_window),
             Urgency::Decode if is_throttled => (depth, expert_window),
-            Urgency::Decode | Urgency::Prefill => (depth, expert_window * THROTTLE_FACTOR),
+            Urgency::Decode | Urgency::LargeDecode | Urgency::Prefill => {
+                (depth, expert_window * THROTTLE_FACTOR)
+            }
         };
         self.in_flight.len() < max_reads
             && (!task.is_expert() || self.expert_bytes_in_flight < max_expert_bytes)
