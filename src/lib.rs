@@ -57,6 +57,7 @@ mod checkpoint;
 mod codec;
 mod config;
 mod device;
+mod disk_cache;
 mod download;
 mod engine;
 mod error;

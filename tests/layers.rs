@@ -17,6 +17,7 @@ const LAYERS: &[&str] = &[
     "policy",
     "memory",
     "io",
+    "disk_cache",
     "device",
     "request",
     "download",

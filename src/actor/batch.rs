@@ -67,10 +67,7 @@ impl Batch {
                 let hash = &shared.checkpoint.tables()[share.table].hash;
                 add_ngram_keys(hash, sequences, &share, &mut workspace.keys);
             }
-            Input::RowIds(ids) => {
-                let ids = ids[share.positions.clone()].iter().zip(0..);
-                workspace.keys.extend(ids.map(|(&value, position)| Key { value, order: 0, position }));
-            }
+            Input::RowIds(ids) => add_row_keys(ids, &share, shared, &mut workspace.keys),
         }
         let Share { request, table, output, job, .. } = share;
         let urgency = SharedUrgency::new(job.urgency);
@@ -130,5 +127,21 @@ fn add_ngram_keys(hash: &NgramHash, sequences: &[CheckedSequence], share: &Share
                 (0..hash.orders() as u32).filter(|&order| !share.request.columns_of(order).is_empty());
             keys.extend(orders.map(|order| Key { value: mixes[order as usize], order, position }));
         }
+    }
+}
+
+/// Adds a key for each of the share's row ids. With a disk cache, the ids of one n-gram share a key.
+fn add_row_keys(ids: &[u64], share: &Share, shared: &SharedState, keys: &mut Vec<Key>) {
+    let Range { start, end } = share.positions;
+    let table = &shared.checkpoint.tables()[share.table];
+    let mut first = start;
+    while first < end {
+        let len = shared
+            .disk_cache
+            .as_ref()
+            .map_or(1, |cache| cache.group_len(share.table, table, &ids[..end], first));
+        let value = if len == 1 { ids[first] } else { first as u64 };
+        keys.push(Key { value, order: len as u32 - 1, position: (first - start) as u32 });
+        first += len;
     }
 }

@@ -103,7 +103,7 @@ impl Task {
             Some(lookup) => {
                 let (head, _) =
                     part.request.columns_of(lookup.order)[(source - lookup.first_staged) as usize];
-                part.request.row(table, head, lookup.value)
+                part.request.row(table, head, lookup.order, lookup.value)
             }
             // A pinned table has no lookups, and its index holds row ids.
             None => source.into(),

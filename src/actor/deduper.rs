@@ -4,17 +4,21 @@
 //! A batch may join another's read of an n-gram, in place of reading it again. It comes back here after its
 //! own reads, looks again for what it joined, and reads for itself whatever has not turned up. It waits only
 //! while it has no reads of its own, so no two batches wait for each other.
+//!
+//! An n-gram that the disk cache has is read from there. If its record turns out to be bad, the batch goes to the
+//! reader once more, for the table's rows.
 
+use std::cmp::Ordering;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use nohash_hasher::IntMap;
 use tracing::debug_span;
 
-use super::workspace::{Key, Lookup, LookupState};
+use super::workspace::{Key, Lookup, LookupState, Source};
 use super::{
-    Actor, Batch, Message, Outbox, Output, PriorityQueue, ReaderMessage, SharedState, SharedUrgency, Urgency,
-    Workspace,
+    Actor, Batch, CacheIndex, Message, Outbox, Output, PriorityQueue, ReaderMessage, SharedState,
+    SharedUrgency, Urgency, Workspace,
 };
 use crate::checkpoint::Table;
 use crate::config::Role;
@@ -39,6 +43,7 @@ struct PendingRead {
 pub(crate) struct Deduper {
     shared: Arc<SharedState>,
     cache: Option<RowCache>,
+    disk_cache: Option<CacheIndex>,
     decode_tokens: usize,
     pending: IntMap<RowKey, PendingRead>,
     waiting: PriorityQueue<DeduperMessage>,
@@ -47,10 +52,16 @@ pub(crate) struct Deduper {
 }
 
 impl Deduper {
-    pub fn new(shared: Arc<SharedState>, cache: Option<RowCache>, decode_tokens: usize) -> Self {
+    pub fn new(
+        shared: Arc<SharedState>,
+        cache: Option<RowCache>,
+        disk_cache: Option<CacheIndex>,
+        decode_tokens: usize,
+    ) -> Self {
         Self {
             shared,
             cache,
+            disk_cache,
             decode_tokens,
             pending: IntMap::default(),
             waiting: PriorityQueue::new(),
@@ -58,10 +69,10 @@ impl Deduper {
         }
     }
 
-    /// Stages the unresolved lookups that are cached, and lists the rows to read. It says whether the batch
-    /// has joined any other's reads.
+    /// Stages the unresolved lookups that are cached, and marks those that are to be read. It says whether the
+    /// batch has joined any other's reads.
     fn resolve(&mut self, Batch { workspace, part }: &mut Batch) -> bool {
-        let Workspace { lookups, wanted, staging, .. } = &mut **workspace;
+        let Workspace { lookups, staging, .. } = &mut **workspace;
         let tables = self.shared.checkpoint.tables();
         let table = &tables[part.table];
         let urgency = part.urgency.get();
@@ -70,22 +81,25 @@ impl Deduper {
         let joins_only_small = is_small && urgency == Urgency::Decode;
         let mut has_joined = false;
         let mut cached_rows = 0;
-        wanted.clear();
         for lookup in lookups.iter_mut().filter(|lookup| lookup.state == LookupState::Unresolved) {
-            let columns = part.request.columns_of(lookup.order);
             let mut is_joinable = false;
             if let Some(cache) = &mut self.cache
-                && let Some(key) = part.request.cache_key(part.table, lookup)
+                && let Some(keys) = part.request.cache_keys(part.table, lookup)
             {
+                // A read goes by its first key.
+                let key = keys.clone().next().expect("a lookup has rows");
                 if let Output::Hint = part.output {
                     // A hint needs no rows. It is enough that they are in the cache or on their way there.
-                    if cache.contains(key) || self.pending.contains_key(&key) {
+                    if keys.clone().all(|key| cache.contains(key)) || self.pending.contains_key(&key) {
                         lookup.state = LookupState::Staged;
                         continue;
                     }
-                } else if let Some(rows) = cache.get(key) {
-                    staging.host_mut()[lookup.staged_bytes(table, columns.len())].copy_from_slice(rows);
-                    cached_rows += columns.len() as u64;
+                } else if copy_cached(
+                    cache,
+                    keys,
+                    &mut staging.host_mut()[lookup.staged_bytes(table, &part.request)],
+                ) {
+                    cached_rows += part.request.columns_of(lookup.order).len() as u64;
                     lookup.state = LookupState::Staged;
                     continue;
                 }
@@ -103,15 +117,55 @@ impl Deduper {
                 }
             }
             lookup.state = LookupState::Reading { is_joinable };
-            for (&(head, _), staged) in columns.iter().zip(lookup.first_staged..) {
-                wanted.push(WantedRow { row: part.request.row(table, head, lookup.value), staged });
-            }
         }
-        // Sorted, so that neighbours, and n-grams that collide on a row, share a read.
-        wanted.sort_unstable_by_key(|wanted| wanted.row);
         self.shared.counters.rows_from_cache.add(cached_rows);
         self.publish_tally();
         has_joined
+    }
+
+    /// Lists the records and the rows that the batch is to read.
+    fn list_reads(&self, Batch { workspace, part }: &mut Batch) {
+        let Workspace { lookups, wanted, wanted_records, .. } = &mut **workspace;
+        let table = &self.shared.checkpoint.tables()[part.table];
+        let is_reading = |lookup: &Lookup| matches!(lookup.state, LookupState::Reading { .. });
+        wanted.clear();
+        if let Some((index, records)) = self.disk_cache.as_ref().zip(self.shared.disk_cache.as_ref()) {
+            for (lookup, number) in lookups.iter_mut().zip(0..) {
+                if is_reading(lookup)
+                    && lookup.source == Source::Table
+                    && let Some(place) =
+                        records.group_of(part, table, lookup).and_then(|group| index.find(group))
+                {
+                    lookup.source = Source::Record;
+                    wanted.push(WantedRow { row: place as u64, staged: number });
+                }
+            }
+        }
+        *wanted_records = wanted.len();
+        for lookup in lookups.iter().filter(|lookup| is_reading(lookup) && lookup.source != Source::Record) {
+            let rows = part.request.rows_of(table, lookup).zip(lookup.first_staged..);
+            wanted.extend(rows.map(|(row, staged)| WantedRow { row, staged }));
+        }
+        // Sorted, so that neighbours, and n-grams that collide on a row, share a read.
+        let (records, rows) = wanted.split_at_mut(*wanted_records);
+        records.sort_unstable_by_key(|wanted| wanted.row);
+        rows.sort_unstable_by_key(|wanted| wanted.row);
+    }
+
+    /// Takes the bad records that a batch has met out of the disk cache's index.
+    fn forget_bad_records(&self, Batch { workspace, part }: &Batch) {
+        let Some((index, records)) = self.disk_cache.as_ref().zip(self.shared.disk_cache.as_ref()) else {
+            return;
+        };
+        let table = &self.shared.checkpoint.tables()[part.table];
+        for wanted in workspace.records_to_read() {
+            let lookup = &workspace.lookups[wanted.staged as usize];
+            if lookup.source == Source::BadRecord
+                && let Some(group) = records.group_of(part, table, lookup)
+            {
+                index.forget(group, wanted.row as usize);
+            }
+        }
     }
 
     fn publish_tally(&mut self) {
@@ -131,14 +185,20 @@ impl Deduper {
         let mut was_joinable = false;
         for lookup in &mut workspace.lookups {
             let LookupState::Reading { is_joinable } = lookup.state else { continue };
-            lookup.state = LookupState::Staged;
-            let Some(cache) = &mut self.cache else { continue };
-            let Some(key) = part.request.cache_key(part.table, lookup) else { continue };
-            if has_rows {
-                let bytes = lookup.staged_bytes(table, part.request.columns_of(lookup.order).len());
-                cache.insert(key, &workspace.staging.host()[bytes], matches!(part.output, Output::Hint));
+            let has_missed = lookup.source == Source::BadRecord;
+            if has_missed {
+                lookup.source = Source::TableAfterBadRecord;
             }
-            if is_joinable {
+            lookup.state = if has_missed { LookupState::Unresolved } else { LookupState::Staged };
+            let Some(cache) = &mut self.cache else { continue };
+            let Some(mut keys) = part.request.cache_keys(part.table, lookup) else { continue };
+            if has_rows && !has_missed {
+                let rows = &workspace.staging.host()[lookup.staged_bytes(table, &part.request)];
+                for (key, rows) in keys.clone().zip(rows.chunks_exact(rows.len() / keys.len())) {
+                    cache.insert(key, rows, matches!(part.output, Output::Hint));
+                }
+            }
+            if is_joinable && let Some(key) = keys.next() {
                 self.pending.remove(&key);
                 was_joinable = true;
             }
@@ -152,6 +212,13 @@ impl Deduper {
     }
 }
 
+/// Fills `out` with the entries that `keys` name, and says whether the cache had them all.
+fn copy_cached(cache: &mut RowCache, keys: impl ExactSizeIterator<Item = RowKey>, out: &mut [u8]) -> bool {
+    let entry_bytes = out.len() / keys.len();
+    let mut entries = keys.zip(out.chunks_exact_mut(entry_bytes));
+    entries.all(|(key, out)| cache.get(key).map(|rows| out.copy_from_slice(rows)).is_some())
+}
+
 /// Fills in the index, and makes a lookup for each distinct key. A pinned table's rows cost nothing to fetch
 /// again, so its index holds row ids, and it has no lookups.
 fn dedupe(Batch { workspace, part }: &mut Batch, table: &Table, is_pinned: bool) {
@@ -161,21 +228,33 @@ fn dedupe(Batch { workspace, part }: &mut Batch, table: &Table, is_pinned: bool)
     index.clear();
     index.resize(part.positions * width, BLANK_ROW);
     *staged_rows = 0;
+    let compare = |a: &Key, b: &Key| {
+        a.order.cmp(&b.order).then_with(|| match part.request.group(a.order, a.value) {
+            None => a.value.cmp(&b.value),
+            group => group.cmp(&part.request.group(b.order, b.value)),
+        })
+    };
     if !is_pinned {
-        keys.sort_unstable_by_key(|key| (key.order, key.value));
+        keys.sort_unstable_by(compare);
     }
-    for repeats in keys.chunk_by(|a, b| a.order == b.order && a.value == b.value) {
+    for repeats in keys.chunk_by(|a, b| compare(a, b) == Ordering::Equal) {
         let Key { value, order, .. } = repeats[0];
         let first_staged = *staged_rows as u32;
         let columns = part.request.columns_of(order);
         for (&(head, column), staged) in columns.iter().zip(first_staged..) {
-            let source = if is_pinned { part.request.row(table, head, value) as u32 } else { staged };
+            let source = if is_pinned { part.request.row(table, head, order, value) as u32 } else { staged };
             for key in repeats {
                 index[key.position as usize * width + column] = source;
             }
         }
         if !is_pinned {
-            lookups.push(Lookup { value, order, first_staged, state: LookupState::Unresolved });
+            lookups.push(Lookup {
+                value,
+                order,
+                first_staged,
+                state: LookupState::Unresolved,
+                source: Source::Table,
+            });
             *staged_rows += columns.len();
         }
     }
@@ -200,6 +279,7 @@ impl Actor for Deduper {
             let is_pinned = self.shared.resident.rows(table).is_some();
             dedupe(&mut batch, &self.shared.checkpoint.tables()[table], is_pinned);
         } else {
+            self.forget_bad_records(&batch);
             self.complete_reads(&mut batch);
         }
         if batch.job().is_abandoned() {
@@ -207,6 +287,15 @@ impl Actor for Deduper {
             return Ok(true);
         }
         let has_joined = self.resolve(&mut batch);
+        self.list_reads(&mut batch);
+        let is_staged = batch.workspace.wanted.is_empty() && !has_joined;
+        // A hint is not a use, and has staged only what it read.
+        if is_staged
+            && !matches!(batch.part.output, Output::Hint)
+            && let Some(index) = &self.disk_cache
+        {
+            index.learn_from(&batch, &self.shared);
+        }
         self.shared.profiler.stop(&mut batch.part.timer, Role::Deduper);
         if !batch.workspace.wanted.is_empty() {
             outbox.send(Message::Reader(ReaderMessage::Rows(batch)));

@@ -6,6 +6,7 @@ mod counters;
 mod credit;
 mod decoder;
 mod deduper;
+mod disk_cache;
 mod hasher;
 mod job;
 mod lease_keeper;
@@ -24,6 +25,7 @@ pub(crate) use counters::Counters;
 pub(crate) use credit::{Credit, Credits, MAX_GATES, MAX_HINTS};
 pub(crate) use decoder::Decoder;
 pub(crate) use deduper::{Deduper, DeduperMessage};
+pub(crate) use disk_cache::{CacheIndex, CacheRecords};
 pub(crate) use hasher::{Hasher, HasherMessage, RowJob};
 pub(crate) use job::{Finished, Job, JobSink, OnStream};
 pub(crate) use lease_keeper::{
@@ -100,6 +102,7 @@ pub(crate) struct SharedState {
     pub files: Files,
     pub change_check: ChangeCheck,
     pub resident: Resident,
+    pub disk_cache: Option<CacheRecords>,
     pub counters: Counters,
     pub profiler: Profiler,
 }

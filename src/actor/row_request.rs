@@ -5,8 +5,20 @@ use std::sync::Arc;
 use super::workspace::Lookup;
 use crate::checkpoint::Table;
 use crate::codec::Dtype;
+use crate::disk_cache::GroupId;
 use crate::hash::{CheckedSequence, NgramHash};
 use crate::memory::row_cache::RowKey;
+
+/// `(0, 0)`, `(1, 1)`, and so on.
+static GROUP_COLUMNS: [(usize, usize); GroupId::MAX_ROWS] = {
+    let mut columns = [(0, 0); GroupId::MAX_ROWS];
+    let mut index = 0;
+    while index < columns.len() {
+        columns[index] = (index, index);
+        index += 1;
+    }
+    columns
+};
 
 pub(crate) struct RowRequest {
     pub input: Input,
@@ -81,30 +93,53 @@ impl RowRequest {
         }
     }
 
-    /// The heads that a key of this order stands for, each with its column. A row id is one head.
+    /// The heads that a key of this order stands for, each with its column. Each row id counts as a head, and its
+    /// column is counted from the key's position.
     pub(super) fn columns_of(&self, order: u32) -> &[(usize, usize)] {
         match &self.input {
             Input::Tokens { heads, .. } => &heads.of_order[order as usize].columns,
-            Input::RowIds(_) => &[(0, 0)],
+            Input::RowIds(_) => &GROUP_COLUMNS[..=order as usize],
         }
     }
 
-    /// The row that a key's value selects for this head.
-    pub(super) fn row(&self, table: &Table, head: usize, value: u64) -> u64 {
+    /// The row ids of a key that is a group of them.
+    pub(super) fn group(&self, order: u32, value: u64) -> Option<&[u64]> {
+        match &self.input {
+            Input::RowIds(ids) if order > 0 => Some(&ids[value as usize..][..=order as usize]),
+            _ => None,
+        }
+    }
+
+    /// The row that a key selects for this head.
+    pub(super) fn row(&self, table: &Table, head: usize, order: u32, value: u64) -> u64 {
         match self.input {
             Input::Tokens { .. } => table.hash.row(head, value),
-            Input::RowIds(_) => value,
+            Input::RowIds(_) => self.group(order, value).map_or(value, |ids| ids[head]),
         }
     }
 
-    /// The name of a lookup's rows in the cache, or `None` if they cannot be cached.
-    pub(super) fn cache_key(&self, table: usize, lookup: &Lookup) -> Option<RowKey> {
+    /// A lookup's rows, as they follow each other in staging.
+    pub(super) fn rows_of(&self, table: &Table, lookup: &Lookup) -> impl Iterator<Item = u64> {
+        let &Lookup { order, value, .. } = lookup;
+        self.columns_of(order).iter().map(move |&(head, _)| self.row(table, head, order, value))
+    }
+
+    /// The names of a lookup's rows in the row cache, or `None` if they cannot be cached. An n-gram has one name for
+    /// all its rows, and row ids have one each.
+    pub(super) fn cache_keys(
+        &self,
+        table: usize,
+        lookup: &Lookup,
+    ) -> Option<impl ExactSizeIterator<Item = RowKey> + Clone + use<'_>> {
+        let &Lookup { order, value, .. } = lookup;
         // Kind 0 is a row id, and the others are n-grams.
         let (kind, choice) = match &self.input {
-            Input::Tokens { heads, .. } => (1 + lookup.order, heads.of_order[lookup.order as usize].choice?),
+            Input::Tokens { heads, .. } => (1 + order, heads.of_order[order as usize].choice?),
             Input::RowIds(_) => (0, 0),
         };
         let scope = (table as u64) << 40 | u64::from(kind) << 32 | u64::from(choice);
-        Some(RowKey { value: lookup.value, scope })
+        let group = self.group(order, value);
+        let key = move |index: usize| RowKey { value: group.map_or(value, |ids| ids[index]), scope };
+        Some((0..group.map_or(1, <[u64]>::len)).map(key))
     }
 }

@@ -2,13 +2,17 @@
 
 use std::ops::Range;
 
-use super::Urgency;
+use super::{RowRequest, Urgency};
 use crate::checkpoint::Table;
 use crate::codec::Dtype;
 use crate::io::plan::WantedRow;
 use crate::memory::Buffer;
 
-/// What one position looks up: an n-gram's mix and its order, or a row id.
+/// What one position looks up. It is one of:
+///
+/// - An n-gram of a request's tokens: its mix, and its order.
+/// - One row id, with the order 0.
+/// - A group of several row ids: the index of the first among the request's, and their number less one.
 #[derive(Clone, Copy)]
 pub(super) struct Key {
     pub value: u64,
@@ -25,6 +29,7 @@ pub(super) struct Lookup {
     /// The number of staged rows before its first.
     pub first_staged: u32,
     pub state: LookupState,
+    pub source: Source,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,9 +43,21 @@ pub(super) enum LookupState {
     Staged,
 }
 
+/// Where a lookup's rows are read from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Source {
+    Table,
+    /// A record of the disk cache.
+    Record,
+    /// That record has been read, and was not the right one.
+    BadRecord,
+    TableAfterBadRecord,
+}
+
 impl Lookup {
-    /// Where its rows are in staging, if it has this many.
-    pub fn staged_bytes(&self, table: &Table, rows: usize) -> Range<usize> {
+    /// Where its rows are in staging.
+    pub fn staged_bytes(&self, table: &Table, request: &RowRequest) -> Range<usize> {
+        let rows = request.columns_of(self.order).len();
         let first = self.first_staged as usize;
         let row_bytes = table.row_bytes(Dtype::Raw);
         first * row_bytes..(first + rows) * row_bytes
@@ -54,8 +71,10 @@ pub(crate) struct Workspace {
     pub(super) max_tokens: usize,
     pub(super) keys: Vec<Key>,
     pub(super) lookups: Vec<Lookup>,
-    /// The rows to read next, ascending.
+    /// What to read next: `wanted_records` records of the disk cache, and then rows of the table, each ascending. A
+    /// record has its place for a row, and its lookup's index for a place in staging.
     pub(super) wanted: Vec<WantedRow>,
+    pub(super) wanted_records: usize,
     /// For each output row, the row that it is decoded from. That is a row of `staging` or, with the pinned
     /// backend, of the whole table.
     pub(super) index: Vec<u32>,
@@ -88,11 +107,20 @@ impl Workspace {
             keys: Vec::with_capacity(max_rows),
             lookups: Vec::with_capacity(max_rows),
             wanted: Vec::with_capacity(max_rows),
+            wanted_records: 0,
             index: Vec::with_capacity(max_rows),
             staged_rows: 0,
             staging,
             device_staging,
         })
+    }
+
+    pub(super) fn records_to_read(&self) -> &[WantedRow] {
+        &self.wanted[..self.wanted_records]
+    }
+
+    pub(super) fn rows_to_read(&self) -> &[WantedRow] {
+        &self.wanted[self.wanted_records..]
     }
 
     /// The staging for `tokens` tokens of `table`, with their index. A pinned table's rows are used where

@@ -25,7 +25,7 @@ pub(crate) struct SourceFile {
     /// As the user knows it. In a Hugging Face cache, `resolved` is a blob with no useful name.
     pub path: PathBuf,
     resolved: PathBuf,
-    pub(super) status: FileStatus,
+    pub status: FileStatus,
     /// `None` for a file whose format we do not know.
     pub(super) header: Option<HeaderEvidence>,
 }

@@ -26,6 +26,8 @@ use crate::error::{Error, Result, ensure, error};
 pub(crate) const SIZE_THE_EXPERTS: &str =
     "to serve experts, set memory, such as \"8GiB\", or both experts.slots and experts.cache_mib";
 
+pub(crate) const MAX_DISK_CACHE_BYTES: u64 = 1 << 40;
+
 /// Everything that an engine is opened with. Fields have the names of the TOML keys.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
@@ -149,6 +151,16 @@ pub struct RowConfig {
     pub cache_mib: Option<u64>,
     /// Which instructions decode on the host.
     pub decoder: DecoderKind,
+    /// A file that keeps the rows of each n-gram together, so that they cost one read. It is made if need be,
+    /// learns from what is served, and outlives the process.
+    pub disk_cache: Option<PathBuf>,
+    /// The most bytes that this file may have. Left out, it is what the file was last given, or else 4 GiB. The
+    /// index takes about one byte of host memory for each 75.
+    #[serde(deserialize_with = "memory::optional_size")]
+    pub disk_cache_size: Option<u64>,
+    /// For a table that has no hash: how many row ids in a row, from a request's start, belong to one n-gram.
+    /// The disk cache leaves such a table alone without this.
+    pub disk_cache_group: Option<usize>,
 }
 
 #[derive(Default, Deserialize)]
@@ -166,7 +178,7 @@ struct ConfigFile {
 }
 
 impl Config {
-    /// Loads a TOML file. A `pipeline` or `experts.record` path in it is relative to the file's folder.
+    /// Loads a TOML file. A `pipeline`, `rows.disk_cache` or `experts.record` path in it is relative to the file's folder.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let file = TomlFile { name: &path.to_string_lossy(), text: &toml_file::read(path)? };
@@ -181,7 +193,8 @@ impl Config {
     }
 
     fn parse(file: &TomlFile<'_>, folder: &Path) -> Result<Self> {
-        let ConfigFile { pipeline, device, backend, memory, io, rows, mut experts } = file.parse()?;
+        let ConfigFile { pipeline, device, backend, memory, io, mut rows, mut experts } = file.parse()?;
+        rows.disk_cache = rows.disk_cache.map(|path| folder.join(path));
         if let Some(ExpertConfig { record: Some(path), .. }) = &mut experts {
             *path = folder.join(&*path);
         }
@@ -210,6 +223,7 @@ impl Config {
             Config,
             "rows.cache_mib is set, but backend \"pinned\" holds every row already; leave it out"
         );
+        self.validate_disk_cache()?;
         let Some(experts) = &self.experts else { return Ok(()) };
         ensure!(
             self.device != Device::Host || experts.host_cache_mib == 0,
@@ -238,6 +252,25 @@ impl Config {
         Ok(())
     }
 
+    fn validate_disk_cache(&self) -> Result<()> {
+        let rows = &self.rows;
+        ensure!(
+            self.backend == Backend::Disk || rows.disk_cache.is_none(),
+            Config,
+            "rows.disk_cache is set, but backend \"pinned\" holds every row already; leave it out"
+        );
+        for (key, is_set) in
+            [("size", rows.disk_cache_size.is_some()), ("group", rows.disk_cache_group.is_some())]
+        {
+            ensure!(
+                rows.disk_cache.is_some() || !is_set,
+                Config,
+                "rows.disk_cache_{key} is set, but rows.disk_cache is not; give the cache's file too"
+            );
+        }
+        Ok(())
+    }
+
     /// How experts are served, if they are.
     pub(crate) fn served_experts(&self) -> Option<ExpertConfig> {
         self.experts.clone().or_else(|| self.memory.total.map(|_| ExpertConfig::default()))
@@ -261,6 +294,12 @@ impl Config {
         Fault::check_range("rows.batch_tokens", rows.batch_tokens, 1..=2048)?;
         Fault::check_range("rows.decode_tokens", rows.decode_tokens, 1..=2048)?;
         Fault::check_range("rows.cache_mib", rows.cache_mib.unwrap_or(0), 0..=100_000)?;
+        Fault::check_range(
+            "rows.disk_cache_size",
+            rows.disk_cache_size.unwrap_or(1),
+            1..=MAX_DISK_CACHE_BYTES,
+        )?;
+        Fault::check_range("rows.disk_cache_group", rows.disk_cache_group.unwrap_or(2), 2..=64)?;
         if let Some(experts) = &self.experts {
             Fault::check_range("experts.slots", experts.given_slots().unwrap_or(1), 1..=1 << 20)?;
             Fault::check_range("experts.cache_mib", experts.given_cache_mib().unwrap_or(1), 1..=1 << 40)?;
@@ -303,6 +342,9 @@ impl Default for RowConfig {
             decode_tokens: 64,
             cache_mib: None,
             decoder: DecoderKind::Auto,
+            disk_cache: None,
+            disk_cache_size: None,
+            disk_cache_group: None,
         }
     }
 }

@@ -7,8 +7,8 @@ use super::Platform;
 use super::allocator::Allocator;
 use super::plan::{BatchPlan, Plan, Served};
 use crate::actor::{
-    Decoder, Deduper, Hasher, KeepAlive, LeaseKeeper, ReadLimits, Reader, SharedState, SlotStore, Uploader,
-    Urgency, Workspace,
+    CacheIndex, Decoder, Deduper, Hasher, KeepAlive, LeaseKeeper, ReadLimits, Reader, SharedState, SlotStore,
+    Uploader, Urgency, Workspace,
 };
 use crate::codec::Isa;
 use crate::config::{Config, ReaderKind, Role};
@@ -30,7 +30,13 @@ pub(super) struct ActorBuilder<'a> {
 
 impl ActorBuilder<'_> {
     /// The actors are added in the direction of the flow, so that one pass over them takes work furthest.
-    pub fn build(&mut self, slots: SlotStore, router: &Router, isa: Isa) -> Result<ActorSet> {
+    pub fn build(
+        &mut self,
+        slots: SlotStore,
+        cache_index: Option<CacheIndex>,
+        router: &Router,
+        isa: Isa,
+    ) -> Result<ActorSet> {
         let Self { shared, plan, .. } = *self;
         let mut actors = ActorSet::default();
 
@@ -39,7 +45,8 @@ impl ActorBuilder<'_> {
         actors.add(Role::Hasher, hasher, &router.hasher.replicas[0]);
 
         let cache = self.allocator.row_cache(plan.rows.cache_bytes)?;
-        let deduper = Deduper::new(shared.clone(), cache, self.allocator.config.rows.decode_tokens);
+        let deduper =
+            Deduper::new(shared.clone(), cache, cache_index, self.allocator.config.rows.decode_tokens);
         actors.add(Role::Deduper, deduper, &router.deduper.replicas[0]);
 
         let keeper = LeaseKeeper::new(shared.clone(), slots, self.allocator.expert_staging(&plan.experts)?);

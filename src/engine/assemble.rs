@@ -6,6 +6,7 @@ use bytesize::ByteSize;
 
 use super::actor_builder::ActorBuilder;
 use super::allocator::Allocator;
+use super::disk_cache::{self, OpenedCache, UnstartedWriter};
 use super::plan::{ExpertPlan, Plan, Served, SlotOwner};
 use super::recorder::Recorder;
 use super::slots::{self, Slots};
@@ -69,6 +70,7 @@ pub(crate) struct Assembly<'a> {
     slot_memory: Vec<Buffer>,
     untouched: Vec<Region>,
     recorder: Option<Recorder>,
+    cache_writer: Option<UnstartedWriter>,
     // The actors unwind first, and the device is released last.
     pub actors: ActorSet,
     router: Arc<Router>,
@@ -92,7 +94,7 @@ impl<'a> Assembly<'a> {
         let isa = Isa::select(config.rows.decoder)?;
         let served = &Served::new(checkpoint, config)?;
         let mut warnings = checkpoint.warnings().to_vec();
-        let files =
+        let mut files =
             Files::open(&*platform.storage, checkpoint, served.files(), config.io.direct, &mut warnings)?
                 .widened_to(config.io.min_read as usize);
         let slot_owner =
@@ -127,11 +129,18 @@ impl<'a> Assembly<'a> {
             supplied,
         )?;
         let resident = allocator.resident(served.tables, &plan.rows, &files, &mut options)?;
+        let cache_plan = plan.rows.disk_cache.as_ref();
+        let (cache_records, cache_index, cache_writer) =
+            match disk_cache::open(cache_plan, checkpoint, &mut files, &mut allocator, platform)? {
+                Some(OpenedCache { records, index, writer }) => (Some(records), Some(index), Some(writer)),
+                None => (None, None, None),
+            };
         let shared = Arc::new(SharedState {
             checkpoint: checkpoint.clone(),
             files,
             change_check: ChangeCheck::new(platform.clock.now()),
             resident,
+            disk_cache: cache_records,
             counters: Counters::new(checkpoint.banks()),
             profiler: Profiler::new(platform.clock.clone()),
         });
@@ -149,7 +158,7 @@ impl<'a> Assembly<'a> {
             plan: &plan,
             reader: config.io.reader,
         };
-        let actors = builder.build(slots.store, &router, isa)?;
+        let actors = builder.build(slots.store, cache_index, &router, isa)?;
         let reader = builder.reader;
         let info = EngineInfo {
             pipeline: config.pipeline.name().to_owned(),
@@ -174,6 +183,7 @@ impl<'a> Assembly<'a> {
             slot_memory: slots.windows,
             untouched: slots.untouched,
             recorder: recorder(served)?,
+            cache_writer,
             actors,
             router,
             shared,
@@ -195,6 +205,7 @@ impl<'a> Assembly<'a> {
             // The caller's thread may be capturing a graph, which the uploader's calls to the driver would spoil.
             lends_actors: self.device.accelerator().is_none(),
         };
+        let cache_thread = self.cache_writer.map(|writer| writer.start(self.platform)).transpose()?;
         let warnings = &mut self.info.warnings;
         let executor = Executor::start(&self.config.pipeline, self.actors, self.router, options, warnings)?;
         warnings.dedup();
@@ -208,6 +219,7 @@ impl<'a> Assembly<'a> {
             recorder: self.recorder,
             slot_memory: self.slot_memory,
             executor,
+            cache_thread,
             shared: self.shared,
             config: self.config.clone(),
             experts: self.experts,

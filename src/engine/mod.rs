@@ -3,6 +3,7 @@
 mod actor_builder;
 mod allocator;
 pub(crate) mod assemble;
+mod disk_cache;
 mod experts;
 mod gate;
 mod lease;
@@ -42,7 +43,7 @@ use crate::memory::populator::Populator;
 use crate::memory::{Buffer, HostMemory};
 use crate::profile::StageProfile;
 use crate::request::CancelToken;
-use crate::runtime::{Executor, Status};
+use crate::runtime::{CacheThread, Executor, Status};
 
 /// Serves one checkpoint's rows and experts. Any thread may call it.
 ///
@@ -57,6 +58,7 @@ pub struct Engine {
     slot_memory: Vec<Buffer>,
     // The actors unwind first, and the device is released last.
     executor: Executor,
+    cache_thread: Option<CacheThread>,
     shared: Arc<SharedState>,
     config: Config,
     experts: ExpertPlan,
@@ -135,7 +137,8 @@ impl Engine {
     /// without their buffers. That thread may yet write to them, so the application must not free its own.
     pub fn join(&self) -> Result<()> {
         self.end_side_work();
-        self.executor.join()
+        let outcome = self.executor.join();
+        outcome.and(self.flush_disk_cache())
     }
 
     /// Drops the work that has not started, waits for what has, and frees everything.
@@ -146,7 +149,12 @@ impl Engine {
         if !self.status().is_inherited() {
             self.slot_memory.clear();
         }
-        self.executor.close()
+        let outcome = self.executor.close();
+        outcome.and(self.flush_disk_cache())
+    }
+
+    fn flush_disk_cache(&self) -> Result<()> {
+        self.cache_thread.as_ref().filter(|_| !self.status().is_inherited()).map_or(Ok(()), CacheThread::join)
     }
 
     /// Ends what runs beside the actors.
@@ -185,6 +193,7 @@ impl Drop for Engine {
             // The threads are the parent's, and may have been changing these at the fork.
             std::mem::forget(std::mem::take(&mut self.populator));
             std::mem::forget(self.recorder.take());
+            std::mem::forget(self.cache_thread.take());
             // A forked child lacks the resident tables' pages, and may have mapped others at their addresses.
             std::mem::forget(self.shared.clone());
             // It may not call the accelerator's driver either.

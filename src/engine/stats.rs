@@ -1,8 +1,10 @@
 //! What an engine has done since it opened.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Engine;
+use crate::disk_cache::CacheCounters;
 
 /// Totals since an engine opened.
 #[derive(Debug, Clone, Copy, Default, PartialEq, serde::Serialize)]
@@ -54,6 +56,14 @@ pub struct Stats {
     pub expert_hints_wasted: u64,
     /// Hints that were dropped at the call, because too many were waiting or there is no row cache.
     pub hints_dropped: u64,
+    /// Rows that were read from the disk cache. Its reads are among `reads`.
+    pub rows_from_disk_cache: u64,
+    /// Its records that were damaged, replaced or unreadable. Their rows were read from the table.
+    pub disk_cache_bad_records: u64,
+    /// Bytes written to it.
+    pub disk_cache_bytes_written: u64,
+    /// N-grams that it would have kept, had it been able to write them in time.
+    pub disk_cache_dropped: u64,
 }
 
 /// One bank's share of [`Stats::expert_requests`] and [`Stats::expert_misses`].
@@ -74,6 +84,9 @@ impl Engine {
     /// Totals since it opened.
     pub fn stats(&self) -> Stats {
         let counters = &self.shared.counters;
+        let of_disk_cache = |counter: fn(&CacheCounters) -> &AtomicU64| {
+            self.shared.disk_cache.as_ref().map_or(0, |cache| counter(&cache.counters).load(Relaxed))
+        };
         Stats {
             reads: counters.reads.get(),
             bytes_read: counters.bytes_read.get(),
@@ -97,6 +110,10 @@ impl Engine {
             expert_hints_used: counters.expert_hints_used.get(),
             expert_hints_wasted: counters.expert_hints_wasted.get(),
             hints_dropped: counters.hints_dropped.get(),
+            rows_from_disk_cache: of_disk_cache(|counters| &counters.rows_found),
+            disk_cache_bad_records: of_disk_cache(|counters| &counters.bad_records),
+            disk_cache_bytes_written: of_disk_cache(|counters| &counters.bytes_written),
+            disk_cache_dropped: of_disk_cache(|counters| &counters.dropped),
         }
     }
 

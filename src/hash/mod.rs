@@ -77,6 +77,15 @@ impl NgramHash {
         order * each..(order + 1) * each
     }
 
+    pub fn rows_of(&self, head: usize) -> Range<u64> {
+        self.head_offsets[head]..self.head_offsets[head] + self.head_sizes[head]
+    }
+
+    /// The first head that can pick this row.
+    pub fn head_of(&self, row: u64) -> Option<usize> {
+        (0..self.heads()).find(|&head| self.rows_of(head).contains(&row))
+    }
+
     /// Whether the position's rows are zeros that need no read.
     pub fn is_blank(&self, checked: &CheckedSequence, position: usize) -> bool {
         matches!(self.lookback, Lookback::Compressed { .. }) && checked.back(position, 0).is_none()

@@ -1,13 +1,15 @@
 //! The files that an engine reads, each with the alignment that its reads need.
 
+use std::fs::File;
 use std::io;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::descriptor::{Descriptor, FdBudget, Handle};
 use super::{DirectFile, Storage};
-use crate::checkpoint::{Checkpoint, FileWatch, SourceFile};
+use crate::checkpoint::{Checkpoint, FileWatch};
 use crate::config::DirectIo;
 use crate::error::{Result, error};
 use crate::sys::errno::is_direct_io_refusal;
@@ -17,8 +19,7 @@ use crate::sys::file::{Access, disable_direct_io};
 const MEMORY_ALIGNMENT: usize = 4096;
 
 pub(crate) struct DataFile {
-    handle: Handle,
-    watch: FileWatch,
+    pub(super) path: PathBuf,
     access: Access,
     /// Offsets and lengths of reads are multiples of this. It is 1 for buffered reads.
     pub alignment: usize,
@@ -28,10 +29,11 @@ pub(crate) struct DataFile {
     late_fallbacks: Arc<LateFallbacks>,
 }
 
-impl DataFile {
-    pub(super) fn source(&self) -> &SourceFile {
-        &self.watch.source
-    }
+/// One of a checkpoint's files, which must not change.
+struct WatchedFile {
+    data: Arc<DataFile>,
+    handle: Handle,
+    watch: FileWatch,
 }
 
 /// The files that refused a direct read after the engine had opened, and are now read through the page cache.
@@ -42,6 +44,7 @@ pub(crate) struct LateFallbacks {
 }
 
 /// A file with a descriptor to read it through.
+#[derive(Clone)]
 pub(crate) struct OpenFile {
     pub(super) data: Arc<DataFile>,
     pub(super) descriptor: Arc<Descriptor>,
@@ -59,7 +62,7 @@ impl OpenFile {
         }
         let had_fallen_back = self.data.has_fallen_back.swap(true, Relaxed);
         if !had_fallen_back {
-            let path = self.data.source().path.display();
+            let path = self.data.path.display();
             let warning =
                 format!("a direct read of {path} failed: {cause}; reading it through the page cache instead");
             tracing::warn!("{warning}");
@@ -91,15 +94,18 @@ impl Alignment {
     }
 }
 
-/// The files that an engine reads, under the checkpoint's indices.
+/// The files that an engine reads, under the checkpoint's indices and [`Self::DISK_CACHE`].
 pub(crate) struct Files {
-    open: Vec<Option<Arc<DataFile>>>,
+    open: Vec<Option<WatchedFile>>,
+    disk_cache: Option<OpenFile>,
     alignment: Alignment,
     budget: FdBudget,
     pub late_fallbacks: Arc<LateFallbacks>,
 }
 
 impl Files {
+    pub const DISK_CACHE: usize = usize::MAX;
+
     /// Opens the files whose indices are in `wanted`, which may repeat. If descriptors are scarce, the
     /// earliest get the permanent ones, so list the files that are read most often first.
     pub fn open(
@@ -109,7 +115,7 @@ impl Files {
         mode: DirectIo,
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
-        let mut files = vec![None; checkpoint.files().len()];
+        let mut files: Vec<Option<WatchedFile>> = checkpoint.files().iter().map(|_| None).collect();
         let wanted = without_repeats(wanted, files.len());
         let budget = FdBudget::for_files(wanted.len());
         let may_buffer = mode != DirectIo::Required && !checkpoint.requires_direct_io();
@@ -134,15 +140,15 @@ impl Files {
             } else {
                 Handle::Transient(Mutex::default())
             };
-            files[index] = Some(Arc::new(DataFile {
-                handle,
-                watch,
+            let data = Arc::new(DataFile {
+                path: source.path.clone(),
                 access,
                 alignment,
                 may_fall_back: may_buffer && access == Access::Direct,
                 has_fallen_back: AtomicBool::new(false),
                 late_fallbacks: late_fallbacks.clone(),
-            }));
+            });
+            files[index] = Some(WatchedFile { data, handle, watch });
         }
         if let Some((path, cause)) = refusals.first() {
             let refusal = format!("direct I/O fails on {}: {cause}", path.display());
@@ -160,13 +166,13 @@ impl Files {
                 refusals.len()
             ));
         }
-        let alignment = Alignment(files.iter().flatten().map(|file| file.alignment).max().unwrap_or(1));
-        Ok(Self { open: files, alignment, budget, late_fallbacks })
+        let alignment = Alignment(files.iter().flatten().map(|file| file.data.alignment).max().unwrap_or(1));
+        Ok(Self { open: files, disk_cache: None, alignment, budget, late_fallbacks })
     }
 
     /// Makes every direct read whole blocks of at least `bytes`, a power of two.
     pub fn widened_to(mut self, bytes: usize) -> Self {
-        for file in self.open.iter_mut().flatten().filter_map(Arc::get_mut) {
+        for file in self.open.iter_mut().flatten().filter_map(|file| Arc::get_mut(&mut file.data)) {
             if file.access == Access::Direct {
                 file.alignment = file.alignment.max(bytes);
                 self.alignment.0 = self.alignment.0.max(bytes);
@@ -175,7 +181,27 @@ impl Files {
         self
     }
 
-    pub fn get(&self, index: usize) -> &Arc<DataFile> {
+    /// With an `alignment` of 1, the descriptor is not open for direct I/O.
+    pub fn add_disk_cache(&mut self, path: &Path, file: File, alignment: usize) {
+        let data = Arc::new(DataFile {
+            path: path.to_owned(),
+            access: if alignment > 1 { Access::Direct } else { Access::Buffered },
+            alignment,
+            may_fall_back: false,
+            has_fallen_back: AtomicBool::new(false),
+            late_fallbacks: self.late_fallbacks.clone(),
+        });
+        self.disk_cache = Some(OpenFile { data, descriptor: Descriptor::permanent(file) });
+    }
+
+    pub fn get(&self, index: usize) -> &DataFile {
+        match &self.disk_cache {
+            Some(cache) if index == Self::DISK_CACHE => &cache.data,
+            _ => &self.watched(index).data,
+        }
+    }
+
+    fn watched(&self, index: usize) -> &WatchedFile {
         self.open[index].as_ref().expect("every served file was opened")
     }
 
@@ -191,16 +217,19 @@ impl Files {
     }
 
     fn open_for_read(&self, index: usize, may_open: bool) -> Result<Option<OpenFile>> {
-        let data = self.get(index);
-        let Some(descriptor) = data.handle.get(&data.watch, data.access, &self.budget, may_open)? else {
+        if index == Self::DISK_CACHE {
+            return Ok(self.disk_cache.clone());
+        }
+        let WatchedFile { data, handle, watch } = self.watched(index);
+        let Some(descriptor) = handle.get(watch, data.access, &self.budget, may_open)? else {
             return Ok(None);
         };
-        data.watch.begin_read(&descriptor.file)?;
+        watch.begin_read(&descriptor.file)?;
         Ok(Some(OpenFile { data: data.clone(), descriptor }))
     }
 
     pub fn all_direct(&self) -> bool {
-        self.open.iter().flatten().all(|file| file.access == Access::Direct)
+        self.open.iter().flatten().all(|file| file.data.access == Access::Direct)
     }
 
     pub fn alignment(&self) -> Alignment {
@@ -213,10 +242,10 @@ impl Files {
 
     /// Checks that the files which have been read still have the same contents.
     pub(super) fn check_contents(&self) -> Result<()> {
-        for data in self.open.iter().flatten().filter(|data| data.watch.has_been_read()) {
-            match &data.handle {
-                Handle::Permanent(descriptor) => data.watch.check(&descriptor.file)?,
-                Handle::Transient(_) => data.watch.check_at_path()?,
+        for file in self.open.iter().flatten().filter(|file| file.watch.has_been_read()) {
+            match &file.handle {
+                Handle::Permanent(descriptor) => file.watch.check(&descriptor.file)?,
+                Handle::Transient(_) => file.watch.check_at_path()?,
             }
         }
         Ok(())
@@ -225,8 +254,7 @@ impl Files {
     /// Checks that no file has changed in any way since the checkpoint was opened, on the descriptors that are read.
     pub fn verify(&self) -> Result<()> {
         for index in (0..self.open.len()).filter(|&index| self.open[index].is_some()) {
-            let OpenFile { data, descriptor } = self.open_now(index)?;
-            data.source().verify(&descriptor.file)?;
+            self.watched(index).watch.source.verify(&self.open_now(index)?.descriptor.file)?;
         }
         Ok(())
     }

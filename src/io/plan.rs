@@ -44,20 +44,32 @@ pub(crate) fn next_row_read(
     files: &Files,
     limits: MergeLimits,
 ) -> (Run, usize) {
-    let (extent, first) = plane.locate(wanted[0].row);
-    let mut run = Run::covering(extent.file, first, plane.bytes, files);
+    let locate = |wanted: &WantedRow| {
+        let (extent, offset) = plane.locate(wanted.row);
+        (extent.file, offset)
+    };
+    next_read(wanted.iter().map(locate), plane.bytes, files, limits)
+}
+
+/// The same for any stretches of `len` bytes, each given as its file and its offset. There is at least one.
+pub(crate) fn next_read(
+    mut wanted: impl Iterator<Item = (usize, u64)>,
+    len: usize,
+    files: &Files,
+    limits: MergeLimits,
+) -> (Run, usize) {
+    let (file, first) = wanted.next().expect("something is wanted");
+    let mut run = Run::covering(file, first, len, files);
     let mut rows = 1;
     let alignment = files.get(run.file).alignment as u64;
     let sector_start = |offset: u64| offset - offset % alignment;
-    for next in &wanted[1..] {
-        let (extent, start) = plane.locate(next.row);
-        let end = start + plane.bytes as u64;
+    for (file, start) in wanted {
+        let end = start + len as u64;
         // The read fetches whole sectors, so bytes up to here cost nothing more.
         let covered = run.end().next_multiple_of(alignment);
         // Shards lie in a file in any order, so a later row may be at an earlier offset.
-        let is_near = extent.file == run.file
-            && start >= run.offset
-            && sector_start(start) <= covered + limits.max_gap as u64;
+        let is_near =
+            file == run.file && start >= run.offset && sector_start(start) <= covered + limits.max_gap as u64;
         let max_end = covered.max(run.offset + sector_start(limits.max_read as u64));
         if !is_near || end > max_end {
             break;

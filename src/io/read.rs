@@ -66,7 +66,7 @@ impl Read {
 
     /// Takes an attempt's result. It returns the read's outcome, or `None` if another attempt is needed.
     pub fn record(&mut self, result: io::Result<usize>) -> Option<Result<()>> {
-        let path = &self.file.data.source().path;
+        let path = &self.file.data.path;
         let reached = match result {
             Ok(count) => self.resume_at() + count,
             Err(cause) if is_interrupted(&cause) => return None,

@@ -12,13 +12,17 @@ use crate::checkpoint::SourceFile;
 use crate::config::ReaderKind;
 use crate::error::{Result, error};
 use crate::sys::Mapping;
-use crate::sys::file::{Access, direct_io_alignment, min_unreported_alignment, read_at};
+use crate::sys::file::{
+    Access, direct_io_alignment, disable_direct_io, enable_direct_io, min_unreported_alignment, read_at,
+    write_all_at,
+};
 use crate::sys::thread::{self, Affinity};
 use crate::time::Clock;
 
 const SECTOR_SIZES: [usize; 8] = [512, 1 << 10, 2 << 10, 4 << 10, 8 << 10, 16 << 10, 32 << 10, 64 << 10];
 /// An odd number, so that the probe's length is not a multiple of any larger sector.
 const PROBE_SECTORS: usize = 3;
+const PROBE_BYTES: usize = PROBE_SECTORS * SECTOR_SIZES[SECTOR_SIZES.len() - 1];
 
 pub(crate) trait Storage: Send + Sync {
     /// Opens a file for direct I/O. The inner error says why the file has none.
@@ -26,6 +30,15 @@ pub(crate) trait Storage: Send + Sync {
 
     /// Makes the queue that one reader sends its reads to.
     fn open_disk(&self, options: &DiskOptions) -> Result<OpenedDisk>;
+
+    /// Turns direct I/O on for a file that is not empty, and returns its alignment. If that would be above
+    /// `max_alignment`, or the file has none, the file stays as it was.
+    fn make_direct(&self, file: &File, max_alignment: usize) -> io::Result<usize>;
+
+    /// Reads on this thread, and returns the number of bytes. Only the file's end makes that fewer than asked.
+    fn read_up_to(&self, file: &File, out: &mut [u8], offset: u64) -> io::Result<usize>;
+
+    fn write_all_at(&self, file: &File, bytes: &[u8], offset: u64) -> io::Result<()>;
 }
 
 pub(crate) struct DirectFile {
@@ -58,29 +71,38 @@ pub(crate) struct OpenedDisk {
 pub(crate) struct SystemStorage;
 
 impl Storage for SystemStorage {
-    /// It proves the alignment with a real read, because many file systems do not report theirs.
     fn open_direct(&self, source: &SourceFile) -> Result<io::Result<DirectFile>> {
         let file = match source.reopen(Access::Direct)? {
             Ok(file) => file,
             Err(cause) => return Ok(Err(cause)),
         };
-        let min_alignment = match direct_io_alignment(&file) {
-            // Such a file can be opened for direct I/O, and is then read through the page cache.
-            Some(0) => return Ok(Err(io::Error::other("its file system reports no support for it"))),
-            Some(reported) => reported,
-            None => min_unreported_alignment(&file),
+        Ok(probe_alignment(&file, &mut Mapping::new(PROBE_BYTES)?)
+            .map(|alignment| DirectFile { file, alignment }))
+    }
+
+    fn make_direct(&self, file: &File, max_alignment: usize) -> io::Result<usize> {
+        let mut probe = Mapping::new(PROBE_BYTES).map_err(io::Error::other)?;
+        enable_direct_io(file)?;
+        let refusal = match probe_alignment(file, &mut probe) {
+            Ok(alignment) if alignment <= max_alignment => return Ok(alignment),
+            Ok(alignment) => needs_alignment(alignment),
+            Err(cause) => cause,
         };
-        let mut probe = Mapping::new(PROBE_SECTORS * SECTOR_SIZES[SECTOR_SIZES.len() - 1])?;
-        let mut refusal = io::Error::other(format!("it needs an alignment of {min_alignment} bytes"));
-        for alignment in SECTOR_SIZES.into_iter().filter(|&size| size >= min_alignment) {
-            // The start of a file is never a hole, which would accept any alignment.
-            match read_at(&file, &mut probe.bytes_mut()[..PROBE_SECTORS * alignment], 0) {
-                Ok(0) => refusal = io::ErrorKind::UnexpectedEof.into(),
-                Ok(_) => return Ok(Ok(DirectFile { file, alignment })),
-                Err(cause) => refusal = cause,
+        disable_direct_io(file)?;
+        Err(refusal)
+    }
+
+    fn read_up_to(&self, file: &File, out: &mut [u8], offset: u64) -> io::Result<usize> {
+        loop {
+            match read_at(file, out, offset) {
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                outcome => return outcome,
             }
         }
-        Ok(Err(refusal))
+    }
+
+    fn write_all_at(&self, file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+        write_all_at(file, bytes, offset)
     }
 
     fn open_disk(&self, options: &DiskOptions) -> Result<OpenedDisk> {
@@ -119,4 +141,29 @@ impl Storage for SystemStorage {
         )?;
         Ok(OpenedDisk { disk: Box::new(pool), kind: ReaderKind::Pread, warning })
     }
+}
+
+/// Finds the alignment of a descriptor that is open for direct I/O. It proves that with a real read, because many
+/// file systems do not report theirs.
+fn probe_alignment(file: &File, probe: &mut Mapping) -> io::Result<usize> {
+    let min_alignment = match direct_io_alignment(file) {
+        // Such a file can be opened for direct I/O, and is then read through the page cache.
+        Some(0) => return Err(io::Error::other("its file system reports no support for it")),
+        Some(reported) => reported,
+        None => min_unreported_alignment(file),
+    };
+    let mut refusal = needs_alignment(min_alignment);
+    for alignment in SECTOR_SIZES.into_iter().filter(|&size| size >= min_alignment) {
+        // The start of a file is never a hole, which would accept any alignment.
+        match read_at(file, &mut probe.bytes_mut()[..PROBE_SECTORS * alignment], 0) {
+            Ok(0) => refusal = io::ErrorKind::UnexpectedEof.into(),
+            Ok(_) => return Ok(alignment),
+            Err(cause) => refusal = cause,
+        }
+    }
+    Err(refusal)
+}
+
+fn needs_alignment(alignment: usize) -> io::Error {
+    io::Error::other(format!("it needs an alignment of {alignment} bytes"))
 }

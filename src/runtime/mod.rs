@@ -1,6 +1,7 @@
 //! What drives the actors: inboxes, threads, placement, admission and unwinding.
 
 pub(crate) mod actor_set;
+mod cache_thread;
 mod completion_queue;
 mod executor;
 mod handshake;
@@ -15,6 +16,7 @@ mod status;
 use std::sync::atomic;
 
 pub(crate) use actor_set::ActorSet;
+pub(crate) use cache_thread::CacheThread;
 pub(crate) use completion_queue::{Admission, CompletionFilter, CompletionQueue, Ended, RequestKind};
 pub(crate) use executor::{Executor, ExecutorOptions};
 pub(crate) use placement::Placement;

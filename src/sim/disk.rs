@@ -2,19 +2,21 @@
 //! Its buffer holds rubbish from its start until it succeeds.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
+use super::scheduler::sleep_until;
 use super::world::{Faults, Operation, World, random_max_delay, world};
 use crate::checkpoint::SourceFile;
 use crate::config::ReaderKind;
 use crate::error::{Result, error};
 use crate::io::{DirectFile, Disk, DiskOptions, OpenedDisk, Read, Storage};
 use crate::sys::EventFd;
-use crate::sys::file::read_at;
+use crate::sys::file::{read_at, write_all_at};
 
 pub(super) const RUBBISH: u8 = 0xDB;
 /// The message of the error with which a disk breaks as a whole.
@@ -33,6 +35,8 @@ pub(super) struct DiskState {
     pub alignment: usize,
     pub max_latency: Duration,
     pub log: Vec<LoggedRead>,
+    /// When each write of the disk cache began, and its bytes.
+    pub writes: Vec<(Instant, usize)>,
     pub open_queues: usize,
     /// When the next read ends, under the descriptor of each queue that has any in flight.
     next_ends: BTreeMap<RawFd, Instant>,
@@ -44,6 +48,7 @@ impl DiskState {
             alignment: [1, 512, 4096][random.usize(..3)],
             max_latency: random_max_delay(random),
             log: Vec::new(),
+            writes: Vec::new(),
             open_queues: 0,
             next_ends: BTreeMap::new(),
         }
@@ -72,6 +77,47 @@ impl Storage for SimulatedStorage {
         world(|world| world.disk.open_queues += 1);
         Ok(OpenedDisk { disk: Box::new(disk), kind: ReaderKind::IoUring, warning: None })
     }
+
+    fn make_direct(&self, _: &File, _: usize) -> io::Result<usize> {
+        Ok(world(|world| world.disk.alignment))
+    }
+
+    fn read_up_to(&self, file: &File, out: &mut [u8], offset: u64) -> io::Result<usize> {
+        out.fill(RUBBISH);
+        if wait_for_cache_io(out, offset) {
+            return Err(io::Error::from_raw_os_error(libc::EIO));
+        }
+        read_at(file, out, offset)
+    }
+
+    /// The bytes land in two parts, in either order, and other threads run in between. A failure tears the write.
+    fn write_all_at(&self, file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+        let (cut, is_reversed) = world(|world| {
+            world.disk.writes.push((world.now, bytes.len()));
+            (world.random.usize(..=bytes.len()), world.random.bool())
+        });
+        let mut parts = [(&bytes[..cut], offset), (&bytes[cut..], offset + cut as u64)];
+        parts.rotate_left(is_reversed.into());
+        for (part, at) in parts {
+            if wait_for_cache_io(bytes, offset) {
+                return Err(io::Error::from_raw_os_error(libc::ENOSPC));
+            }
+            write_all_at(file, part, at)?;
+        }
+        Ok(())
+    }
+}
+
+/// Lets the time of one of the disk cache's own reads or writes pass, and says whether that is to fail.
+fn wait_for_cache_io(bytes: &[u8], offset: u64) -> bool {
+    sleep_until(world(|world| world.soon(world.disk.max_latency)));
+    world(|world| {
+        let figures = [offset as usize, bytes.len(), bytes.as_ptr().addr()];
+        let is_aligned = figures.iter().all(|figure| figure.is_multiple_of(world.disk.alignment));
+        world.require(is_aligned, "the disk cache's own I/O is aligned");
+        // It is not among `world.failed`, because it is no excuse for a request's failure.
+        matches!(world.faults, Faults::OneIn(count) if world.random.u32(..8 * count) == 0)
+    })
 }
 
 struct SimulatedDisk {

@@ -52,6 +52,22 @@ pub(crate) fn open_sequential(path: &Path, writer_wait_ms: u16) -> io::Result<Fi
     Ok(file)
 }
 
+/// Opens a file of our own. To write, it creates one that only its owner can read.
+pub(crate) fn open_cache_file(path: &Path, for_writing: bool) -> io::Result<File> {
+    let mut options = File::options();
+    options.read(true).write(for_writing).create(for_writing).mode(0o600);
+    // As in `open_read_only`.
+    let file = options.custom_flags(OFlag::O_NONBLOCK.bits()).open(path)?;
+    fcntl(&file, FcntlArg::F_SETFL(OFlag::empty()))?;
+    let _ = posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
+    Ok(file)
+}
+
+pub(crate) fn enable_direct_io(file: &File) -> io::Result<()> {
+    fcntl(file, FcntlArg::F_SETFL(OFlag::O_DIRECT))?;
+    Ok(())
+}
+
 /// Makes later reads of this descriptor go through the page cache.
 pub(crate) fn disable_direct_io(file: &File) -> io::Result<()> {
     fcntl(file, FcntlArg::F_SETFL(OFlag::empty()))?;
@@ -91,6 +107,10 @@ pub(crate) fn read_at(file: &File, out: &mut [u8], offset: u64) -> io::Result<us
 
 pub(crate) fn read_exact_at(file: &File, out: &mut [u8], offset: u64) -> io::Result<()> {
     file.read_exact_at(out, offset)
+}
+
+pub(crate) fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    file.write_all_at(bytes, offset)
 }
 
 /// How many more files this process may open.

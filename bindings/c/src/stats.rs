@@ -59,6 +59,14 @@ pub struct understage_stats {
     pub expert_hints_wasted: u64,
     /// Hints that were dropped at the call, because too many were waiting or there is no row cache.
     pub hints_dropped: u64,
+    /// Rows that were read from the disk cache. Its reads are among `reads`.
+    pub rows_from_disk_cache: u64,
+    /// Its records that were damaged, replaced or unreadable. Their rows were read from the table.
+    pub disk_cache_bad_records: u64,
+    /// Bytes written to it.
+    pub disk_cache_bytes_written: u64,
+    /// N-grams that it would have kept, had it been able to write them in time.
+    pub disk_cache_dropped: u64,
 }
 
 /// One bank's share of `expert_requests` and `expert_misses`.
@@ -143,6 +151,10 @@ pub unsafe extern "C" fn understage_engine_stats(
             expert_hints_used: stats.expert_hints_used,
             expert_hints_wasted: stats.expert_hints_wasted,
             hints_dropped: stats.hints_dropped,
+            rows_from_disk_cache: stats.rows_from_disk_cache,
+            disk_cache_bad_records: stats.disk_cache_bad_records,
+            disk_cache_bytes_written: stats.disk_cache_bytes_written,
+            disk_cache_dropped: stats.disk_cache_dropped,
         })
     };
     // SAFETY: the header's rules for pointers.

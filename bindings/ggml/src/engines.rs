@@ -92,7 +92,10 @@ fn open_all(working_bytes: u64) -> Result<Open> {
         .iter()
         .map(|(_, model)| model.expert_bytes() + model.table_bytes().min(MAX_TABLE_WEIGHT))
         .collect();
-    let configs = share_out(&settings, &budget, &checkpoints, &weights)?;
+    let mut configs: Vec<Config> =
+        checkpoints.iter().map(|checkpoint| settings.config_for(checkpoint)).collect();
+    give_disk_cache_to_one(&mut configs, used.iter().map(|(_, model)| model.ngram_rows(&mappings)));
+    let configs = share_out(&settings, &budget, &checkpoints, configs, &weights)?;
 
     let mut opened = BTreeMap::new();
     for ((&(&id, model), checkpoint), config) in used.iter().zip(&checkpoints).zip(&configs) {
@@ -104,15 +107,33 @@ fn open_all(working_bytes: u64) -> Result<Open> {
     Ok(Open { models: opened, _dense_weights: Resident::new(dense) })
 }
 
+/// A disk cache holds one model's rows. It goes to the first that has an n-gram table or, if none has, to the very
+/// first, whose engine then says that it is not used.
+fn give_disk_cache_to_one(configs: &mut [Config], ngram_rows: impl Iterator<Item = Option<usize>>) {
+    if configs.iter().all(|config| config.rows.disk_cache.is_none()) {
+        return;
+    }
+    let found = ngram_rows.enumerate().find_map(|(index, rows)| Some((index, Some(rows?))));
+    let (owner, group) = found.unwrap_or((0, None));
+    for (index, Config { rows, .. }) in configs.iter_mut().enumerate() {
+        if index == owner {
+            rows.disk_cache_group = rows.disk_cache_group.or(group);
+        } else {
+            rows.disk_cache = None;
+            rows.disk_cache_size = None;
+            rows.disk_cache_group = None;
+        }
+    }
+}
+
 /// Gives each model the least that it needs, and divides the rest by `weights`.
 fn share_out(
     settings: &Settings,
     budget: &Budget,
     checkpoints: &[Checkpoint],
+    mut configs: Vec<Config>,
     weights: &[u64],
 ) -> Result<Vec<Config>> {
-    let mut configs: Vec<Config> =
-        checkpoints.iter().map(|checkpoint| settings.config_for(checkpoint)).collect();
     // A trace holds one model's routing.
     configs
         .iter_mut()

@@ -15,6 +15,8 @@ use crate::process::{self, Mapping};
 
 /// Grovemoe's layers have a second set of experts, which is served as a layer with this added to its number.
 const CHUNK_LAYERS: u32 = 1 << 16;
+/// The limit of `rows.disk_cache_group`.
+const MAX_DISK_CACHE_GROUP: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ModelId(u64);
@@ -216,6 +218,15 @@ impl Model {
 
     pub fn routers(&self) -> BTreeMap<u32, Router> {
         self.layers.iter().filter_map(|(&number, layer)| Some((number, layer.router.clone()?))).collect()
+    }
+
+    /// How many rows one n-gram has in its table, if the file that holds that says so.
+    pub fn ngram_rows(&self, mappings: &[Mapping]) -> Option<usize> {
+        let mapping = process::mapping_of(mappings, self.tables.first()?.bytes.start).ok()?;
+        let checkpoint = Checkpoint::open(&mapping.path).ok()?;
+        let table = checkpoint.tables().first()?;
+        // A token ends one n-gram for each token of history.
+        table.heads().checked_div(table.history()).filter(|rows| (2..=MAX_DISK_CACHE_GROUP).contains(rows))
     }
 
     /// Describes the served weights by where they lie in their files. So whatever llama.cpp can load is served.

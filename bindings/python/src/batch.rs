@@ -5,7 +5,8 @@ use understage::Sequence;
 
 use crate::Object;
 use crate::error::{refusal, require};
-use crate::integers::{Argument, Lists, reserve};
+use crate::history::visible_ends;
+use crate::integers::{Argument, Lists, reserve, unless_refused};
 
 /// A [`Batch`] that has been measured, and not yet converted.
 pub struct BatchArguments<'py> {
@@ -30,9 +31,37 @@ impl<'py> BatchArguments<'py> {
     /// For a table whose vocabulary has `vocab_size` tokens.
     pub fn read(self, vocab_size: u32) -> PyResult<Batch> {
         let tokens = self.tokens.below(vocab_size.into()).read_lists()?;
-        let histories = self.history.map(|history| history.read_lists()).transpose()?;
+        let Some(history) = &self.history else {
+            return Ok(Context::read(&tokens, None, self.mask)?.with(tokens));
+        };
+        let py = history.py();
+        // Whatever is wrong is found again below, where the message can give its position in the whole history.
+        if let Some((history, mask)) =
+            unless_refused(py, visible_ends(history, self.mask.as_ref()))?.flatten()
+            && let Some(context) = unless_refused(py, Context::read(&tokens, Some(history), mask))?
+            && context.suits(&tokens, vocab_size)
+        {
+            return Ok(context.with(tokens));
+        }
+        Ok(Context::read(&tokens, self.history, self.mask)?.with(tokens))
+    }
+}
+
+/// What a batch has beside its new tokens.
+struct Context {
+    histories: Option<Lists<u32>>,
+    masks: Option<Lists<bool>>,
+}
+
+impl Context {
+    fn read(
+        tokens: &Lists<u32>,
+        history: Option<Argument<'_>>,
+        mask: Option<Argument<'_>>,
+    ) -> PyResult<Self> {
+        let histories = history.map(|history| history.read_lists()).transpose()?;
         let positions = tokens.values().len() + histories.as_ref().map_or(0, |lists| lists.values().len());
-        let masks = self.mask.map(|mask| read_mask(mask.at_most(positions)?)).transpose()?;
+        let masks = mask.map(|mask| read_mask(mask.at_most(positions)?)).transpose()?;
         let expected = tokens.len();
         for (name, count) in
             [("history", histories.as_ref().map(Lists::len)), ("mask", masks.as_ref().map(Lists::len))]
@@ -40,7 +69,21 @@ impl<'py> BatchArguments<'py> {
             let found = count.unwrap_or(expected);
             require!(found == expected, "{name} has {found} sequences, expected {expected} as in tokens");
         }
-        Ok(Batch { tokens, histories, masks })
+        Ok(Self { histories, masks })
+    }
+
+    /// Whether the core will accept it with these tokens.
+    fn suits(&self, tokens: &Lists<u32>, vocab_size: u32) -> bool {
+        (0..tokens.len()).all(|index| {
+            let history = self.histories.as_ref().map_or(&[][..], |histories| histories.get(index));
+            let new = tokens.get(index);
+            history.iter().chain(new).all(|&token| token < vocab_size)
+                && self.masks.as_ref().is_none_or(|masks| masks.get(index).len() == history.len() + new.len())
+        })
+    }
+
+    fn with(self, tokens: Lists<u32>) -> Batch {
+        Batch { tokens, histories: self.histories, masks: self.masks }
     }
 }
 

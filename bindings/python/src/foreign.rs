@@ -6,14 +6,16 @@ use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use dlpark::ffi::{DLDataType, DLDataTypeCode};
 use dlpark::{AllocationDeleter, DlpackFlags};
 use pyo3::exceptions::{PyBufferError, PyTypeError};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use understage::{Buffer, Device};
 
 use crate::Object;
-use crate::array::RowType;
+use crate::array::{Array, RowType};
 use crate::error::{refusal, require};
-use crate::integers::product;
+use crate::integers::{product, unless_refused};
+use crate::kind::Kind;
 use crate::stream::Stream;
 use crate::torch::TorchCuda;
 
@@ -28,7 +30,8 @@ pub struct Foreign {
     is_read_only: bool,
     /// On a GPU, the stream in which the memory is ready.
     pub stream: Option<Stream>,
-    _hold: AllocationDeleter,
+    /// `None` for an array of our own.
+    _hold: Option<AllocationDeleter>,
 }
 
 /// Where the memory of a DLPack object is, or `None` for a kind of device that we cannot reach.
@@ -45,13 +48,14 @@ pub fn device_of(object: &Object<'_>) -> PyResult<Option<Device>> {
 
 /// Asks for an object's capsule. Its memory is then ready for work on `stream`.
 fn export<'py>(object: &Object<'py>, stream: Option<i64>) -> PyResult<Object<'py>> {
-    let options = PyDict::new(object.py());
+    let py = object.py();
+    let options = PyDict::new(py);
     if let Some(stream) = stream {
         options.set_item("stream", stream)?;
     }
-    options.set_item("max_version", (1, 0))?;
-    object.call_method("__dlpack__", (), Some(&options)).or_else(|cause| {
-        if !cause.is_instance_of::<PyTypeError>(object.py()) {
+    options.set_item(intern!(py, "max_version"), (1, 0))?;
+    object.call_method(intern!(py, "__dlpack__"), (), Some(&options)).or_else(|cause| {
+        if !cause.is_instance_of::<PyTypeError>(py) {
             return Err(cause);
         }
         options.del_item("max_version")?;
@@ -76,8 +80,45 @@ impl Foreign {
         Self::import(&export(object, None)?, device, None)
     }
 
-    fn import(capsule: &Object<'_>, device: Device, stream: Option<Stream>) -> PyResult<Self> {
-        let imported = dlpark::python::from_dlpack(capsule.as_borrowed(), None, None)?;
+    /// Borrows a NumPy array, or a torch tensor on the host, without running any Python code. It is `None` for
+    /// anything else, and for one that cannot be exported as it is.
+    pub fn borrow_quickly(object: &Object<'_>) -> PyResult<Option<Self>> {
+        let py = object.py();
+        // This route leaves out the checks of torch's `__dlpack__`.
+        let is_plain_tensor = || {
+            let is_plain = object.getattr(intern!(py, "is_cpu"))?.is_truthy()?
+                && !object.getattr(intern!(py, "requires_grad"))?.is_truthy()?
+                && !object.call_method0(intern!(py, "is_neg"))?.is_truthy()?;
+            PyResult::Ok(is_plain)
+        };
+        match Kind::of(object)? {
+            Kind::NumPy => unless_refused(py, Self::borrow(object, Device::Host)),
+            Kind::Torch if is_plain_tensor()? => unless_refused(py, Self::import(object, Device::Host, None)),
+            _ => Ok(None),
+        }
+    }
+
+    /// Describes an array of our own. The caller keeps that for as long as this.
+    pub fn of_array(array: &Array) -> Self {
+        let mut strides = vec![1; array.shape.len()];
+        for dimension in (1..strides.len()).rev() {
+            strides[dimension - 1] = strides[dimension] * array.shape[dimension] as i64;
+        }
+        Self {
+            address: array.address,
+            device: array.device,
+            dtype: array.element.dlpack(),
+            shape: array.shape.clone(),
+            strides,
+            is_read_only: array.is_read_only,
+            stream: None,
+            _hold: None,
+        }
+    }
+
+    /// `source` is a capsule, or an object that gives one.
+    fn import(source: &Object<'_>, device: Device, stream: Option<Stream>) -> PyResult<Self> {
+        let imported = dlpark::python::from_dlpack(source.as_borrowed(), None, None)?;
         let invalid = |cause| PyBufferError::new_err(format!("invalid DLPack tensor: {cause}"));
         let tensor = imported.validate().map_err(invalid)?;
         Ok(Self {
@@ -88,7 +129,7 @@ impl Foreign {
             strides: tensor.strides_or_compact().map_err(invalid)?.into_owned(),
             is_read_only: imported.flags().intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED),
             stream,
-            _hold: imported.into_deleter(),
+            _hold: Some(imported.into_deleter()),
         })
     }
 
@@ -102,13 +143,18 @@ impl Foreign {
 
     /// Borrows the argument called `name`, to write to it.
     pub fn destination(object: &Object<'_>, stream: Option<&Object<'_>>, name: &str) -> PyResult<Self> {
+        if stream.is_none()
+            && let Some(borrowed) = Self::borrow_quickly(object)?.filter(|array| !array.is_read_only)
+        {
+            return Ok(borrowed);
+        }
         Self::check_kind(object, name)?;
         let device =
             device_of(object)?.ok_or_else(|| refusal!("{name} is neither on the host nor on CUDA"))?;
         let stream = Stream::choose(object.py(), stream, device, name)?;
         // NumPy does not export the bfloat16 of ml_dtypes.
-        let is_numpy_bf16 =
-            object.hasattr("__array_interface__")? && object.getattr("dtype")?.str()? == "bfloat16";
+        let is_numpy_bf16 = (Kind::of(object)? == Kind::NumPy || object.hasattr("__array_interface__")?)
+            && object.getattr("dtype")?.getattr("type")?.getattr("__name__")?.eq("bfloat16")?;
         let object = if is_numpy_bf16 { &object.call_method1("view", ("uint16",))? } else { object };
         let borrowed = match stream {
             Some(stream) => Self::import(&export_on(object, device, &stream)?, device, Some(stream))?,

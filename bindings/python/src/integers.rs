@@ -6,6 +6,7 @@
 use std::ptr::with_exposed_provenance;
 
 use pyo3::exceptions::{PyException, PyMemoryError, PyOverflowError, PyTypeError};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PySequence, PySlice, PyString};
 use understage::Device;
@@ -13,11 +14,14 @@ use understage::Device;
 use crate::Object;
 use crate::error::{refusal, require};
 use crate::foreign::{Foreign, device_of};
+use crate::kind::Kind;
 use crate::text::quoted;
 
 const MAX_DIMENSIONS: usize = 8;
 /// How many values or items are converted between two pauses. An argument with more is a long one.
 const STEP: usize = 1 << 18;
+/// An array with up to this many values is read faster as a list than through DLPack.
+const FEW_VALUES: usize = 4;
 
 /// A rectangular array of integers.
 pub struct Integers<T> {
@@ -94,6 +98,22 @@ impl<'py> Argument<'py> {
             pace.advance(py, 1)?;
         }
         Ok(Self { object: object.clone(), name, count, is_ragged, bound: None })
+    }
+
+    /// For an argument from [`Self::sequences`]: each of them, if there are from 1 to `max_count`.
+    pub fn each_sequence(&self, max_count: usize) -> PyResult<Option<Vec<Object<'py>>>> {
+        let object = &self.object;
+        if !self.is_ragged && array_shape(object)?.is_none_or(|shape| shape.len() < 2) {
+            return Ok(Some(vec![object.clone()]));
+        }
+        if !(1..=max_count).contains(&object.len()?) {
+            return Ok(None);
+        }
+        object.try_iter()?.collect::<PyResult<_>>().map(Some)
+    }
+
+    pub fn py(&self) -> Python<'py> {
+        self.object.py()
     }
 
     pub fn below(self, bound: u64) -> Self {
@@ -225,6 +245,13 @@ impl<T: Integer> Conversion<T> {
             self.push(object.extract::<i64>().map_err(out_of_range)?.into())?;
             return Ok(Vec::new());
         }
+        let kind = Kind::of(object)?;
+        if kind == Kind::List {
+            return self.append_items(object, depth);
+        }
+        if kind.is_array() && array_shape(object)?.is_some_and(|shape| items_in(&shape) <= FEW_VALUES) {
+            return self.append(&object.call_method0(intern!(py, "tolist"))?, depth + 1);
+        }
         if let Some(array) = packed_on_host(object)? {
             self.append_packed(py, &array)?;
             return Ok(array.shape);
@@ -237,13 +264,17 @@ impl<T: Integer> Conversion<T> {
                 _ => self.append(&to_list.call0()?, depth + 1),
             };
         }
-        let Some(items) = as_sequence(object) else {
+        if as_sequence(object).is_none() {
             let kind = object.get_type().name()?;
             return Err(PyTypeError::new_err(format!("{name} holds a {kind}, expected integers")));
-        };
+        }
+        self.append_items(object, depth)
+    }
+
+    fn append_items(&mut self, items: &Object<'_>, depth: usize) -> PyResult<Vec<usize>> {
         let mut stack = Stack::default();
         for item in items.try_iter()? {
-            stack.add(1, self.append(&item?, depth + 1)?, name)?;
+            stack.add(1, self.append(&item?, depth + 1)?, self.name)?;
         }
         Ok(stack.shape())
     }
@@ -337,7 +368,10 @@ fn items_in(shape: &[usize]) -> usize {
 
 fn array_shape(object: &Object<'_>) -> PyResult<Option<Vec<usize>>> {
     let py = object.py();
-    let Some(shape) = object.getattr_opt("shape")? else { return Ok(None) };
+    if Kind::of(object)? == Kind::List {
+        return Ok(None);
+    }
+    let Some(shape) = object.getattr_opt(intern!(py, "shape"))? else { return Ok(None) };
     unless_refused(py, shape.extract())
 }
 
@@ -352,6 +386,9 @@ fn as_sequence<'a, 'py>(object: &'a Object<'py>) -> Option<&'a Bound<'py, PySequ
 }
 
 fn first_item<'py>(object: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+    if Kind::of(object)?.is_array() {
+        return Ok(None);
+    }
     as_sequence(object).map_or(Ok(None), |items| unless_refused(object.py(), items.get_item(0)))
 }
 
@@ -363,7 +400,7 @@ fn length(object: &Object<'_>) -> PyResult<Option<usize>> {
 }
 
 /// `None` if an object does not support what was tried. Ctrl-C is still raised.
-fn unless_refused<T>(py: Python<'_>, outcome: PyResult<T>) -> PyResult<Option<T>> {
+pub fn unless_refused<T>(py: Python<'_>, outcome: PyResult<T>) -> PyResult<Option<T>> {
     match outcome {
         Err(cause) if cause.is_instance_of::<PyException>(py) => Ok(None),
         outcome => outcome.map(Some),
@@ -376,10 +413,17 @@ fn packed_on_host(object: &Object<'_>) -> PyResult<Option<Foreign>> {
     // DLPack's codes for signed, unsigned and boolean.
     const INTEGER_CODES: [u8; 3] = [0, 1, 6];
     let py = object.py();
-    if !object.hasattr("__dlpack__")? || unless_refused(py, device_of(object))? != Some(Some(Device::Host)) {
-        return Ok(None);
-    }
-    Ok(unless_refused(py, Foreign::borrow(object, Device::Host))?.filter(|array| {
+    let is_on_host = || {
+        PyResult::Ok(
+            object.hasattr("__dlpack__")?
+                && unless_refused(py, device_of(object))? == Some(Some(Device::Host)),
+        )
+    };
+    let borrowed = match Foreign::borrow_quickly(object)? {
+        None if is_on_host()? => unless_refused(py, Foreign::borrow(object, Device::Host))?,
+        borrowed => borrowed,
+    };
+    Ok(borrowed.filter(|array| {
         let dtype = array.dtype;
         let is_integer = INTEGER_CODES.contains(&dtype.code.0)
             && [8, 16, 32, 64].contains(&dtype.bits)

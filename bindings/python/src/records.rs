@@ -183,6 +183,10 @@ pub fn stats<'py>(py: Python<'py>, stats: &Stats) -> PyResult<Object<'py>> {
         expert_hints_used: stats.expert_hints_used,
         expert_hints_wasted: stats.expert_hints_wasted,
         hints_dropped: stats.hints_dropped,
+        rows_from_disk_cache: stats.rows_from_disk_cache,
+        disk_cache_bad_records: stats.disk_cache_bad_records,
+        disk_cache_bytes_written: stats.disk_cache_bytes_written,
+        disk_cache_dropped: stats.disk_cache_dropped,
     }}
 }
 

@@ -21,6 +21,10 @@ use crate::{Object, gil};
 /// A request of up to this many rows uses the core's blocking call. Ctrl-C cannot interrupt that, but it
 /// takes only milliseconds.
 const FEW_ROWS: usize = 4096;
+/// A result of up to this many bytes on the host comes from the heap, which is faster than mapping pages.
+const FEW_BYTES: usize = 64 << 10;
+/// Some libraries copy an array that is aligned less well.
+const RESULT_ALIGNMENT: usize = 256;
 
 /// Which rows are wanted. The tokens or ids have been measured, and not yet converted.
 pub enum SourceArguments<'py> {
@@ -276,6 +280,9 @@ impl RowRequest {
 }
 
 fn allocate(py: Python<'_>, engine: &Engine, len: usize) -> PyResult<Buffer> {
+    if len <= FEW_BYTES && engine.info().device == Device::Host {
+        return Ok(vec![0; len + RESULT_ALIGNMENT].into());
+    }
     gil::released(py, || engine.buffer(len.max(1))).or_raise()
 }
 
@@ -290,15 +297,17 @@ impl Destination {
     ) -> PyResult<Self> {
         let len = product(&shape).saturating_mul(element.bytes);
         // Lengths do not tell all of an array of lists, or of a list that changed meanwhile.
-        let buffer = if buffer.len() < len { allocate(py, engine, len)? } else { buffer };
-        let address = buffer.address();
+        let start = |buffer: &Buffer| buffer.address().next_multiple_of(RESULT_ALIGNMENT);
+        let room = (buffer.address() + buffer.len()).saturating_sub(start(&buffer));
+        let buffer =
+            if room < len { allocate(py, engine, len.saturating_add(RESULT_ALIGNMENT))? } else { buffer };
+        let address = start(&buffer);
         let device = engine.info().device;
         // A forked child may free host memory, but must not call a device's driver.
         let owner: Arc<dyn Send + Sync> =
             if device == Device::Host { Arc::new(buffer) } else { Arc::new(engine.sibling(buffer)) };
         let array = Array { owner, address, device, element, shape, is_read_only: false };
-        let result = Bound::new(py, array)?.into_any();
         // Without a stream, the completion comes after the last write has finished.
-        Ok(Self { memory: Foreign::borrow(&result, device)?, result: result.unbind() })
+        Ok(Self { memory: Foreign::of_array(&array), result: Py::new(py, array)?.into_any() })
     }
 }

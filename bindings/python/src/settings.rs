@@ -16,8 +16,18 @@ use crate::shared::{SharedEngine, borrow_slot_memory};
 use crate::text::{self, Name, quoted};
 use crate::{Object, gil, records};
 
-const KEYWORDS: [&str; 8] =
-    ["config", "memory", "device", "backend", "pipeline", "slots", "cache_mib", "policy"];
+const KEYWORDS: [&str; 10] = [
+    "config",
+    "memory",
+    "device",
+    "backend",
+    "pipeline",
+    "slots",
+    "cache_mib",
+    "policy",
+    "disk_cache",
+    "disk_cache_size",
+];
 /// For the transformers adapter: packed slots with gate and up joined, unless the configuration says padded.
 const PACKED: &str = "_packed";
 /// For it too: the default pipeline does not spin, because torch's threads want every core.
@@ -28,7 +38,8 @@ const MAX_CACHE_MIB: u64 = 1 << 40;
 const MAX_CHARACTERS: usize = 1 << 20;
 
 /// Opens an engine on a checkpoint or its path. The settings are `config` (a TOML file, or a mapping
-/// with its keys) and, overriding that, `memory`, `device`, `backend`, `pipeline`, `slots`, `cache_mib` and `policy`.
+/// with its keys) and, overriding that, `memory`, `device`, `backend`, `pipeline`, `slots`, `cache_mib`, `policy`,
+/// `disk_cache` and `disk_cache_size`.
 #[pyfunction]
 #[pyo3(signature = (checkpoint, *, progress=None, slot_memory=None, **settings))]
 pub fn open(
@@ -100,12 +111,12 @@ pub fn config_to_toml(mapping: &Bound<'_, PyMapping>) -> PyResult<String> {
 /// A memory figure in bytes, for the adapters.
 #[pyfunction(name = "_parse_size")]
 pub fn parse_size(memory: &Object<'_>) -> PyResult<u64> {
-    size_of_memory(&Allowance::new("memory").text(memory)?)
+    size("memory", &Allowance::new("memory").text(memory)?)
 }
 
-fn size_of_memory(size: &str) -> PyResult<u64> {
+fn size(name: &str, size: &str) -> PyResult<u64> {
     let wrong = |_| {
-        ConfigError::new_err(format!("memory is `{size:.80}`, expected bytes or a size such as \"8GiB\""))
+        ConfigError::new_err(format!("{name} is `{size:.80}`, expected bytes or a size such as \"8GiB\""))
     };
     Ok(size.parse::<ByteSize>().map_err(wrong)?.0)
 }
@@ -141,8 +152,14 @@ fn config(settings: Option<&Bound<'_, PyDict>>) -> PyResult<Config> {
             Err(_) => Config::load(text::path(&source)?).or_raise()?,
         },
     };
-    if let Some(size) = text("memory")? {
-        config.memory.total = Some(size_of_memory(&size)?);
+    if let Some(total) = text("memory")? {
+        config.memory.total = Some(size("memory", &total)?);
+    }
+    if let Some(path) = given("disk_cache")? {
+        config.rows.disk_cache = Some(text::path(&path)?);
+    }
+    if let Some(bytes) = text("disk_cache_size")? {
+        config.rows.disk_cache_size = Some(size("disk_cache_size", &bytes)?);
     }
     if let Some(device) = text("device")? {
         let name = if device == "cpu" { "host" } else { &device };

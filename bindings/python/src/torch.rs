@@ -38,7 +38,7 @@ impl<'py> TorchCuda<'py> {
     }
 }
 
-fn imported<'py>(py: Python<'py>, name: &str) -> PyResult<Option<Object<'py>>> {
+pub fn imported<'py>(py: Python<'py>, name: &str) -> PyResult<Option<Object<'py>>> {
     let module = py.import("sys")?.getattr("modules")?.call_method1("get", (name,))?;
     Ok(if module.is_none() { None } else { Some(module) })
 }

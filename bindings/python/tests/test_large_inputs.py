@@ -56,7 +56,7 @@ experts.acquire(1, [2]).release()
     ("setup", "call"),
     [
         ("", "checkpoint.row_ids(zeros)"),
-        ("", "checkpoint.row_ids([1], history=zeros, mask=np.zeros(N + 1, bool))"),
+        ("", "checkpoint.row_ids([1], history=zeros, mask=np.zeros(N + 2, bool))"),
         ("", "engine.hint_rows(zeros)"),
         ("", "engine.hint_gather(zeros)"),
         ("", "engine.hint_gather(zeros[: N // 2].reshape(-1, 8))"),

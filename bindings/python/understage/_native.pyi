@@ -62,6 +62,8 @@ class _Settings(TypedDict, total=False):
     slots: int | None
     cache_mib: int | None
     policy: str | None
+    disk_cache: _Path | None
+    disk_cache_size: int | str | None
 
 def open(
     checkpoint: _Path | Checkpoint,

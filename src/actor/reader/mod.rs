@@ -9,11 +9,12 @@ mod task;
 
 use std::cmp::Reverse;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) use keep_alive::KeepAlive;
 use slab::Slab;
 pub(crate) use task::ReaderMessage;
-use task::{Piece, Task, pack_rows};
+use task::{Piece, RECORDS, Task, pack_records, pack_rows};
 
 use super::{Actor, DeduperMessage, Message, Outbox, SharedState, Urgency, Wait};
 use crate::config::Role;
@@ -127,6 +128,11 @@ impl Reader {
             urgency if urgency.is_decode() && !task.is_expert() => THROTTLED_READS,
             _ => self.throttled_reads_left.saturating_sub(1),
         };
+        if let Some(cache) = &self.shared.disk_cache
+            && task.urgency().is_decode()
+        {
+            cache.counters.decode_reads.fetch_add(1, Relaxed);
+        }
         task.started = piece.range.end;
         task.references += 1;
         let tag = self.in_flight.insert(Purpose::Task { key, piece });
@@ -214,6 +220,12 @@ impl Reader {
         };
         let task = &mut self.tasks[key];
         match &mut task.work {
+            ReaderMessage::Rows(batch) if piece.segment == RECORDS => {
+                pack_records(batch, &self.shared, piece, outcome.is_ok().then(|| buffer.host()));
+                self.sector_buffers.push(buffer);
+                // The table has what the disk cache fails to give.
+                return Some(key);
+            }
             ReaderMessage::Rows(batch) => {
                 pack_rows(batch, &self.shared, piece, buffer.host());
                 self.sector_buffers.push(buffer);

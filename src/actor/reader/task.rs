@@ -1,18 +1,25 @@
 //! One batch or expert while the reader has it.
 //!
-//! A task is read one segment after another. For a batch, a segment is a plane of its wanted rows, and is
-//! measured in rows. For an expert, it is a run of its layout, and is measured in bytes.
+//! A task is read one segment after another. For a batch, segment 0 is its records of the disk cache, each later
+//! one is a plane of its wanted rows, and they are measured in records or rows. For an expert, a segment is a run of
+//! its layout, and is measured in bytes.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tracing::{Span, debug_span};
 
 use super::ReadLimits;
+use crate::actor::workspace::Source;
 use crate::actor::{Batch, Load, SharedState, Urgency};
 use crate::codec::Dtype;
 use crate::error::{Error, error};
-use crate::io::plan::{Run, next_row_read};
+use crate::io::Files;
+use crate::io::plan::{Run, next_read, next_row_read};
 use crate::profile::StageTimer;
+
+/// A batch's segment of records.
+pub(super) const RECORDS: usize = 0;
 
 pub(crate) enum ReaderMessage {
     Rows(Batch),
@@ -83,11 +90,19 @@ impl Task {
             _ if self.error.is_some() => 0,
             ReaderMessage::Rows(batch) if batch.job().is_abandoned() => 0,
             ReaderMessage::Rows(Batch { workspace, part }) => {
-                let planes = shared.checkpoint.tables()[part.table].planes.iter().enumerate();
+                let table = &shared.checkpoint.tables()[part.table];
+                let planes = table.planes.iter().enumerate();
                 let on_disk = planes.filter(|&(index, _)| shared.resident.plane(part.table, index).is_none());
                 let row_bytes: usize = on_disk.map(|(_, plane)| plane.bytes).sum();
-                let distinct_rows = workspace.wanted.chunk_by(|a, b| a.row == b.row).count();
-                (distinct_rows * row_bytes) as u64
+                let distinct_rows = workspace.rows_to_read().chunk_by(|a, b| a.row == b.row).count();
+                let lookups = workspace
+                    .records_to_read()
+                    .iter()
+                    .map(|wanted| &workspace.lookups[wanted.staged as usize]);
+                let found = lookups.filter(|lookup| lookup.source == Source::Record);
+                let record_bytes: usize =
+                    found.map(|lookup| lookup.staged_bytes(table, &part.request).len()).sum();
+                (distinct_rows * row_bytes + record_bytes) as u64
             }
             ReaderMessage::Expert(load) => shared.checkpoint.banks()[load.expert.bank].expert_bytes() as u64,
         }
@@ -109,15 +124,28 @@ impl Task {
                     return None;
                 }
                 let planes = &shared.checkpoint.tables()[part.table].planes;
-                let is_resident = |plane| shared.resident.plane(part.table, plane).is_some();
-                while self.segment < planes.len()
-                    && (self.started == workspace.wanted.len() || is_resident(self.segment))
-                {
+                let wanted_in = |segment| match segment {
+                    RECORDS => workspace.records_to_read(),
+                    _ if shared.resident.plane(part.table, segment - 1).is_some() => &[],
+                    _ => workspace.rows_to_read(),
+                };
+                while self.started == wanted_in(self.segment).len() {
+                    if self.segment == planes.len() {
+                        return None;
+                    }
                     self.segment += 1;
                     self.started = 0;
                 }
-                let plane = planes.get(self.segment)?;
-                next_row_read(plane, &workspace.wanted[self.started..], &shared.files, limits.merge)
+                let wanted = &wanted_in(self.segment)[self.started..];
+                if self.segment == RECORDS {
+                    let layout = shared.disk_cache.as_ref()?.layout;
+                    let places = wanted
+                        .iter()
+                        .map(|wanted| (Files::DISK_CACHE, layout.record_offset(wanted.row as usize)));
+                    next_read(places, layout.record_bytes, &shared.files, limits.merge)
+                } else {
+                    next_row_read(&planes[self.segment - 1], wanted, &shared.files, limits.merge)
+                }
             }
             ReaderMessage::Expert(load) => {
                 if self.started == load.layout.runs[self.segment].needed {
@@ -149,16 +177,42 @@ pub(super) fn pack_rows(
     let table = &shared.checkpoint.tables()[part.table];
     let row_bytes = table.row_bytes(Dtype::Raw);
     let staging = workspace.staging.host_mut();
-    for wanted in &workspace.wanted[piece.range] {
+    for wanted in &workspace.wanted[workspace.wanted_records..][piece.range] {
         let mut row = &mut staging[wanted.staged as usize * row_bytes..][..row_bytes];
         for (index, plane) in table.planes.iter().enumerate() {
             let out = row.split_off_mut(..plane.bytes).expect("a row is its planes");
-            if index == piece.segment {
+            if index == piece.segment - 1 {
                 let (_, offset) = plane.locate(wanted.row);
                 out.copy_from_slice(&sectors[(offset - piece.file_offset) as usize..][..plane.bytes]);
             } else if let Some(resident) = shared.resident.plane(part.table, index) {
                 out.copy_from_slice(&resident[wanted.row as usize * plane.bytes..][..plane.bytes]);
             }
+        }
+    }
+}
+
+/// Checks a piece's records, and copies the rows of the right ones into the batch's staging. `sectors` is `None` if
+/// the read failed.
+pub(super) fn pack_records(
+    Batch { workspace, part }: &mut Batch,
+    shared: &SharedState,
+    piece: Piece,
+    sectors: Option<&[u8]>,
+) {
+    let cache = shared.disk_cache.as_ref().expect("only a disk cache has records");
+    let table = &shared.checkpoint.tables()[part.table];
+    for wanted in &workspace.wanted[piece.range] {
+        let lookup = &mut workspace.lookups[wanted.staged as usize];
+        let staged = lookup.staged_bytes(table, &part.request);
+        let start = (cache.layout.record_offset(wanted.row as usize) - piece.file_offset) as usize;
+        let record = sectors.zip(cache.group_of(part, table, lookup));
+        if let Some(rows) = record.and_then(|(sectors, group)| group.rows_in(&sectors[start..], staged.len()))
+        {
+            workspace.staging.host_mut()[staged].copy_from_slice(rows);
+            cache.counters.rows_found.fetch_add(part.request.columns_of(lookup.order).len() as u64, Relaxed);
+        } else {
+            lookup.source = Source::BadRecord;
+            cache.counters.bad_records.fetch_add(1, Relaxed);
         }
     }
 }

@@ -5,7 +5,8 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
+use bytesize::ByteSize;
 use serde_json::json;
 use understage::{Backend, Buffer, Checkpoint, Dtype, Engine, Gather, Sequence, Table};
 
@@ -36,6 +37,12 @@ pub struct Arguments {
     /// Write [token][table][head][value], bare and little-endian, or for NumPy if it ends in .npy
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+    /// A file that keeps each n-gram's rows together; it is made if need be, and learns from what is served
+    #[arg(long, value_name = "FILE")]
+    disk_cache: Option<PathBuf>,
+    /// The most that this file may hold [default: what it was last given, or 4GiB]
+    #[arg(long, value_name = "SIZE")]
+    disk_cache_size: Option<ByteSize>,
     #[command(flatten)]
     serving: serving::Options,
 }
@@ -43,7 +50,11 @@ pub struct Arguments {
 impl Arguments {
     fn inputs(&self) -> Vec<&Path> {
         self.serving.inputs(
-            [&self.model.checkpoint, &self.tokens].into_iter().chain(&self.model.table).chain(&self.mask),
+            [&self.model.checkpoint, &self.tokens]
+                .into_iter()
+                .chain(&self.model.table)
+                .chain(&self.mask)
+                .chain(&self.disk_cache),
         )
     }
 }
@@ -77,10 +88,15 @@ impl DtypeName {
 pub fn run(mut arguments: Arguments) -> Result<()> {
     // An output must not replace a file of the cache either.
     arguments.model.checkpoint = arguments.model.path()?;
-    let arguments = &arguments;
     let mut config = arguments.serving.config()?;
     serving::leave_out_experts(&mut config);
     config.backend = arguments.backend.unwrap_or(config.backend);
+    // No output may replace the disk cache, wherever it was named.
+    arguments.disk_cache = arguments.disk_cache.or(config.rows.disk_cache);
+    config.rows.disk_cache = arguments.disk_cache.clone();
+    config.rows.disk_cache_size =
+        arguments.disk_cache_size.map(|size| size.0).or(config.rows.disk_cache_size);
+    let arguments = &arguments;
     let checkpoint = arguments.model.open()?;
     let Some(table) = checkpoint.tables().iter().find(|table| table.vocab_size() > 0) else {
         bail!(
@@ -106,9 +122,12 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         .transpose()?;
     let text = Text { tokens: &tokens, mask: mask.as_deref() };
     let timing = arguments.serving.traced(&arguments.inputs(), || {
-        drive(&engine, text, arguments.chunk.get(), arguments.dtype.dtype(), |_, rows, len| {
+        let timing = drive(&engine, text, arguments.chunk.get(), arguments.dtype.dtype(), |_, rows, len| {
             output.as_mut().map_or(Ok(()), |output| output.write_buffer(rows, len))
-        })
+        })?;
+        // The disk cache's last writes belong in the figures.
+        engine.join()?;
+        Ok(timing)
     })?;
     if let Some(output) = output {
         output.commit()?;
@@ -128,14 +147,27 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         "rows_from_cache": stats.rows_from_cache,
         "row_evictions": stats.row_evictions,
         "row_stall_ns": stats.row_stall_ns,
+        "rows_from_disk_cache": stats.rows_from_disk_cache,
+        "disk_cache_bad_records": stats.disk_cache_bad_records,
+        "disk_cache_bytes_written": stats.disk_cache_bytes_written,
+        "disk_cache_dropped": stats.disk_cache_dropped,
     });
-    let summary = format!(
+    let mut summary = format!(
         "{count} tokens in {seconds:.3} s; each request p50 {p50:.0} us, p99 {p99:.0} us\n\
          stalled for {:.3} s; {} rows from the cache, {} evictions",
         Duration::from_nanos(stats.row_stall_ns).as_secs_f64(),
         stats.rows_from_cache,
         stats.row_evictions
     );
+    if config.rows.disk_cache.is_some() {
+        summary += &format!(
+            "\n{} rows from the disk cache, {} bad records; {} written to it, {} n-grams dropped",
+            stats.rows_from_disk_cache,
+            stats.disk_cache_bad_records,
+            ByteSize(stats.disk_cache_bytes_written),
+            stats.disk_cache_dropped
+        );
+    }
     arguments.serving.report(&engine, figures, &summary)
 }
 
@@ -203,7 +235,7 @@ impl<'a> Text<'a> {
     }
 }
 
-/// Submits `chunk` tokens at a time and waits for each. `consume` gets their range, the buffer, and
+/// Gathers `chunk` tokens at a time. `consume` gets their range, the buffer, and
 /// the length of their rows in it.
 pub fn drive(
     engine: &Engine,
@@ -221,12 +253,8 @@ pub fn drive(
     for start in (0..count).step_by(chunk) {
         terminal::check_interrupt()?;
         let range = start..count.min(start.saturating_add(chunk));
-        let completion = stopwatch.time(|| {
-            let ticket = engine.submit_gather(&Gather::new(&[text.part(range.clone())], dtype), buffer)?;
-            engine.wait_for(ticket, Duration::MAX).context("the engine lost a request")
-        })?;
-        completion.result?;
-        buffer = completion.buffer.context("the engine lost a buffer")?;
+        let sequence = [text.part(range.clone())];
+        buffer = stopwatch.time(|| engine.gather_into(&Gather::new(&sequence, dtype), buffer))?;
         consume(range.clone(), &buffer, range.len() * token_bytes)?;
         bar.inc(range.len() as u64);
     }

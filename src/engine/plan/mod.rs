@@ -1,11 +1,13 @@
 //! Sizes everything that an engine will allocate, before any of it is.
 
+mod disk_cache;
 mod experts;
 mod planner;
 mod rows;
 mod served;
 mod slot_group;
 
+pub(super) use disk_cache::DiskCachePlan;
 pub(super) use experts::{ExpertPlan, shape_of};
 use planner::{Ledgers, Planner};
 pub(super) use rows::{BatchPlan, RowPlan};

@@ -2,7 +2,7 @@
 
 use bytesize::{ByteSize, GIB, MIB};
 
-use super::{ExpertPlan, RowPlan, Served, SlotGroup, SlotOwner};
+use super::{DiskCachePlan, ExpertPlan, RowPlan, Served, SlotGroup, SlotOwner};
 use crate::actor::{Urgency, Workspace};
 use crate::config::{Backend, Config, Device, Role};
 use crate::error::{Result, ensure};
@@ -51,6 +51,7 @@ impl Planner<'_> {
         host.add("row staging", rows.batches.iter().map(|batch| batch.staging_bytes).sum());
         host.add("row lists", rows.batches.iter().map(|batch| batch.rows * Workspace::BYTES_PER_ROW).sum());
         host.add("row cache", rows.cache_bytes);
+        host.add("disk cache index", rows.disk_cache.as_ref().map_or(0, DiskCachePlan::host_bytes));
         let keep_alive_bytes = if config.io.keep_alive_ms > 0 { alignment.staging_unit() } else { 0 };
         host.add("reads in flight", reads * rows.sector_buffer_bytes + keep_alive_bytes);
         host.add("expert staging", experts.staging_bytes());

@@ -1,10 +1,12 @@
 //! Sizes the batches, and chooses what is held in memory of each table.
 
+use super::DiskCachePlan;
 use crate::actor::{Urgency, Workspace};
 use crate::checkpoint::Table;
 use crate::codec::Dtype;
 use crate::config::{Backend, Config};
 use crate::device::BLANK_ROW;
+use crate::disk_cache::BLOCK;
 use crate::error::{Result, ensure};
 use crate::io::{Alignment, BulkRead};
 use crate::memory::resident::Held;
@@ -25,6 +27,7 @@ pub(in crate::engine) struct RowPlan {
     /// The buffer of one row read, or 0 if no rows are read.
     pub sector_buffer_bytes: usize,
     pub cache_bytes: usize,
+    pub disk_cache: Option<DiskCachePlan>,
     /// The bytes that are held of each table.
     pub held: Vec<Held<usize>>,
 }
@@ -32,11 +35,15 @@ pub(in crate::engine) struct RowPlan {
 impl RowPlan {
     pub fn new(tables: &[Table], config: &Config, alignment: Alignment) -> Result<Self> {
         let is_pinned = config.backend == Backend::Pinned;
+        let disk_cache = DiskCachePlan::new(tables, &config.rows)?;
         let sector_buffer_bytes = match tables.iter().map(|table| table.row_bytes(Dtype::Raw)).max() {
             Some(widest_row) if !is_pinned => {
                 let merged_read =
                     (config.io.max_row_read as usize).next_multiple_of(alignment.staging_unit());
-                alignment.room_for(widest_row).max(merged_read)
+                let record_read = disk_cache
+                    .as_ref()
+                    .map_or(0, |cache| Alignment(alignment.0.max(BLOCK)).room_for(cache.layout.record_bytes));
+                alignment.room_for(widest_row).max(merged_read).max(record_read)
             }
             _ => 0,
         };
@@ -78,6 +85,7 @@ impl RowPlan {
             batches,
             sector_buffer_bytes,
             cache_bytes,
+            disk_cache,
             held: tables.iter().map(held).collect::<Result<_>>()?,
         })
     }

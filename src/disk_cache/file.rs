@@ -1,0 +1,214 @@
+//! Opens, creates and resizes the file, without ever writing to one that is not a cache of ours.
+
+use std::fs::{File, TryLockError};
+use std::io::{self, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::format::{Found, Header, VERSION};
+use super::layout::{BLOCK, FRONT_BYTES};
+use super::{Fingerprint, Layout};
+use crate::error::{Error, Result, error};
+use crate::io::Storage;
+use crate::sys::file::{open_cache_file, read_at};
+
+/// How long a process waits before it tries the file's lock again, and how often it tries.
+pub(super) const LOCK_RETRY: Duration = Duration::from_millis(5);
+pub(super) const LOCK_ATTEMPTS: u32 = 400;
+
+pub(crate) struct CacheFile {
+    pub path: PathBuf,
+    pub file: File,
+    /// What the offsets and lengths of its reads must be multiples of. It is 1 without direct I/O.
+    pub alignment: usize,
+    pub(super) header: Header,
+    pub(super) is_writable: bool,
+    storage: Arc<dyn Storage>,
+}
+
+/// Keeps other processes from writing. It only saves them from undoing each other's work, because no record is
+/// trusted anyway.
+pub(super) struct WriteLock<'a>(&'a File);
+
+impl<'a> WriteLock<'a> {
+    /// `None` if another has it. A file system with no locks always gives it.
+    pub fn try_new(file: &'a File) -> Option<Self> {
+        (!matches!(file.try_lock(), Err(TryLockError::WouldBlock))).then(|| Self(file))
+    }
+}
+
+impl Drop for WriteLock<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+/// Why an engine goes without the cache that it was given.
+enum Failure {
+    /// The setting is wrong, so the engine does not open.
+    Setting(Error),
+    /// The machine is in the way, which gives a warning.
+    Machine(String),
+}
+
+impl From<io::Error> for Failure {
+    fn from(cause: io::Error) -> Self {
+        Self::Machine(cause.to_string())
+    }
+}
+
+fn wrong_setting(path: &Path, fault: &str) -> Failure {
+    Failure::Setting(error!(Config, "rows.disk_cache is {}, {fault}", path.display()).at(path))
+}
+
+/// The size that the cache at `path` was last given, if there is one. It refuses a file that is something else.
+pub(crate) fn stored_size(path: &Path) -> Result<Option<u64>> {
+    match inspect(path) {
+        Ok(Some((_, Found::Cache(header)))) => Ok(Some(header.size)),
+        Ok(_) | Err(Failure::Machine(_)) => Ok(None),
+        Err(Failure::Setting(error)) => Err(error),
+    }
+}
+
+/// Opens an existing file for reading only, since it may be anything, such as a checkpoint.
+fn inspect(path: &Path) -> Result<Option<(File, Found)>, Failure> {
+    match path.metadata() {
+        Ok(metadata) if metadata.is_file() => {}
+        Ok(_) => return Err(wrong_setting(path, "which is not a regular file; give the name of a file")),
+        Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+            let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
+            if path.file_name().is_none() || !folder.is_none_or(Path::is_dir) {
+                return Err(wrong_setting(path, "expected a file in a folder that exists"));
+            }
+            return Ok(None);
+        }
+        Err(cause) => return Err(cause.into()),
+    }
+    let file = open_cache_file(path, false)?;
+    let found = identify(path, &file)?;
+    Ok(Some((file, found)))
+}
+
+fn identify(path: &Path, file: &File) -> Result<Found, Failure> {
+    let mut start = [0; BLOCK];
+    let len = read_at(file, &mut start, 0)?;
+    match Header::parse(&start[..len]) {
+        Found::NotACache => Err(wrong_setting(
+            path,
+            "which is not a disk cache of Understage's and is left as it is; give another name, or delete it",
+        )),
+        Found::OtherVersion(version) => {
+            Err(Failure::Machine(format!("its format has version {version}, expected {VERSION}")))
+        }
+        found => Ok(found),
+    }
+}
+
+impl CacheFile {
+    /// Opens the cache for these tables, or makes it. It is `None`, with a warning, if the machine does not allow
+    /// that.
+    pub fn open(
+        path: &Path,
+        (layout, size): (Layout, u64),
+        fingerprint: Fingerprint,
+        storage: Arc<dyn Storage>,
+        is_direct: bool,
+        warnings: &mut Vec<String>,
+    ) -> Result<Option<Self>> {
+        let name = path.display();
+        let wanted = Header { layout, size, fingerprint };
+        let (file, is_writable) = match open_with_header(path, &wanted, warnings) {
+            Ok(opened) => opened,
+            Err(Failure::Setting(error)) => return Err(error),
+            Err(Failure::Machine(cause)) => {
+                warnings.push(format!("the disk cache {name} is not used: {cause}"));
+                return Ok(None);
+            }
+        };
+        let direct = if is_direct { storage.make_direct(&file, BLOCK) } else { Ok(1) };
+        let alignment = direct.unwrap_or_else(|cause| {
+            warnings
+                .push(format!("direct I/O fails on {name}: {cause}; using the page cache for it instead"));
+            1
+        });
+        Ok(Some(Self { path: path.to_owned(), file, alignment, header: wanted, is_writable, storage }))
+    }
+
+    /// Reads whole blocks. What lies past the file's end is zeros.
+    pub(super) fn read(&self, out: &mut [u8], offset: u64) -> io::Result<()> {
+        let len = self.storage.read_up_to(&self.file, out, offset)?;
+        out[len..].fill(0);
+        Ok(())
+    }
+
+    pub(super) fn write(&self, blocks: &[u8], offset: u64) -> io::Result<()> {
+        self.storage.write_all_at(&self.file, blocks, offset)
+    }
+}
+
+/// Returns the file with the header that is wanted, and whether it can be written.
+fn open_with_header(
+    path: &Path,
+    wanted: &Header,
+    warnings: &mut Vec<String>,
+) -> Result<(File, bool), Failure> {
+    let existing = inspect(path)?;
+    let file = match (open_cache_file(path, true), existing) {
+        (Ok(file), _) => file,
+        (Err(cause), Some((file, Found::Cache(found)))) if holds_same_records(&found, wanted) => {
+            warnings
+                .push(format!("the disk cache {} is only read, and learns nothing: {cause}", path.display()));
+            return Ok((file, false));
+        }
+        (Err(cause), _) => return Err(cause.into()),
+    };
+    for _ in 0..LOCK_ATTEMPTS {
+        let lock = WriteLock::try_new(&file);
+        // Another process may have written the header by now, or the path may lead to another file.
+        let found = identify(path, &file)?;
+        let is_ready = found == Found::Cache(*wanted);
+        if !is_ready && lock.is_none() {
+            std::thread::sleep(LOCK_RETRY);
+            continue;
+        }
+        if !is_ready {
+            let loss = replace_header(&file, found, wanted)?;
+            warnings
+                .extend(loss.map(|why| format!("the disk cache {} starts afresh: {why}", path.display())));
+        }
+        drop(lock);
+        return Ok((file, true));
+    }
+    Err(Failure::Machine("another process keeps it locked".into()))
+}
+
+/// Whether the two differ at most in their number of segments.
+fn holds_same_records(found: &Header, wanted: &Header) -> bool {
+    found.fingerprint == wanted.fingerprint
+        && Layout { segments: wanted.layout.segments, ..found.layout } == wanted.layout
+}
+
+/// Keeps the segments that suit the new header. It says why, if a cache's records are lost.
+fn replace_header(file: &File, found: Found, wanted: &Header) -> io::Result<Option<&'static str>> {
+    let (kept_segments, loss) = match found {
+        Found::Cache(old) if holds_same_records(&old, wanted) => {
+            (old.layout.segments.min(wanted.layout.segments), None)
+        }
+        Found::Cache(old) if old.fingerprint == wanted.fingerprint => {
+            (0, Some("its size or its groups have changed"))
+        }
+        Found::Cache(_) => (0, Some("it was filled from other files, or they have changed since")),
+        Found::DamagedCache => (0, Some("its header is damaged")),
+        Found::Empty | Found::OtherVersion(_) | Found::NotACache => (0, None),
+    };
+    // The header comes first, so that the file is never longer than 0 bytes without being known as ours.
+    let mut front = [0; FRONT_BYTES];
+    wanted.write(&mut front[..BLOCK]);
+    let mut file = file;
+    file.rewind()?;
+    file.write_all(&front)?;
+    file.set_len(wanted.layout.segment_offset(kept_segments).min(file.metadata()?.len()))?;
+    file.sync_data()?;
+    Ok(loss)
+}
