@@ -6,35 +6,39 @@ use super::Fingerprint;
 
 pub(crate) const CHECKSUM_BYTES: usize = size_of::<u128>();
 
-/// Names a group: the XXH3-128 of the fingerprint, the table's index and the row ids, each number as a u64.
+/// Names a group of some checkpoint's rows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct GroupId(u128);
+pub(crate) struct GroupId {
+    fingerprint: Fingerprint,
+    /// The XXH3-128 of the table's index and the row ids, each as a u64.
+    digest: u128,
+}
 
 impl GroupId {
     /// The most rows in a group.
     pub const MAX_ROWS: usize = 64;
 
     pub fn new(fingerprint: &Fingerprint, table: usize, row_ids: impl Iterator<Item = u64>) -> Self {
-        const FINGERPRINT_WORDS: usize = 4;
-        let mut words = [[0; 8]; FINGERPRINT_WORDS + 1 + Self::MAX_ROWS];
-        words[..FINGERPRINT_WORDS].as_flattened_mut().copy_from_slice(&fingerprint.0);
-        let mut len = FINGERPRINT_WORDS;
+        let mut words = [[0; 8]; 1 + Self::MAX_ROWS];
+        let mut len = 0;
         for number in std::iter::once(table as u64).chain(row_ids) {
             words[len] = number.to_le_bytes();
             len += 1;
         }
-        Self(XxHash3_128::oneshot(words[..len].as_flattened()))
+        Self { fingerprint: *fingerprint, digest: XxHash3_128::oneshot(words[..len].as_flattened()) }
     }
 
     /// Its entry in a directory and in the index. It is never 0, which marks a free place.
     pub(super) fn key(self) -> u64 {
-        (self.0 as u64).max(1)
+        (self.digest as u64).max(1)
     }
 
-    /// The XXH3-128 of the id and of the rows' own XXH3-128.
+    /// The XXH3-128 of the fingerprint, the digest and the rows' own XXH3-128.
     fn checksum(self, rows: &[u8]) -> [u8; CHECKSUM_BYTES] {
-        let both = [self.0, XxHash3_128::oneshot(rows)].map(u128::to_le_bytes);
-        XxHash3_128::oneshot(both.as_flattened()).to_le_bytes()
+        let digests = [self.digest, XxHash3_128::oneshot(rows)].map(u128::to_le_bytes);
+        let mut all = [self.fingerprint.0; 2];
+        all[1].copy_from_slice(digests.as_flattened());
+        XxHash3_128::oneshot(all.as_flattened()).to_le_bytes()
     }
 
     /// Fills a place with this group's record.

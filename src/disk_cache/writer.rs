@@ -102,7 +102,7 @@ impl Writer {
         if !is_closing && let Some(wait) = self.reason_to_wait(queued, now) {
             return Some(wait);
         }
-        if self.counters.bytes_written.load(Relaxed) + self.scratch.len() as u64 > self.allowance(now) {
+        if !self.is_within_cap(self.layout.segment_bytes() + BLOCK + self.layout.usage_bytes(), now) {
             return self.retry_later(is_closing);
         }
         let file = self.file.clone();
@@ -132,9 +132,11 @@ impl Writer {
         (is_decoding && queued < self.layout.queue_capacity() * 3 / 4).then_some(QUIET_TIME)
     }
 
-    /// The most that may have been written by now.
-    fn allowance(&self, now: Instant) -> u64 {
-        WRITES_PER_SIZE * self.file.header.size + WRITE_BYTES_PER_SECOND * (now - self.opened).as_secs()
+    /// Whether this many more bytes may be written now.
+    fn is_within_cap(&self, bytes: usize, now: Instant) -> bool {
+        let cap =
+            WRITES_PER_SIZE * self.file.header.size + WRITE_BYTES_PER_SECOND * (now - self.opened).as_secs();
+        self.counters.bytes_written.load(Relaxed) + bytes as u64 <= cap
     }
 
     fn retry_later(&mut self, is_closing: bool) -> Option<Duration> {
@@ -161,7 +163,9 @@ impl Writer {
         self.catch_up()?;
         self.write_segment()?;
         self.waiting_since = Some(now);
-        while let Some(segment) = self.take_outdated() {
+        while self.is_within_cap(self.layout.directory_bytes() + self.layout.usage_bytes(), now)
+            && let Some(segment) = self.take_outdated()
+        {
             self.fill_directory(segment);
             self.write(self.layout.directory_bytes(), self.layout.segment_offset(segment))?;
         }

@@ -8,6 +8,7 @@ use fastrand::Rng;
 
 use super::device::{ApplicationStream, allocate};
 use super::disk::BROKEN;
+use super::disk_cache::damage;
 use super::fixture::{EXPERTS, Fixture, holds};
 use super::random_config::random_config;
 use super::refusals::{Experts, Outstanding, Prediction, RefusalModel};
@@ -99,6 +100,7 @@ impl Client<'_> {
                 let index = self.random.usize(..self.kept.leases.len());
                 self.release(index);
             }
+            30 if self.config.rows.disk_cache.is_some() => damage(self.fixture, &mut self.random),
             31 if self.random.u8(..8) == 0 => {
                 self.engine.shutdown();
                 self.is_shut_down = true;

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tempfile::TempDir;
@@ -23,7 +24,7 @@ pub(super) struct Fixture {
     rows: RefCell<HashMap<(usize, u64, Dtype), Vec<u8>>>,
     /// By layer and id.
     experts: Vec<Vec<Vec<u8>>>,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 impl Fixture {
@@ -32,7 +33,7 @@ impl Fixture {
         let banks = checkpoint.expert_banks().iter();
         let experts =
             banks.map(|bank| (0..EXPERTS).map(|id| oracle.expert(bank, id).unwrap()).collect()).collect();
-        Self { checkpoint, oracle, rows: RefCell::default(), experts, _folder: folder }
+        Self { checkpoint, oracle, rows: RefCell::default(), experts, folder }
     }
 
     /// Two hashed tables, and experts of three planes.
@@ -67,6 +68,15 @@ impl Fixture {
         let description =
             RawCheckpoint::new().table(table).bank(bank(0, 5001)).bank(bank(1, 5001)).bank(bank(2, 700));
         Self::new(description.open().unwrap(), folder)
+    }
+
+    pub fn cache_path(&self) -> PathBuf {
+        self.folder.path().join("cache")
+    }
+
+    /// So that a seed does not depend on those before it.
+    pub fn remove_cache(&self) {
+        let _ = std::fs::remove_file(self.cache_path());
     }
 
     pub fn append_row(&self, out: &mut Vec<u8>, table: usize, row: u64, dtype: Dtype) {
@@ -157,7 +167,7 @@ pub(super) fn holds(buffer: &crate::Buffer, bytes: &[u8]) -> bool {
 }
 
 /// The same configuration, with direct I/O if this world's disk has it.
-fn for_this_world(config: &Config) -> Config {
+pub(super) fn for_this_world(config: &Config) -> Config {
     let mut config = config.clone();
     config.io.direct =
         if world(|world| world.disk.alignment) == 1 { DirectIo::Off } else { DirectIo::Required };

@@ -12,6 +12,7 @@ mod world;
 
 // What runs on it.
 mod client;
+mod disk_cache;
 mod each_fault;
 mod fixture;
 mod lending;

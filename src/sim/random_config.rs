@@ -72,7 +72,14 @@ pub(super) fn random_config(random: &mut Rng, fixture: &Fixture) -> Config {
         _ => {}
     }
 
-    match random.u8(..8) {
+    let row_source = random.u8(..8);
+    if row_source > 0 && random.u8(..3) == 0 {
+        fixture.remove_cache();
+        config.rows.disk_cache = Some(fixture.cache_path());
+        config.rows.disk_cache_size = Some(64 << 10);
+        config.rows.disk_cache_group = Some(2);
+    }
+    match row_source {
         0 => config.backend = Backend::Pinned,
         1 | 2 => {}
         _ => add_tiny_row_cache(&mut config, fixture),

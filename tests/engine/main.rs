@@ -4,6 +4,7 @@ mod cache;
 mod changed_files;
 mod config;
 mod cuda;
+mod disk_cache;
 mod download;
 mod embedding;
 mod expert_store;

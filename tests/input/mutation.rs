@@ -79,3 +79,8 @@ fn config() {
 fn text() {
     survives(readers::text, &seeds::text(), 100_000);
 }
+
+#[test]
+fn disk_cache() {
+    survives(readers::disk_cache, &seeds::disk_cache(), 300);
+}

@@ -4,10 +4,11 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use understage::{
     Acquire, Checkpoint, Config, DirectIo, Dtype, Engine, Error, ErrorKind, ExpertConfig, Gather, Pipeline,
-    ReaderKind, Rows, Sequence,
+    RawCheckpoint, RawTable, ReaderKind, Rows, Sequence,
 };
 
 use crate::input::{self, Trace};
@@ -86,6 +87,56 @@ pub fn text(bytes: &[u8]) -> bool {
     tokens.is_ok() || mask.is_ok() || trace.is_ok()
 }
 
+/// Changes to a full disk cache: each is 2 bytes of offset, 1 of length, and that many to write there. A length of 0
+/// cuts the file off instead. Whatever they are, the rows that are served are the table's.
+pub fn disk_cache(mut changes: &[u8]) -> bool {
+    const ROW_BYTES: usize = 40;
+    const ROWS: u64 = 600;
+    /// A cache belongs to one file, so every input shares this one.
+    static FILLED: OnceLock<(Checkpoint, Vec<u8>)> = OnceLock::new();
+    let byte_at = |offset: u64| (offset * offset / 7) as u8;
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("cache");
+    let mut config = small_config();
+    config.rows.batch_tokens = 64;
+    config.rows.disk_cache = Some(path.clone());
+    config.rows.disk_cache_group = Some(4);
+    config.rows.disk_cache_size = Some(64 << 10);
+    let serve_all = |checkpoint: &Checkpoint| {
+        let engine = Engine::open(checkpoint, &config)?;
+        let ids: Vec<u64> = (0..ROWS).collect();
+        for _ in 0..2 {
+            let mut rows = vec![0; ids.len() * ROW_BYTES];
+            engine.rows(&Rows::new(0, &ids, Dtype::Raw), &mut rows).unwrap();
+            assert!(rows.into_iter().eq((0..ROWS * ROW_BYTES as u64).map(byte_at)));
+        }
+        engine.close()
+    };
+    let (checkpoint, filled) = FILLED.get_or_init(|| {
+        // It outlives this call, so it goes beside the program, among what the build leaves.
+        let table = std::env::current_exe().unwrap().with_file_name(format!("table-{}", std::process::id()));
+        fs::write(&table, (0..ROWS * ROW_BYTES as u64).map(byte_at).collect::<Vec<u8>>()).unwrap();
+        let described = RawTable::new(0, ROW_BYTES).extent(table, 0, ROWS);
+        let checkpoint = RawCheckpoint::new().table(described).open().unwrap();
+        serve_all(&checkpoint).unwrap();
+        (checkpoint, fs::read(&path).unwrap())
+    });
+
+    let mut bytes = filled.clone();
+    while let [low, high, len, rest @ ..] = changes {
+        let offset = usize::from(u16::from_le_bytes([*low, *high])).min(bytes.len());
+        let (new, rest) = rest.split_at(rest.len().min((*len).into()));
+        let end = if *len == 0 { bytes.len() } else { bytes.len().min(offset + new.len()) };
+        bytes.splice(offset..end, new.iter().copied());
+        changes = rest;
+    }
+    fs::write(&path, &bytes).unwrap();
+    let Err(error) = serve_all(checkpoint) else { return true };
+    check_refusal(&error, &[ErrorKind::Config]);
+    assert!(fs::read(&path).unwrap() == bytes, "a file that was refused has changed");
+    false
+}
+
 fn files(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     let mut rest = Some(bytes);
     std::iter::from_fn(move || {
@@ -129,8 +180,8 @@ fn open(path: &Path) -> bool {
     true
 }
 
-/// Whatever opens can be served, from its first token to its last expert.
-fn serve(checkpoint: &Checkpoint) -> understage::Result<()> {
+/// An engine that opens quickly.
+fn small_config() -> Config {
     let mut config = Config::default();
     config.pipeline = Pipeline::inline();
     config.memory.host_budget = Some(64 << 20);
@@ -139,6 +190,12 @@ fn serve(checkpoint: &Checkpoint) -> understage::Result<()> {
     config.io.pread_threads = 1;
     config.rows.batch_tokens = 4;
     config.rows.cache_mib = Some(0);
+    config
+}
+
+/// Whatever opens can be served, from its first token to its last expert.
+fn serve(checkpoint: &Checkpoint) -> understage::Result<()> {
+    let mut config = small_config();
     config.experts = Some(ExpertConfig::new(1, 16));
     let engine = Engine::open(checkpoint, &config)?;
 

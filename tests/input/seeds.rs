@@ -284,13 +284,23 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
 #[test]
 #[ignore = "prepares fuzz/corpus for cargo-fuzz"]
 fn write_corpus() {
-    for (target, seeds) in
-        [("gguf", gguf()), ("safetensors", safetensors()), ("config", config()), ("text", text())]
-    {
+    for (target, seeds) in [
+        ("gguf", gguf()),
+        ("safetensors", safetensors()),
+        ("config", config()),
+        ("text", text()),
+        ("disk_cache", disk_cache()),
+    ] {
         let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/corpus").join(target);
         std::fs::create_dir_all(&folder).unwrap();
         for (number, seed) in seeds.iter().enumerate() {
             std::fs::write(folder.join(format!("seed-{number}")), seed).unwrap();
         }
     }
+}
+
+/// One change in each part of the file: the header, the journal, a directory, a record, and the usage.
+pub fn disk_cache() -> Vec<Vec<u8>> {
+    let change = |offset: u16| [&offset.to_le_bytes()[..], &[8; 9]].concat();
+    [20, 4096, 8192, 12_300, 57_344].map(change).into()
 }
