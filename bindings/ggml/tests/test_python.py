@@ -87,6 +87,20 @@ print(json.dumps(results))
     assert second["expert_evictions"] > 0
 
 
+@pytest.mark.parametrize("build", [qwen4exp, deepseek41])
+def test_a_disk_cache_serves_the_next_process(build, tmp_path):
+    script = """
+rows = {"cache_mib": 0, "disk_cache": f"{path}.cache", "disk_cache_size": "8MiB"}
+understage.llama_cpp.enable(config={"rows": rows})
+model = llama_cpp.Llama(path, verbose=False)
+print(json.dumps([generate(model, [5, 80, 9, 33], 12), vars(understage.llama_cpp.stats())]))
+"""
+    path = build().save(tmp_path / "model.gguf")
+    (tokens, first), (again, second) = run(script, path), run(script, path)
+    assert tokens == again
+    assert first["rows_from_disk_cache"] == 0 < second["rows_from_disk_cache"]
+
+
 def test_refusals_name_their_cause(granite):
     script = """
 def refusal(work):

@@ -229,6 +229,19 @@ def test_torch_shares_results_and_takes_rows_in_place(torch, qwen, qwen_folder):
     engine.gather(TOKENS, mask=torch.ones(300, dtype=torch.bool), out=out[:, 1:])
     assert_bits(out[:, 1:].view(torch.uint16), expected)
     assert not out[:, 0].any()
+    with pytest.raises(BufferError, match="gradient"):
+        engine.gather([1], out=torch.zeros(1, 2, 16, 160, requires_grad=True))
+
+
+def test_a_disk_cache_serves_the_next_load(torch, saved, tmp_path):
+    tokens = prompts(torch)
+    expected = tiny_models.stock(saved("qwen4_exp"))(input_ids=tokens).logits
+    config = {"rows": {"disk_cache": tmp_path / "cache", "disk_cache_size": "8MiB"}}
+    for is_filled in False, True:
+        model = load(saved("qwen4_exp"), engine_config=config)
+        assert torch.equal(model(input_ids=tokens).logits, expected)
+        with understage.transformers.engine_of(model) as engine:
+            assert (engine.stats().rows_from_disk_cache > 0) == is_filled
 
 
 @pytest.mark.parametrize("is_integrated", [True, False])
