@@ -173,8 +173,8 @@ def test_a_refusal_is_not_hidden_by_loader_threads_that_still_read(tmp_path):
     import torch
     from safetensors.torch import save_file
 
+    from understage._adapters.schemes import Scheme
     from understage.transformers._dense import dense_weights
-    from understage.transformers._schemes import Scheme
 
     path = tmp_path / "model.safetensors"
     save_file({"norm.weight": torch.ones(1 << 22)}, path)

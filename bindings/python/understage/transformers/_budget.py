@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .._adapters.reports import in_mib
 from .._errors import CapacityError, ConfigError
 from .._native import Checkpoint, plan, usable_host_bytes
 
@@ -121,7 +122,3 @@ def _refuse(budget: Budget, checkpoint: Checkpoint, settings: dict[str, Any], fi
         f"{in_mib(budget.min_total(needed))}: the program and the dense weights take "
         f"{in_mib(budget.taken)}, and the experts and tables need {in_mib(needed)}"
     )
-
-
-def in_mib(size: int) -> str:
-    return f"{-(-size // MIB)} MiB"

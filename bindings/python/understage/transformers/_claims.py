@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from transformers import core_model_loading as loading
 
+from .._adapters.schemes import Scheme
 from .._errors import CheckpointError, UnsupportedError
 from .._native import Checkpoint
 from .._records import ExpertBank, Plane
 from ._dense import changes_no_weight
 from ._forms import Form, Stored, stacked_shape
 from ._projections import Projection
-from ._schemes import Scheme
 
 _PROJECTIONS = ("gate_up", "gate", "up", "down")
 # The operations that stack the experts, and put the up projection below the gate.

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from .._adapters.schemes import Scheme
 from .._errors import UnsupportedError
 from ._forms import DIVISOR, MULTIPLIER, SCALE, WEIGHT, Form, Stored, decode
-from ._schemes import Scheme
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = ("weight", "weight_packed")

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from .._adapters import routers
 from .._errors import UnsupportedError
 from .._native import Engine, Lease
 from ..distributed import share
-from . import _routers
 from ._claims import BankClaim, parameter_names
 from ._projections import Scratch
 from ._tables import torch_device
@@ -48,7 +48,7 @@ def serve_experts(
         module.config._experts_implementation_internal = IMPLEMENTATION
     for layer, following in zip(layers, claims[1:]):
         bank = following.bank
-        router = _routers.find_router(model, following.name, bank.experts, layer.claim.down.outputs)
+        router = routers.find_router(model, following.name, bank.experts, layer.claim.down.outputs)
         if router is not None:
             layer.next_router = (bank.layer, router)
 
@@ -98,7 +98,7 @@ class _Layer:
             ) as waves:
                 if self.next_router and tokens <= _MAX_GUESSING_TOKENS:
                     layer, router = self.next_router
-                    guesses = _routers.guess(router, hidden_states, top_k).cpu()
+                    guesses = routers.guess(router, hidden_states, top_k).cpu()
                     self._engine.look_ahead(layer, self._own(guesses).numpy())
                 for lease in waves:
                     self._compute(module, lease, states, bounds, scratch)

@@ -11,8 +11,8 @@ from typing import Any
 import huggingface_hub
 import transformers
 
+from .._adapters.schemes import Scheme, read_scheme
 from .._errors import CheckpointError, UnsupportedError
-from ._schemes import Scheme, read_scheme
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 

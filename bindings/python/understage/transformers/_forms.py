@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from .._adapters.schemes import Scheme
 from .._errors import CheckpointError, UnsupportedError
 from .._native import _decode_stacked
-from ._schemes import Scheme
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # A part's key is what the name of its plane adds to its projection's.

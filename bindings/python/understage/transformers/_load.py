@@ -16,9 +16,10 @@ import torch.distributed as dist
 import transformers
 
 from .. import _native
+from .._adapters.reports import describe_experts, describe_tables, describe_totals, in_mib
 from .._errors import ConfigError, StoppedError, UnsupportedError
 from .._native import Checkpoint, Engine
-from ._budget import Budget, in_mib, is_sized, within
+from ._budget import Budget, is_sized, within
 from ._experts import MAX_THREADS, serve_experts
 from ._files import HUB_OPTIONS, check, fetch
 from ._skeleton import Skeleton, load_skeleton
@@ -230,12 +231,10 @@ def _open(checkpoint: Checkpoint, settings: dict[str, Any]) -> Engine:
 def _log_choice(name: object, engine: Engine, budget: Budget | None) -> None:
     info = engine.info
     parts = []
-    if banks := engine.checkpoint.expert_banks:
-        slots = sum(pool.slots for pool in info.slot_pools)
-        parts.append(f"{sum(bank.experts for bank in banks)} experts from {slots} slots")
-    if tables := engine.checkpoint.tables:
-        rows = sum(table.rows for table in tables)
-        parts.append(f"{rows} table rows with a cache of {in_mib(info.cache_bytes)}")
+    if engine.checkpoint.expert_banks:
+        parts.append(describe_experts(engine))
+    if engine.checkpoint.tables:
+        parts.append(describe_tables(engine))
     line = (
         f"{name}: serving {' and '.join(parts)}, in {in_mib(info.host_bytes + info.device_bytes)}"
     )
@@ -249,14 +248,7 @@ def _log_choice(name: object, engine: Engine, budget: Budget | None) -> None:
 
 def _log_totals(engine: Engine) -> None:
     with suppress(StoppedError):
-        stats = engine.stats()
-        _LOG.info(
-            "%d of %d experts were in memory; %s were read; stalled for %.1f s",
-            stats.expert_requests - stats.expert_misses,
-            stats.expert_requests,
-            in_mib(stats.bytes_read),
-            (stats.expert_stall_ns + stats.row_stall_ns) / 1e9,
-        )
+        _LOG.info("%s", describe_totals(engine))
 
 
 def _refuse_to_save(*_arguments: Any, **_options: Any) -> NoReturn:

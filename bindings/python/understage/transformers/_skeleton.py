@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import transformers
 
+from .._adapters.schemes import Scheme
 from .._errors import CheckpointError, UnsupportedError
 from .._native import Checkpoint
 from ._claims import BankClaim, Conversions, claim_banks, claim_tables, is_of_table, parameter_names
 from ._dense import changes_no_weight, dense_weights
-from ._schemes import Scheme
 
 
 @dataclass(frozen=True)

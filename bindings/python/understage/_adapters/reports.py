@@ -1,0 +1,63 @@
+"""The words in which an adapter says what it serves, and how that went."""
+
+from __future__ import annotations
+
+import logging
+import multiprocessing.util
+from collections.abc import Sequence
+from contextlib import suppress
+
+from .._errors import StoppedError
+from .._native import Engine
+
+
+def in_mib(size: int) -> str:
+    return f"{-(-size // (1 << 20))} MiB"
+
+
+def describe_experts(engine: Engine) -> str:
+    experts = sum(bank.experts for bank in engine.checkpoint.expert_banks)
+    return f"{experts} experts from {sum(pool.slots for pool in engine.info.slot_pools)} slots"
+
+
+def describe_tables(engine: Engine) -> str:
+    rows = sum(table.rows for table in engine.checkpoint.tables)
+    return f"{rows} table rows with a cache of {in_mib(engine.info.cache_bytes)}"
+
+
+def describe_totals(*engines: Engine) -> str:
+    """Hits, bytes read and time stalled, over all the engines."""
+    totals = [engine.stats() for engine in engines]
+    parts = []
+    if requests := sum(stats.expert_requests for stats in totals):
+        hits = requests - sum(stats.expert_misses for stats in totals)
+        parts.append(f"{hits} of {requests} experts were in memory")
+    if any(engine.info.cache_bytes for engine in engines):
+        parts.append(f"{sum(stats.rows_from_cache for stats in totals)} rows came from the cache")
+    if rows := sum(stats.rows_from_disk_cache for stats in totals):
+        parts.append(f"{rows} rows came from the disk cache")
+    parts.append(f"{in_mib(sum(stats.bytes_read for stats in totals))} were read")
+    stalled_ns = sum(stats.expert_stall_ns + stats.row_stall_ns for stats in totals)
+    parts.append(f"stalled for {stalled_ns / 1e9:.1f} s")
+    return "; ".join(parts)
+
+
+def log_start_and_end(
+    log: logging.Logger, model: object, served: str, engines: Sequence[Engine]
+) -> None:
+    """For a server: a line now, and the totals when the model is dropped or the process ends."""
+    memory = f"{in_mib(sum(engine.info.host_bytes for engine in engines))} on the host"
+    if device_bytes := sum(engine.info.device_bytes for engine in engines):
+        memory += f" and {in_mib(device_bytes)} on the GPU"
+    log.info("Understage is serving %s, in %s", served, memory)
+
+    def finish() -> None:
+        with suppress(StoppedError):
+            log.info("Understage: %s", describe_totals(*engines))
+        # A worker exits without dropping its objects, and a disk cache has yet to be written out.
+        if multiprocessing.util.is_exiting():
+            for engine in engines:
+                engine.close()
+
+    # Unlike `weakref.finalize`, this also runs when a forked worker exits.
+    multiprocessing.util.Finalize(model, finish, exitpriority=0)
