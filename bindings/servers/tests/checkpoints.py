@@ -1,19 +1,21 @@
 """Small models in each form that the servers' plug-ins take, and the rows that they should give."""
 
 import json
+import os
 
 import numpy as np
 import torch
-from ml_dtypes import bfloat16, float4_e2m1fn
+from ml_dtypes import float4_e2m1fn, float8_e4m3fn
 from safetensors.torch import load_file
 
 import bundled
 import tiny_models
-from engram_files import Official, small_tokenizer
+from engram_files import Engram, small_tokenizer, valid_rows
+from sparse_files import SparseTable
 
 QWEN_TOKENS = torch.tensor(bundled.prose(200, 512))
 QWEN_FORMS = ("bf16", "fp8", "nvfp4")
-ENGRAM_FORMS = ("fp8", "mxfp4")
+ENGRAM_FORMS = ("fp8", "mxfp4", "huge")
 
 
 def assert_bytes(actual, expected):
@@ -80,40 +82,49 @@ def _unpack_fp4(packed):
 
 
 class EngramFolder:
-    """DeepSeek V4.1's two tables, its tokenizer, and a config for a tiny model around them."""
+    """DeepSeek V4.1's two tables, its tokenizer, and a config for a tiny model around them.
 
-    def __init__(self, path, is_fp4):
+    Only the rows of `tokens` are written, so the file may be of any size. It has one dense tensor.
+    """
+
+    DENSE = torch.arange(64).bfloat16()
+
+    def __init__(self, path, is_fp4, head_rows):
         tokenizer = small_tokenizer()
-        # The heads' sizes start above 61, which vLLM does not take for a prime.
-        official = Official.random(tokenizer, engram_layer_ids=[1, 2], engram_vocab_size=62)
+        self.model, config = Engram.from_tokenizer(
+            tokenizer, engram_layer_ids=[1, 2], engram_vocab_size=head_rows
+        )
         self.path = path
         # It is not in config.json, where a server would take it for a method for dense layers too.
         self.quantization_config = {"engram_embed_quant": "mxfp4" if is_fp4 else "fp8"}
-        self.model = official.model
         self.tokens = bundled.prose(40, len(self.model.token_map))
         self._values = {}
-        for layer, stored in self.model.tables.items():
-            del official.tensors[f"layers.{layer}.engram.wkv.weight"]
-            name = f"layers.{layer}.engram.embed."
-            # Where a value is subnormal, the servers' kernels differ from the reference.
-            scales = official.tensors[name + "scale"]
-            scales.view(np.uint8)[:] = 100 + stored[:, 256:] % 40
-            if is_fp4:
-                official.tensors[name + "weight"] = stored[:, :128].copy()
-            codes = official.tensors[name + "weight"]
-            values = _unpack_fp4(codes) if is_fp4 else codes.astype(np.float32)
-            self._values[layer] = values * scales.astype(np.float32).repeat(32, axis=1)
 
-        # What the tokenizers package needs besides, to load it.
-        for token in tokenizer["added_tokens"]:
-            flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-            token.update(dict.fromkeys(flags, False))
-        tokenizer["model"]["merges"] = []
-        official.config.update(_TINY_DEEPSEEK, vocab_size=len(self.model.token_map))
-        official.save(path)
-        config = json.loads((path / "config.json").read_text())
-        config.update(architectures=["DeepseekV41ForCausalLM"], dtype="bfloat16")
-        (path / "config.json").write_text(json.dumps(config))
+        path.mkdir()
+        config.update(_TINY_DEEPSEEK, vocab_size=len(self.model.token_map))
+        nested = {"model_type": "deepseek_v41", "text_config": config, "dtype": "bfloat16"}
+        nested["architectures"] = ["DeepseekV41ForCausalLM"]
+        (path / "config.json").write_text(json.dumps(nested))
+        (path / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+        rng = np.random.default_rng(0)
+        dense = SparseTable(np.arange(64), self.DENSE.view(torch.uint8).view(64, 2).numpy())
+        tensors = {"norm.weight": ("BF16", [64], dense)}
+        for layer, constants in self.model.constants.items():
+            ids = np.unique(self.ids(layer))
+            codes = valid_rows(rng, len(ids))[:, : 128 if is_fp4 else 256].copy()
+            # Where a value is subnormal, the servers' kernels differ from the reference.
+            scales = rng.integers(100, 140, (len(ids), 8), np.uint8)
+            values = _unpack_fp4(codes) if is_fp4 else codes.view(float8_e4m3fn).astype(np.float32)
+            values *= np.exp2(scales.astype(np.float32) - 127).repeat(32, axis=1)
+            self._values[layer] = SparseTable(ids, values)
+            for name, kind, rows in (
+                ("weight", "U8" if is_fp4 else "F8_E4M3", codes),
+                ("scale", "F8_E8M0", scales),
+            ):
+                entry = (kind, [constants.rows, rows.shape[1]], SparseTable(ids, rows))
+                tensors[f"layers.{layer}.engram.embed.{name}"] = entry
+        _save_sparse(path / "model.safetensors", tensors)
 
     def ids(self, layer):
         """[token, head], by the reference hash."""
@@ -121,8 +132,20 @@ class EngramFolder:
 
     def rows(self, layer):
         """BF16 [token, head, value]"""
-        values = self._values[layer][self.ids(layer).numpy()].astype(bfloat16)
-        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(self._values[layer][self.ids(layer).numpy()]).bfloat16()
+
+
+def _save_sparse(path, tensors):
+    """Each tensor is its type, its shape and some of its rows. The others are holes."""
+    header, end = {}, 0
+    for name, (kind, shape, table) in tensors.items():
+        start, end = end, end + shape[0] * table.rows.shape[1]
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode().ljust(4088)
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    os.truncate(path, 4096 + end)
+    for name, (_, shape, table) in tensors.items():
+        table.write(path, 4096 + header[name]["data_offsets"][0], 0, shape[0])
 
 
 _TINY_DEEPSEEK = {
@@ -145,4 +168,10 @@ _TINY_DEEPSEEK = {
 
 
 def save_engrams(root):
-    return {form: EngramFolder(root / form, form == "mxfp4") for form in ENGRAM_FORMS}
+    # vLLM does not take 61 for a prime, so the small tables' heads start above that.
+    return {
+        "fp8": EngramFolder(root / "fp8", False, 62),
+        "mxfp4": EngramFolder(root / "mxfp4", True, 62),
+        # 203 GB, as published. Linux would refuse to map it on most machines.
+        "huge": EngramFolder(root / "huge", False, 16_000_000),
+    }

@@ -30,7 +30,7 @@ class Ranks:
             self._processes.append(process)
 
     def run(self, function, *arguments):
-        """Each rank's result of `function(rank, *arguments)`. It can be called once."""
+        """Each rank's result of `function(rank, *arguments)`. The ranks then exit."""
         for connection in self._connections:
             connection.send((function, arguments))
         results = []
@@ -38,6 +38,9 @@ class Ranks:
             assert connection.poll(TIMEOUT_SECONDS), "a rank hung"
             # After a failure this raises EOFError, and the rank's traceback is on stderr.
             results.append(connection.recv())
+        for process in self._processes:
+            process.join(TIMEOUT_SECONDS)
+            assert process.exitcode == 0
         return results
 
     def close(self):

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from .._adapters.hosts import Host
 
+FILE_ITERATORS = (
+    "safetensors_weights_iterator",
+    "buffered_multi_thread_safetensors_weights_iterator",
+)
 _GRAPHS = "sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph.breakable_cuda_graph"
 _NAMES: dict[str, dict[str, tuple[str, ...]]] = {
     "loader": {
         _GRAPHS: ("eager_on_graph",),
         "sglang.srt.arg_groups.engram_config": ("EngramConfig",),
         "sglang.srt.model_loader.loader": (
+            *FILE_ITERATORS,
             "DefaultModelLoader._get_weights_iterator",
             "DefaultModelLoader._prepare_weights",
             "DefaultModelLoader.construct_model",

@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from sglang.srt.arg_groups.engram_config import EngramConfig
 from sglang.srt.configs.load_config import LoadFormat
+from sglang.srt.model_loader import loader as stock_loading
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.runtime_context import get_exec, get_memory, get_model, get_parallel
 
 from .._adapters.hosts import refuse
+from .._adapters.large_files import without_large_mappings
 from .._adapters.reports import describe_tables, log_start_and_end
 from .._adapters.settings import read_settings
 from .._adapters.tables import serve_tables
 from .._errors import UnsupportedError
 from .._native import Checkpoint, Engine
-from ._host import SGLANG
+from ._host import FILE_ITERATORS, SGLANG
 
 LOG = logging.getLogger("understage")
 # The part of the plug-in that serves each architecture's tables.
@@ -79,10 +81,13 @@ class Loader(DefaultModelLoader):
     def _get_weights_iterator(
         self, *arguments: Any, **options: Any
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """The tables' tensors are mapped and never touched, so none of their bytes is read."""
+        """The tables' tensors are never touched, so none of their bytes is read."""
         if self.engine is None:
             raise UnsupportedError("--load-format understage cannot reload weights; restart SGLang")
-        weights = super()._get_weights_iterator(*arguments, **options)
+        tensors = self.engine.checkpoint.external_tensors()
+        served = [tensor for tensor in tensors if self._part.is_of_table(tensor.name)]
+        with without_large_mappings(stock_loading, FILE_ITERATORS, served):
+            weights = super()._get_weights_iterator(*arguments, **options)
         return ((name, tensor) for name, tensor in weights if not self._part.is_of_table(name))
 
 

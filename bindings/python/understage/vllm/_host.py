@@ -9,6 +9,7 @@ from typing import Any
 from .._adapters.hosts import Host
 from .._errors import UnsupportedError
 
+FILE_ITERATORS = ("safetensors_weights_iterator", "multi_thread_safetensors_weights_iterator")
 _MOE = "vllm.model_executor.layers.fused_moe"
 _GRAPHS = {
     "vllm.compilation.breakable_cudagraph": (
@@ -23,9 +24,10 @@ _NAMES: dict[str, dict[str, tuple[str, ...]]] = {
         "vllm.config.engram": ("model_has_engram_layers",),
         "vllm.model_executor.custom_op": ("op_registry_oot",),
         "vllm.model_executor.model_loader.default_loader": (
+            *FILE_ITERATORS,
+            "DefaultModelLoader._get_weights_iterator",
             "DefaultModelLoader._prepare_weights",
             "DefaultModelLoader.create_model",
-            "DefaultModelLoader.get_all_weights",
             "DefaultModelLoader.reload_model",
         ),
     },

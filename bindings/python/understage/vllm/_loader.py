@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
+from vllm.model_executor.model_loader import default_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from .._errors import UnsupportedError
-from ._host import VLLM
+from ._host import FILE_ITERATORS, VLLM
 
 if TYPE_CHECKING:
     from ._serving import Serving
@@ -67,10 +68,12 @@ class Loader(DefaultModelLoader):
         serving.adopt(model)
         return model
 
-    def get_all_weights(
-        self, model_config: Any, model: torch.nn.Module
-    ) -> Iterator[tuple[str, torch.Tensor]]:
-        return self._started().without_served(super().get_all_weights(model_config, model))
+    def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        from .._adapters.large_files import without_large_mappings
+
+        serving = self._started()
+        with without_large_mappings(default_loader, FILE_ITERATORS, serving.served_tensors()):
+            return serving.without_served(super()._get_weights_iterator(source))
 
     def reload_model(self, *_arguments: Any, **_options: Any) -> NoReturn:
         raise UnsupportedError("--load-format understage cannot reload weights; restart vLLM")

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from vllm.config.engram import model_has_engram_layers
+from vllm.distributed import get_tp_group
 
 from .._adapters.reports import describe_experts, describe_tables, log_start_and_end
 from .._adapters.settings import Settings
 from .._adapters.tables import serve_tables
 from .._errors import CheckpointError, ConfigError, UnsupportedError
 from .._native import Checkpoint, Engine
-from .._records import ExpertsRole
+from .._records import ExpertsRole, ExternalTensor
 from . import _modes
 from ._banks import read_banks
 from ._claims import Claims
@@ -37,8 +38,8 @@ class Serving:
         self.table_engine: Engine | None = None
         self.expert_engine: Engine | None = None
         self._vllm_config = vllm_config
-        parallel = vllm_config.parallel_config
-        self._settings = settings.for_rank(parallel.rank, parallel.world_size)
+        group = get_tp_group()
+        self._settings = settings.for_rank(group.rank_in_group, group.world_size)
         self._folder = folder
         self._checkpoint = Checkpoint(folder)
         self._tables = self._prepare_tables() if settings.tables else None
@@ -106,10 +107,17 @@ class Serving:
             has_experts = self._experts is not None
             self.table_engine = serve_tables(model, checkpoint, self._settings, has_experts)
 
+    def served_tensors(self) -> Iterator[ExternalTensor]:
+        for tensor in self._checkpoint.external_tensors():
+            roles = self._checkpoint.roles_of(tensor.name)
+            is_expert = any(isinstance(role, ExpertsRole) for role in roles)
+            if (self._experts if is_expert else self._tables) is not None:
+                yield tensor
+
     def without_served(
         self, weights: Iterable[tuple[str, torch.Tensor]]
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """The served tensors are mapped and never touched, so none of their bytes is read."""
+        """The served tensors are never touched, so none of their bytes is read."""
         for name, tensor in weights:
             role = next(iter(self._checkpoint.roles_of(name)), None)
             if isinstance(role, ExpertsRole):

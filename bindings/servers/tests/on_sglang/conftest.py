@@ -1,6 +1,6 @@
-import host
 import pytest
 
+import host
 from two_ranks import Ranks
 
 

@@ -6,7 +6,6 @@ import re
 from types import SimpleNamespace
 from unittest import mock
 
-import host
 import pytest
 import sglang
 import torch
@@ -16,6 +15,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.models import qwen4_exp
 
 import bundled
+import host
 import understage
 from checkpoints import ENGRAM_FORMS, QWEN_FORMS, QWEN_TOKENS, assert_bytes, qwen_table
 
@@ -96,7 +96,9 @@ def test_engram(engram_folders, form):
     check_engram(served, folder)
     assert not [name for name, _ in served.model.named_parameters() if "engram.embed" in name]
     assert EngramRowStager.from_model(served.model, None, "cpu") is None
-    check_engram(host.load_deepseek(folder, load_format="auto"), folder)
+    assert torch.equal(served.model.model.norm.weight.bfloat16(), folder.DENSE)
+    if form != "huge":
+        check_engram(host.load_deepseek(folder, load_format="auto"), folder)
 
 
 def test_each_replay_reads_its_own_ids(engram_folders):

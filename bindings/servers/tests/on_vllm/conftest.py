@@ -1,9 +1,9 @@
 import gc
 import logging
 
-import host
 import pytest
 
+import host
 import tiny_models
 from two_ranks import Ranks
 

@@ -1,6 +1,5 @@
 """vLLM's DeepSeek V4.1, as far as it runs without a GPU: its loading, hashing and Engram rows."""
 
-import host
 import pytest
 import torch
 from vllm.config import CUDAGraphMode
@@ -8,6 +7,7 @@ from vllm.forward_context import set_forward_context
 from vllm.models.deepseek_v41.common.engram import Engram, NgramHashState
 from vllm.models.deepseek_v41.nvidia import model as deepseek
 
+import host
 import understage
 from checkpoints import ENGRAM_FORMS, assert_bytes
 
@@ -64,6 +64,7 @@ def test_the_reference_rows(engram_folders, form):
     loaded = load(engram_folders[form])
     check_rows(loaded, engram_folders[form])
     assert not [name for name, _ in loaded.model.named_parameters() if "engram.embed" in name]
+    assert_bytes(loaded.model.language_model.model.norm.weight.data, engram_folders[form].DENSE)
     assert deepseek.Engram is Engram
 
 

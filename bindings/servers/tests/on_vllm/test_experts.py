@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import host
 import huggingface_hub
 import pytest
 import torch
@@ -12,6 +11,7 @@ from torch.nn.functional import linear, silu
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.models.granitemoe import GraniteMoeForCausalLM
 
+import host
 import tiny_models
 import understage
 from checkpoints import assert_bytes
@@ -157,7 +157,6 @@ def test_separate_gate_and_up_with_padding(qwen3_folders, form):
 def test_the_gpus_kernels_in_tritons_interpreter(qwen3_folders, form, tolerance):
     """The interpreter cannot multiply BF16. With FP8, the kernels quantise the activations too."""
     import compiled_kernels
-
     from understage.vllm._kernels import in_triton
 
     loaded = host.load(host.configure(qwen3_folders[form], slots=4))
@@ -165,6 +164,13 @@ def test_the_gpus_kernels_in_tritons_interpreter(qwen3_folders, form, tolerance)
         layer.waves._kernel = in_triton
     with compiled_kernels.stand_ins():
         check_qwen3(loaded, qwen3_folders[form], [1, 6], tolerance)
+
+
+def test_experts_in_a_file_that_is_too_large_to_map(qwen3_folders, monkeypatch):
+    monkeypatch.setattr("understage._adapters.large_files._LARGE_BYTES", 1)
+    monkeypatch.delattr("vllm.model_executor.model_loader.weight_utils.safe_open")
+    loaded = host.load(host.configure(qwen3_folders["fp8"], slots=4))
+    check_qwen3(loaded, qwen3_folders["fp8"], steps=[9])
 
 
 def test_a_step_of_only_padding_reads_nothing(granite_folder):

@@ -1,10 +1,10 @@
 """vLLM's own Qwen model, through us and through its `disk_offload`."""
 
-import host
 import pytest
 import torch
 from vllm.models.qwen4_exp.nvidia.ngram_embedding import Qwen4ExpNGramEmbedding, stage_host_rows
 
+import host
 import understage
 from checkpoints import QWEN_FORMS, QWEN_TOKENS, assert_bytes, qwen_table, with_config
 

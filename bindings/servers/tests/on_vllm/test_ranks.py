@@ -1,10 +1,13 @@
 """Two ranks over gloo, with tensor and expert parallelism."""
 
-import host
+import gc
+import logging
 from pathlib import Path
 
 import pytest
+from vllm.distributed import destroy_model_parallel
 
+import host
 import test_engram
 import test_experts
 import test_qwen
@@ -15,6 +18,7 @@ TWO = "--tensor-parallel-size 2"
 BOTH = f"{TWO} --enable-expert-parallel"
 # Without a cache, the bytes that an engine fetches are those of the rows that it was asked for.
 NO_CACHE = {"config": {"rows": {"cache_mib": 0}}}
+LEFT_AT_EXIT = []
 
 
 def on_each_rank(rank, rendezvous, qwen_folders, engram_folder, granite_folder):
@@ -48,6 +52,12 @@ def on_each_rank(rank, rendezvous, qwen_folders, engram_folder, granite_folder):
         host.load(host.configure(granite_folder, TWO))
     with pytest.raises(understage.ConfigError, match=r"orders of 8 heads .* 12 heads"):
         test_engram.load(engram_folder, TWO, **cache)
+
+    # A worker still has its model when it exits, and only then gives its totals.
+    gc.collect()
+    LEFT_AT_EXIT.extend([granite, roomy, engram, served])
+    logging.getLogger("vllm.understage").addHandler(logging.FileHandler(f"{rendezvous}.log{rank}"))
+    destroy_model_parallel()
     return fetched
 
 
@@ -56,6 +66,8 @@ def test_two_ranks(ranks, qwen_folders, engram_folders, granite_folder, tmp_path
     first, second = ranks.run(
         on_each_rank, tmp_path / "group", qwen_folders, engram, granite_folder
     )
+
+    assert (tmp_path / "group.log1").read_text().count("stalled for") >= 4
 
     # Together they fetch what one rank does alone, so no row has two readers.
     for form in ("fp8", "odd", "engram"):

@@ -5,7 +5,6 @@ import gc
 import re
 import shlex
 
-import host
 import pytest
 import vllm
 from vllm.config import CUDAGraphMode, set_current_vllm_config
@@ -14,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import get_model
 
 import bundled
+import host
 import test_experts
 import test_qwen
 import understage
