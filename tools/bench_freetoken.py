@@ -25,7 +25,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ ASSETS = Path(__file__).parent.parent / "assets"
 # The tokens of one call, and of the whole text.
 WORKLOADS = {"decode": (1, 8192), "prefill": (2048, 32768), "long decode": (1, 131072)}
 
-Array = np.ndarray[Any, Any]
+Array: TypeAlias = np.ndarray[Any, Any]
 # Writes the rows of `count` tokens from `start` on.
 Fetch = Callable[[int, int], object]
 Side = Callable[[Array, Array], AbstractContextManager[Fetch]]

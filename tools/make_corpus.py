@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Turns folders of text into a list of token ids, with which `understage gather` fills a disk cache."""
+"""Turns folders of text into token ids, with which `understage gather` fills a disk cache."""
 
 from __future__ import annotations
 

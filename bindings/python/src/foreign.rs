@@ -93,7 +93,9 @@ impl Foreign {
         };
         match Kind::of(object)? {
             Kind::NumPy => unless_refused(py, Self::borrow(object, Device::Host)),
-            Kind::Torch if is_plain_tensor()? => unless_refused(py, Self::import(object, Device::Host, None)),
+            Kind::Torch if unless_refused(py, is_plain_tensor())? == Some(true) => {
+                unless_refused(py, Self::import(object, Device::Host, None))
+            }
             _ => Ok(None),
         }
     }

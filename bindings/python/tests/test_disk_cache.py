@@ -9,6 +9,9 @@ import pytest
 import understage
 from support import TOKENS, assert_bits, run_in_fork
 
+# In the two tables together.
+ROWS_PER_TOKEN = 32
+
 
 def test_what_the_command_fills_serves_python(qwen, qwen_folder, binary, tmp_path):
     (tmp_path / "tokens").write_text(json.dumps(TOKENS.tolist()))
@@ -39,7 +42,7 @@ engine.gather([1, 2, 3])
 print(engine.stats().rows_from_disk_cache)
 """
     found = [int(run_python("-c", script, qwen_folder, tmp_path / "cache")) for _ in range(2)]
-    assert found == [0, 48]
+    assert found == [0, 3 * ROWS_PER_TOKEN]
 
 
 def test_a_forked_child_leaves_the_parents_cache_alone(qwen, qwen_folder, tmp_path):
@@ -57,7 +60,7 @@ def test_a_forked_child_leaves_the_parents_cache_alone(qwen, qwen_folder, tmp_pa
     with understage.open(qwen_folder, **settings) as engine:
         for tokens in [1, 2, 3], [4, 5, 6]:
             assert_bits(engine.gather(tokens, dtype="bf16"), qwen.expected(tokens))
-        assert engine.stats().rows_from_disk_cache == 96
+        assert engine.stats().rows_from_disk_cache == 6 * ROWS_PER_TOKEN
 
 
 def test_a_wrong_size_is_refused_by_name(qwen_folder, tmp_path):
