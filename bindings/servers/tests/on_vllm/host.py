@@ -23,6 +23,7 @@ from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.granitemoe import GraniteMoeForCausalLM
+from vllm.model_executor.models.nemotron_h import NemotronHForCausalLM
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 from vllm.models.deepseek_v41 import DeepseekV41ForCausalLM
 from vllm.models.deepseek_v41.nvidia import model as deepseek
@@ -33,6 +34,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 for _model in (
     DeepseekV41ForCausalLM,
     GraniteMoeForCausalLM,
+    NemotronHForCausalLM,
     Qwen3MoeForCausalLM,
     Qwen4ExpForConditionalGeneration,
 ):

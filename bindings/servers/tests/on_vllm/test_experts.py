@@ -1,16 +1,21 @@
 """vLLM's MoE layers with served experts, against plain torch."""
 
 import json
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import pytest
 import torch
 from safetensors import safe_open
 from torch.nn.functional import linear, silu
+from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.models import granitemoe
 from vllm.model_executor.models.granitemoe import GraniteMoeForCausalLM
 
+import architectures
 import host
 import tiny_models
 import understage
@@ -26,6 +31,7 @@ class Plain:
     def __init__(self, folder, stem):
         self._file = safe_open(Path(folder, "model.safetensors"), "pt")
         self._stem = stem
+        self.activate = silu
 
     def _matrix(self, name):
         values = self._file.get_tensor(name)
@@ -50,7 +56,7 @@ class Plain:
             gate, up, down = self._matrices(expert)
             tokens, places = (ids == expert).nonzero(as_tuple=True)
             inputs = states[tokens].float()
-            outputs = linear(silu(linear(inputs, gate)) * linear(inputs, up), down)
+            outputs = linear(self.activate(linear(inputs, gate)) * linear(inputs, up), down)
             result.index_add_(0, tokens, outputs * weights[tokens, places, None])
         return result
 
@@ -227,6 +233,29 @@ def test_shared_experts_are_added(qwen_folders):
     with host.stepping(loaded):
         expected = plain(states, logits.softmax(-1), ids) + block.shared_expert(states)
         assert_near(block(states), expected)
+
+
+@pytest.mark.parametrize(("name", "approximate"), [("gelu", "none"), ("gelu_tanh", "tanh")])
+def test_gelu(granite_folder, monkeypatch, name, approximate):
+    monkeypatch.setattr(granitemoe, "FusedMoEFactory", partial(FusedMoEFactory, activation=name))
+    layer = layers_of(host.load(host.configure(granite_folder, slots=4)))[0]
+    plain = Plain(granite_folder, "model.layers.0.block_sparse_moe")
+    plain.activate = partial(torch.nn.functional.gelu, approximate=approximate)
+    step = random_step(layer, 5, 0)
+    assert_near(layer.forward_modular(*step), plain(*step))
+
+
+def test_experts_without_a_gate(tmp_path):
+    stock = architectures.build("nemotron_h").bfloat16()
+    stock.save_pretrained(tmp_path)
+    config = host.configure(tmp_path, slots=4)
+    # vLLM has kernels for these only on a GPU, and asks its platform.
+    with mock.patch("vllm.model_executor.layers.fused_moe.config.current_platform"):
+        layer = layers_of(host.load(config))[0]
+    experts = next(module for module in stock.modules() if hasattr(module, "_apply_gate")).float()
+    states, weights, ids = random_step(layer, 5, 0)
+    expected = experts(states.float(), ids.long(), weights)
+    assert_near(layer.forward_modular(states, weights, ids), expected)
 
 
 def swap_halves(tensor):
