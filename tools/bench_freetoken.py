@@ -53,8 +53,10 @@ def freetoken_module() -> Any:
         install = ["install", "--quiet", "--no-deps", "--target", str(folder), FREETOKEN]
         subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     spec = importlib.util.spec_from_file_location("_row_store", next(folder.glob(pattern)))
-    assert spec is not None
-    return importlib.util.module_from_spec(spec)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def describe_table(folder: Path) -> dict[str, Any]:
