@@ -13,15 +13,17 @@ use crate::error::{Result, error};
 use crate::sys::{Uring, wait_readable};
 use crate::time::{Clock, Countdown};
 
-/// The kernel hands a submission to the drive only when it has prepared all of it. An idle drive gets
-/// this many reads first, to work on meanwhile.
-const HEAD_START: usize = 4;
+/// The kernel hands a submission to the drive only when it has prepared all of it. So an idle drive gets this many
+/// reads to work on meanwhile, and each further submission has one more than the last.
+const FIRST_SUBMISSION: usize = 2;
 
 pub(super) struct Ring {
     ring: Uring,
     /// The kernel writes to a buffer even after a cancel or the ring's drop, so only a completion
     /// takes a read out of here.
     reads: Slab<Read>,
+    /// Reads are submitted as soon as this many are queued.
+    submission_size: usize,
     timeout: Duration,
     clock: Arc<dyn Clock>,
 }
@@ -29,7 +31,8 @@ pub(super) struct Ring {
 impl Ring {
     /// Fails if io_uring is missing, denied, or too old to read.
     pub fn new(depth: usize, timeout: Duration, clock: Arc<dyn Clock>) -> io::Result<Self> {
-        Ok(Self { ring: Uring::new(depth)?, reads: Slab::with_capacity(depth), timeout, clock })
+        let reads = Slab::with_capacity(depth);
+        Ok(Self { ring: Uring::new(depth)?, reads, submission_size: FIRST_SUBMISSION, timeout, clock })
     }
 
     fn queue(&mut self, key: usize) {
@@ -47,16 +50,18 @@ impl Ring {
 
 impl Disk for Ring {
     fn start(&mut self, read: Read) {
+        if self.reads.is_empty() {
+            self.submission_size = FIRST_SUBMISSION;
+        }
         let key = self.reads.insert(read);
         self.queue(key);
+        if self.ring.queued() == self.submission_size {
+            self.ring.submit_some(self.submission_size);
+            self.submission_size += 1;
+        }
     }
 
     fn advance(&mut self, ended: &mut Vec<(Read, Result<()>)>) -> Result<()> {
-        let queued = self.ring.queued();
-        let is_drive_idle = queued == self.reads.len();
-        if is_drive_idle && queued > HEAD_START {
-            self.ring.submit_some(HEAD_START);
-        }
         self.submit()?;
         self.ring.flush_completions();
         while let Some((key, result)) = self.ring.next_completion() {
