@@ -108,7 +108,7 @@ fn decoding(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("decoding");
     group.sample_size(30);
     for count in [32 * 16, PREFILL_TOKENS * 16] {
-        for decoder in [DecoderKind::Scalar, DecoderKind::Avx2, DecoderKind::Avx512] {
+        for decoder in [DecoderKind::Scalar, DecoderKind::Avx2, DecoderKind::Avx512, DecoderKind::Neon] {
             // A decoder that this processor lacks gives an error, and is left out.
             for mut rows in Fp8Rows::both(count, decoder).into_iter().flatten() {
                 let codec = rows.codec();

@@ -20,12 +20,21 @@ pub(super) const SIMPLE_SCALES: RangeInclusive<u8> = 10..=246;
 const NAN: u16 = 0x7FC0;
 const EXPONENT: u16 = 0x7F80;
 
-/// The values of codes 0 to 15. The value of any larger code is that of one of codes 8 to 15 times a
-/// power of two, so SIMD code needs only this small table.
+/// The values of codes 0 to 15, which is the only table that SIMD code needs.
+///
+/// The value of a larger code `m`, without its sign, is `ramp[8 + m % 8]` doubled `m / 8 - 1` times. Doubling a BF16 adds
+/// to its exponent, and so does an E8M0 scale.
 pub(super) type Ramp = [u16; 16];
 
 pub(super) static UNIT_RAMP: LazyLock<Ramp> =
     LazyLock::new(|| std::array::from_fn(|code| block_value(code as u8, 127)));
+
+/// What block `block`'s scale adds to a non-zero BF16.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[inline]
+pub(super) fn exponent_shift(scales: Option<&[u8]>, block: usize) -> i16 {
+    scales.map_or(0, |scales| (i16::from(scales[block]) - 127) << 7)
+}
 
 pub(crate) fn is_nan(code: u8) -> bool {
     code & 0x7F == 0x7F

@@ -5,6 +5,8 @@ use std::fmt;
 use serde::Deserialize;
 
 use super::ggml::{self, GgmlType};
+#[cfg(target_arch = "aarch64")]
+use super::neon;
 use super::sink::Sink;
 #[cfg(target_arch = "x86_64")]
 use super::x86;
@@ -25,6 +27,8 @@ pub enum DecoderKind {
     Avx2,
     /// AVX-512 with its BW extension.
     Avx512,
+    /// NEON, on 64-bit ARM.
+    Neon,
 }
 
 impl fmt::Display for DecoderKind {
@@ -34,6 +38,7 @@ impl fmt::Display for DecoderKind {
             Self::Scalar => "scalar",
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
+            Self::Neon => "neon",
         })
     }
 }
@@ -49,6 +54,8 @@ impl Isa {
             (DecoderKind::Avx512, is_x86_feature_detected!("avx512bw")),
             #[cfg(target_arch = "x86_64")]
             (DecoderKind::Avx2, is_x86_feature_detected!("avx2")),
+            #[cfg(target_arch = "aarch64")]
+            (DecoderKind::Neon, std::arch::is_aarch64_feature_detected!("neon")),
             (DecoderKind::Scalar, true),
         ];
         available
@@ -66,7 +73,7 @@ impl Isa {
 
     /// Decodes whole blocks with SIMD. Returns `false` if it met a NaN code or there is no SIMD, and the
     /// scalar decoder must then do them.
-    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    #[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(unused_variables))]
     pub(super) fn expand(
         self,
         codes: &[u8],
@@ -82,6 +89,9 @@ impl Isa {
             // SAFETY: `select` detected AVX-512 BW, which implies AVX-512 F.
             #[cfg(target_arch = "x86_64")]
             DecoderKind::Avx512 => unsafe { x86::expand_avx512(codes, ramp, scales, dtype, out) },
+            // SAFETY: `select` detected NEON.
+            #[cfg(target_arch = "aarch64")]
+            DecoderKind::Neon => unsafe { neon::expand(codes, ramp, scales, dtype, out) },
             _ => false,
         }
     }
@@ -91,6 +101,7 @@ impl Isa {
             // SAFETY: `select` detected AVX2, or AVX-512 BW, which implies it.
             #[cfg(target_arch = "x86_64")]
             DecoderKind::Avx2 | DecoderKind::Avx512 => unsafe { ggml::blocks::decode_avx2(kind, row, sink) },
+            // On ARM the compiler makes NEON of these loops, because every such processor has it.
             _ => ggml::blocks::decode(kind, row, sink),
         }
     }

@@ -6,6 +6,8 @@ pub(crate) mod fp8;
 pub(crate) mod ggml;
 mod isa;
 mod matrix;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod sink;
 #[cfg(test)]
 mod tests;

@@ -1,18 +1,12 @@
 //! FP8 to BF16 with integer SIMD alone, so that the caller's floating-point mode cannot matter.
+//! [`Ramp`] explains the method.
 //!
-//! The value of a magnitude `m` is `ramp[m]` below 16, and above that `ramp[8 + m % 8]` doubled
-//! `m / 8 - 1` times. Doubling a BF16 adds to its exponent, and so does an E8M0 scale.
 //! Both functions return `false` if they met a NaN code, and then `out` is not to be used.
 
 use std::arch::x86_64::*;
 
 use super::Dtype;
-use super::fp8::{BLOCK, Ramp};
-
-/// What block `block`'s scale adds to a non-zero BF16.
-fn exponent_shift(scales: Option<&[u8]>, block: usize) -> i16 {
-    scales.map_or(0, |scales| (i16::from(scales[block]) - 127) << 7)
-}
+use super::fp8::{BLOCK, Ramp, exponent_shift};
 
 #[target_feature(enable = "avx2")]
 pub(super) fn expand_avx2(

@@ -74,7 +74,7 @@ def reader(request):
     return request.param
 
 
-@pytest.fixture(params=["scalar", "avx2", "avx512"])
+@pytest.fixture(params=machine.DECODER_FLAGS)
 def decoder(request):
     if not machine.has_decoder(request.param):
         pytest.skip(f"this CPU lacks {request.param}")

@@ -1,8 +1,12 @@
 //! A quantised weight matrix, such as an expert's plane with its scales, to values.
 
-mod portable;
 #[cfg(target_arch = "x86_64")]
-mod simd;
+mod avx2;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod palettes;
+mod portable;
 
 use std::ops::Range;
 
@@ -168,7 +172,10 @@ impl<'a> QuantisedMatrix<'a> {
         match isa.kind() {
             // SAFETY: `Isa::select` detected AVX2, or AVX-512 BW, which implies it.
             #[cfg(target_arch = "x86_64")]
-            DecoderKind::Avx2 | DecoderKind::Avx512 => unsafe { simd::decode(&checked, rows, dtype, out) },
+            DecoderKind::Avx2 | DecoderKind::Avx512 => unsafe { palettes::decode(&checked, rows, dtype, out) },
+            // SAFETY: `Isa::select` detected NEON.
+            #[cfg(target_arch = "aarch64")]
+            DecoderKind::Neon => unsafe { palettes::decode(&checked, rows, dtype, out) },
             _ => portable::decode(&checked, rows, dtype, out),
         }
         Ok(())

@@ -1,28 +1,30 @@
 //! Decodes FP8 and 4-bit codes to BF16 by looking them up in 16 values, which are computed once for each scale.
 
-use std::arch::x86_64::*;
 use std::ops::{Range, RangeInclusive};
 
+#[cfg(target_arch = "x86_64")]
+use super::avx2::{Table, decode_fp8, decode_nibbles};
+#[cfg(target_arch = "aarch64")]
+use super::neon::{Table, decode_fp8, decode_nibbles};
 use super::{Checked, CodeType, portable};
 use crate::codec::Dtype;
 use crate::codec::float::{result_bits, round_to_bf16};
-use crate::codec::x86::{expand_step_avx2, has_nan_avx2};
 
 /// Under these scales every FP8 code gives zero or a normal BF16, so larger codes follow from the first 16.
 const ORDINARY_SCALES: RangeInclusive<f32> = 1e-30..=1e30;
 /// The values that one step decodes.
-const FP8_STEP: usize = 32;
-const NIBBLE_STEP: usize = 16;
+pub(super) const FP8_STEP: usize = 32;
+pub(super) const NIBBLE_STEP: usize = 16;
 
 /// The BF16 values of the first 16 codes under one scale.
 #[derive(Clone, Copy)]
-struct Palette {
-    low_bytes: __m128i,
-    high_bytes: __m128i,
-    is_ordinary: bool,
+pub(super) struct Palette {
+    pub table: Table,
+    pub is_ordinary: bool,
 }
 
-#[target_feature(enable = "avx2")]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2"))]
+#[cfg_attr(target_arch = "aarch64", target_feature(enable = "neon"))]
 pub(super) fn decode(matrix: &Checked<'_>, rows: Range<usize>, dtype: Dtype, out: &mut [u8]) {
     let has_steps_of =
         |step| matrix.columns.is_multiple_of(step) && matrix.block_columns.is_multiple_of(step);
@@ -63,26 +65,20 @@ pub(super) fn decode(matrix: &Checked<'_>, rows: Range<usize>, dtype: Dtype, out
 }
 
 #[inline]
-#[target_feature(enable = "avx2")]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2"))]
+#[cfg_attr(target_arch = "aarch64", target_feature(enable = "neon"))]
 fn palette(values: &[f32; 16], scale: f32) -> Palette {
     let mut words = [0u16; 16];
     for (word, value) in words.iter_mut().zip(values) {
         *word = round_to_bf16(result_bits(value * scale));
     }
-    // SAFETY: reads the two halves of `words`.
-    let [first, second] =
-        unsafe { [_mm_loadu_si128(words.as_ptr().cast()), _mm_loadu_si128(words[8..].as_ptr().cast())] };
-    let mask = _mm_set1_epi16(0xFF);
-    Palette {
-        low_bytes: _mm_packus_epi16(_mm_and_si128(first, mask), _mm_and_si128(second, mask)),
-        high_bytes: _mm_packus_epi16(_mm_srli_epi16::<8>(first), _mm_srli_epi16::<8>(second)),
-        is_ordinary: ORDINARY_SCALES.contains(&scale),
-    }
+    Palette { table: Table::new(&words), is_ordinary: ORDINARY_SCALES.contains(&scale) }
 }
 
 /// `palettes` are those of the row's blocks. Returns `false` if the portable decoder must do the row instead.
 #[inline]
-#[target_feature(enable = "avx2")]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2"))]
+#[cfg_attr(target_arch = "aarch64", target_feature(enable = "neon"))]
 fn decode_row<'a>(
     matrix: &Checked<'_>,
     row: usize,
@@ -95,56 +91,4 @@ fn decode_row<'a>(
     }
     decode_nibbles(codes, matrix.block_columns / NIBBLE_STEP, palettes, out);
     true
-}
-
-#[inline]
-#[target_feature(enable = "avx2")]
-fn decode_fp8<'a>(
-    codes: &[u8],
-    block_steps: usize,
-    palettes: impl Iterator<Item = &'a Palette>,
-    out: &mut [u8],
-) -> bool {
-    let mut steps = codes.as_chunks::<FP8_STEP>().0.iter().zip(out.as_chunks_mut::<{ 2 * FP8_STEP }>().0);
-    let mut largest = _mm256_setzero_si256();
-    for palette in palettes {
-        if !palette.is_ordinary {
-            return false;
-        }
-        let low_bytes = _mm256_broadcastsi128_si256(palette.low_bytes);
-        let high_bytes = _mm256_broadcastsi128_si256(palette.high_bytes);
-        for _ in 0..block_steps {
-            let Some((codes, out)) = steps.next() else { break };
-            let (halves, magnitude) = expand_step_avx2(codes, low_bytes, high_bytes);
-            largest = _mm256_max_epu8(largest, magnitude);
-            // SAFETY: a chunk of `out` is two vectors long.
-            unsafe { out.as_mut_ptr().cast::<[__m256i; 2]>().write_unaligned(halves) };
-        }
-    }
-    !has_nan_avx2(largest)
-}
-
-#[inline]
-#[target_feature(enable = "avx2")]
-fn decode_nibbles<'a>(
-    codes: &[u8],
-    block_steps: usize,
-    palettes: impl Iterator<Item = &'a Palette>,
-    out: &mut [u8],
-) {
-    let mut steps =
-        codes.as_chunks::<{ NIBBLE_STEP / 2 }>().0.iter().zip(out.as_chunks_mut::<{ 2 * NIBBLE_STEP }>().0);
-    for palette in palettes {
-        for _ in 0..block_steps {
-            let Some((&codes, out)) = steps.next() else { break };
-            let pairs = _mm_cvtsi64_si128(i64::from_le_bytes(codes));
-            let nibbles =
-                _mm_and_si128(_mm_unpacklo_epi8(pairs, _mm_srli_epi16::<4>(pairs)), _mm_set1_epi8(15));
-            let low = _mm_shuffle_epi8(palette.low_bytes, nibbles);
-            let high = _mm_shuffle_epi8(palette.high_bytes, nibbles);
-            let halves = [_mm_unpacklo_epi8(low, high), _mm_unpackhi_epi8(low, high)];
-            // SAFETY: a chunk of `out` is two vectors long.
-            unsafe { out.as_mut_ptr().cast::<[__m128i; 2]>().write_unaligned(halves) };
-        }
-    }
 }
