@@ -6,8 +6,14 @@ use std::path::Path;
 
 use crate::sys::file::{is_pipe, open_sequential};
 
+/// What a reader says of text that [`decode`] had to replace.
+pub const NOT_UTF_8: &str = "a byte here is not UTF-8; save the file as UTF-8";
 /// How long a named pipe may go without a writer.
 const WRITER_WAIT_MS: u16 = 1000;
+
+pub(crate) fn hex(digest: &[u8]) -> String {
+    digest.iter().map(|byte| format!("{byte:02x}")).collect()
+}
 
 /// All of a regular file or a pipe, unless that is more than `limit` bytes.
 pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {

@@ -31,6 +31,7 @@ import numpy as np
 import torch
 
 import understage
+from cgroups import drop_from_page_cache
 
 FREETOKEN = "freetoken==0.2.1"
 ASSETS = Path(__file__).parent.parent / "assets"
@@ -53,7 +54,8 @@ def freetoken_module() -> Any:
         install = ["install", "--quiet", "--no-deps", "--target", str(folder), FREETOKEN]
         subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     spec = importlib.util.spec_from_file_location("_row_store", next(folder.glob(pattern)))
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
+    assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
@@ -134,9 +136,7 @@ class Ours:
 def copy_uncached(source: Path, copy: Path) -> None:
     """A turn has a copy of its own, because a cache learns the text that it serves."""
     shutil.copyfile(source, copy)
-    with copy.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    drop_from_page_cache(copy)
 
 
 def read_text(name: str, count: int, vocab_size: int) -> Array:

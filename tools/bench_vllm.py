@@ -43,6 +43,7 @@ from vllm.model_executor.models import ModelRegistry
 from vllm.models.qwen4_exp.nvidia.ngram_embedding import Qwen4ExpNGramEmbedding, stage_host_rows
 
 import understage
+from cgroups import drop_from_page_cache
 
 ASSETS = Path(__file__).resolve().parents[1] / "assets"
 ARCHITECTURE = "Qwen4ExpForCausalLM"
@@ -97,9 +98,7 @@ def load_cold(config: Any, folder: Path) -> Any:
     # Pages that are still mapped would stay in the cache.
     gc.collect()
     for path in folder.glob("*.safetensors"):
-        with path.open("rb") as file:
-            os.fdatasync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        drop_from_page_cache(path)
     return model
 
 

@@ -7,7 +7,7 @@ use super::batch::Part;
 use super::workspace::Lookup;
 use super::{Batch, SharedState};
 use crate::checkpoint::Table;
-use crate::disk_cache::{Admission, CacheCounters, Fingerprint, GroupId, Layout, Store};
+use crate::disk_cache::{CacheCounters, Fingerprint, GroupId, Intake, Layout, Store};
 use crate::lock::lock;
 
 /// What it takes to name a group, and to find and check its record.
@@ -72,9 +72,9 @@ impl CacheIndex {
             let rows = &workspace.staging.host()[lookup.staged_bytes(table, &part.request)];
             let mut store = lock(&self.store);
             match store.note_use(group, rows) {
-                Admission::None => {}
-                Admission::Queued => needs_writer |= store.needs_writer(),
-                Admission::Dropped => _ = records.counters.dropped.fetch_add(1, Relaxed),
+                Intake::None => {}
+                Intake::Queued => needs_writer |= store.needs_writer(),
+                Intake::Dropped => _ = records.counters.dropped.fetch_add(1, Relaxed),
             }
         }
         if needs_writer {

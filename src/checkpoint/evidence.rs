@@ -8,6 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::SourceFile;
 use crate::sys::file::{FileStatus, read_at};
+use crate::text::hex;
 
 /// No drive asks for a coarser alignment of direct reads.
 const BLOCK: usize = 64 << 10;
@@ -89,10 +90,6 @@ pub(super) fn status_changes(before: &FileStatus, now: &FileStatus) -> Vec<Strin
 
 fn change(field: &str, from: impl Display, to: impl Display) -> String {
     format!("its {field} changed from {from} to {to}")
-}
-
-fn hex(digest: &[u8]) -> String {
-    digest.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Reads a file from its start in a way that a descriptor opened for direct I/O allows.

@@ -1,4 +1,4 @@
-//! Turns checkpoint files into plain validated values. Nothing outside this module knows a file
+//! Turns checkpoint files into plain validated values. Nothing else in the core knows a file
 //! format or a model's name.
 
 mod bank;

@@ -137,14 +137,6 @@ impl Default for ExpertConfig {
     }
 }
 
-impl FromStr for SlotLayout {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        by_name("experts.layout", text)
-    }
-}
-
 impl fmt::Display for SlotLayout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

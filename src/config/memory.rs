@@ -6,7 +6,7 @@ use serde::de::value::{MapAccessDeserializer, StrDeserializer};
 use serde::de::{self, MapAccess, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use super::size;
+use super::optional_size;
 
 /// The `[memory]` table. In TOML, `memory = "8GiB"` is short for `memory.total = "8GiB"`.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -26,7 +26,7 @@ pub struct MemoryConfig {
     pub device_budget: Option<u64>,
     /// The node for threads and host memory, instead of the one nearest the GPU or drive.
     pub numa_node: Option<usize>,
-    /// Whether the pinned backend's tables are locked against swapping. For a GPU they always are.
+    /// Whether the pinned backend's tables are locked against swapping. Most GPU drivers lock them whatever this says.
     pub lock: bool,
 }
 
@@ -34,10 +34,6 @@ impl Default for MemoryConfig {
     fn default() -> Self {
         Self { total: None, host_budget: None, device_budget: None, numa_node: None, lock: true }
     }
-}
-
-pub(super) fn optional_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
-    size(deserializer).map(Some)
 }
 
 pub(super) fn size_or_table<'de, D: Deserializer<'de>>(deserializer: D) -> Result<MemoryConfig, D::Error> {

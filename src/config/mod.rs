@@ -27,6 +27,8 @@ pub(crate) const SIZE_THE_EXPERTS: &str =
     "to serve experts, set memory, such as \"8GiB\", or both experts.slots and experts.cache_mib";
 
 pub(crate) const MAX_DISK_CACHE_BYTES: u64 = 1 << 40;
+pub(crate) const MAX_DISK_CACHE_GROUP: usize = 64;
+pub(crate) const MAX_ROW_CACHE_MIB: u64 = 100_000;
 
 /// Everything that an engine is opened with. Fields have the names of the TOML keys.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -96,11 +98,11 @@ pub struct IoConfig {
     /// An expert's planes are read in pieces of this many bytes.
     #[serde(deserialize_with = "size")]
     pub expert_read: u64,
-    /// Bytes of experts in flight while decode is reading rows, and a quarter of the limit at other times.
+    /// Bytes of experts in flight while decode is reading rows. At other times four times as many may be.
     /// More can give more bandwidth, and makes the rows wait longer.
     #[serde(deserialize_with = "size")]
     pub expert_window: u64,
-    /// Reads a sector of each drive this often, for 30 s after the last real read, so that a drive does
+    /// Reads a sector of each of the checkpoint's drives this often, for 30 s after the last real read, so that a drive does
     /// not fall asleep between steps. 0 turns it off.
     pub keep_alive_ms: u64,
 }
@@ -155,8 +157,8 @@ pub struct RowConfig {
     /// learns from what is served, and outlives the process.
     pub disk_cache: Option<PathBuf>,
     /// The most bytes that this file may have. Left out, it is what the file was last given, or else 4 GiB. The
-    /// index takes about one byte of host memory for each 75.
-    #[serde(deserialize_with = "memory::optional_size")]
+    /// index takes about 17 bytes of host memory for each record.
+    #[serde(deserialize_with = "optional_size")]
     pub disk_cache_size: Option<u64>,
     /// For a table that has no hash: how many row ids in a row, from a request's start, belong to one n-gram.
     /// The disk cache leaves such a table alone without this.
@@ -293,13 +295,17 @@ impl Config {
         Fault::check_range("io.keep_alive_ms", io.keep_alive_ms, 0..=10_000)?;
         Fault::check_range("rows.batch_tokens", rows.batch_tokens, 1..=2048)?;
         Fault::check_range("rows.decode_tokens", rows.decode_tokens, 1..=2048)?;
-        Fault::check_range("rows.cache_mib", rows.cache_mib.unwrap_or(0), 0..=100_000)?;
+        Fault::check_range("rows.cache_mib", rows.cache_mib.unwrap_or(0), 0..=MAX_ROW_CACHE_MIB)?;
         Fault::check_range(
             "rows.disk_cache_size",
             rows.disk_cache_size.unwrap_or(1),
             1..=MAX_DISK_CACHE_BYTES,
         )?;
-        Fault::check_range("rows.disk_cache_group", rows.disk_cache_group.unwrap_or(2), 2..=64)?;
+        Fault::check_range(
+            "rows.disk_cache_group",
+            rows.disk_cache_group.unwrap_or(2),
+            2..=MAX_DISK_CACHE_GROUP,
+        )?;
         if let Some(experts) = &self.experts {
             Fault::check_range("experts.slots", experts.given_slots().unwrap_or(1), 1..=1 << 20)?;
             Fault::check_range("experts.cache_mib", experts.given_cache_mib().unwrap_or(1), 1..=1 << 40)?;
@@ -413,4 +419,8 @@ fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
     let size = ByteSize::deserialize(deserializer);
     size.map(|size| size.0)
         .map_err(|_| D::Error::custom("expected a number of bytes, or a size such as \"16 KiB\""))
+}
+
+fn optional_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    size(deserializer).map(Some)
 }

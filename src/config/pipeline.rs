@@ -216,7 +216,7 @@ impl Topology {
         }
         // `toml_file::read` lets an invalid byte through after a `#`, which a name may contain.
         if name.contains(char::REPLACEMENT_CHARACTER) {
-            return Err(Fault::new("name", toml_file::NOT_UTF_8));
+            return Err(Fault::new("name", crate::text::NOT_UTF_8));
         }
         Fault::check_range("spin_us", self.spin_us, 0..=1_000_000)?;
         let Queues { requests, leases, prefill_batches, decode_batches, reads } = self.queues;

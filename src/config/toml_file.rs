@@ -10,10 +10,9 @@ use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
 
 use crate::error::{Error, Result, ensure, error};
-use crate::text;
+use crate::text::{self, NOT_UTF_8};
 
 const MAX_BYTES: u64 = 1 << 20;
-pub(super) const NOT_UTF_8: &str = "a byte here is not UTF-8; save the file as UTF-8";
 
 /// A wrong setting. `key` is a dotted path such as `thread.0.actors`, where a number indexes an array.
 pub(super) struct Fault {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::format::{Found, Header, VERSION};
 use super::layout::{BLOCK, FRONT_BYTES};
 use super::{Fingerprint, Layout};
+use crate::config::DirectIo;
 use crate::error::{Error, Result, error};
 use crate::io::Storage;
 use crate::sys::file::{open_cache_file, read_at};
@@ -113,7 +114,7 @@ impl CacheFile {
         (layout, size): (Layout, u64),
         fingerprint: Fingerprint,
         storage: Arc<dyn Storage>,
-        is_direct: bool,
+        direct_io: DirectIo,
         warnings: &mut Vec<String>,
     ) -> Result<Option<Self>> {
         let name = path.display();
@@ -126,12 +127,21 @@ impl CacheFile {
                 return Ok(None);
             }
         };
-        let direct = if is_direct { storage.make_direct(&file, BLOCK) } else { Ok(1) };
-        let alignment = direct.unwrap_or_else(|cause| {
-            warnings
-                .push(format!("direct I/O fails on {name}: {cause}; using the page cache for it instead"));
-            1
-        });
+        let direct = if direct_io == DirectIo::Off { Ok(1) } else { storage.make_direct(&file, BLOCK) };
+        let alignment = match direct {
+            Ok(alignment) => alignment,
+            Err(cause) if direct_io == DirectIo::Required => {
+                let refusal =
+                    error!(DirectIo, "direct I/O fails on {name}: {cause}; io.direct is \"required\"");
+                return Err(refusal.at(path).caused_by(&cause));
+            }
+            Err(cause) => {
+                warnings.push(format!(
+                    "direct I/O fails on {name}: {cause}; using the page cache for it instead"
+                ));
+                1
+            }
+        };
         Ok(Some(Self { path: path.to_owned(), file, alignment, header: wanted, is_writable, storage }))
     }
 

@@ -18,7 +18,8 @@ pub(super) const FRONT_BYTES: usize = 2 * BLOCK;
 /// How many keys that were seen once are remembered, for each place.
 pub(super) const SIGHTINGS_PER_PLACE: usize = 2;
 
-const SEGMENT_RECORDS: Range<usize> = 4..1024;
+const MIN_SEGMENT_RECORDS: usize = 4;
+const MAX_SEGMENT_RECORDS: usize = 1024;
 /// A small cache has small segments, so that it has about this many.
 const WANTED_SEGMENTS: u64 = 16;
 const MIN_SEGMENTS: usize = 2;
@@ -40,7 +41,7 @@ impl Layout {
     /// The most that fits in a file of `size` bytes, or `None` if that is too little to work with.
     pub fn within(size: u64, record_bytes: usize) -> Option<Self> {
         let wanted = (size / WANTED_SEGMENTS / record_bytes as u64) as usize;
-        let segment_records = 1 << wanted.clamp(SEGMENT_RECORDS.start, SEGMENT_RECORDS.end).ilog2();
+        let segment_records = 1 << wanted.clamp(MIN_SEGMENT_RECORDS, MAX_SEGMENT_RECORDS).ilog2();
         let empty = Self { record_bytes, segment_records, segments: 0 };
         let segments = size.saturating_sub(Self::FIXED_BYTES) / empty.bytes_per_segment();
         let segments = (segments as usize).min(MAX_PLACES / segment_records);
@@ -49,7 +50,7 @@ impl Layout {
 
     /// The least size for which [`Self::within`] has an answer.
     pub fn min_size(record_bytes: usize) -> u64 {
-        let smallest = Self { record_bytes, segment_records: SEGMENT_RECORDS.start, segments: MIN_SEGMENTS };
+        let smallest = Self { record_bytes, segment_records: MIN_SEGMENT_RECORDS, segments: MIN_SEGMENTS };
         Self::FIXED_BYTES + MIN_SEGMENTS as u64 * smallest.bytes_per_segment()
     }
 

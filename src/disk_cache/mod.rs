@@ -24,7 +24,7 @@ pub(crate) use file::{CacheFile, stored_size};
 pub(crate) use fingerprint::Fingerprint;
 pub(crate) use layout::{BLOCK, Layout};
 pub(crate) use record::{CHECKSUM_BYTES, GroupId};
-pub(crate) use store::{Admission, Store};
+pub(crate) use store::{Intake, Store};
 pub(crate) use writer::Writer;
 
 /// The totals behind the engine's statistics, and one that the writer watches.

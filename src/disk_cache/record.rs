@@ -16,7 +16,7 @@ pub(crate) struct GroupId {
 
 impl GroupId {
     /// The most rows in a group.
-    pub const MAX_ROWS: usize = 64;
+    pub const MAX_ROWS: usize = crate::config::MAX_DISK_CACHE_GROUP;
 
     pub fn new(fingerprint: &Fingerprint, table: usize, row_ids: impl Iterator<Item = u64>) -> Self {
         let mut words = [[0; 8]; 1 + Self::MAX_ROWS];

@@ -22,7 +22,7 @@ const MIN_EVICTED_SHARE: usize = 4;
 
 /// What became of a group that a request has used.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Admission {
+pub(crate) enum Intake {
     /// It was known already, or is not worth keeping.
     None,
     Queued,
@@ -94,23 +94,23 @@ impl Store {
     }
 
     /// Notes that a request has used a group, wherever its rows came from.
-    pub fn note_use(&mut self, group: GroupId, rows: &[u8]) -> Admission {
+    pub fn note_use(&mut self, group: GroupId, rows: &[u8]) -> Intake {
         if !self.accepts_records {
-            return Admission::None;
+            return Intake::None;
         }
         self.has_new_usage = true;
         let key = group.key();
         if let Some(place) = self.index.find(key) {
             let uses = self.uses_mut(place);
             *uses = MAX_USES.min(uses.saturating_add(1));
-            return Admission::None;
+            return Intake::None;
         }
         let has_room = self.queued < self.room;
         if !has_room && !self.note_sighting(key) {
-            return Admission::None;
+            return Intake::None;
         }
         if self.queued == self.layout.queue_capacity() {
-            return Admission::Dropped;
+            return Intake::Dropped;
         }
         let place = self.queue_place(self.queued);
         let bytes = self.queue_bytes(place);
@@ -119,7 +119,7 @@ impl Store {
         // One is for its second use. The hand takes the other when it leaves the segment that this goes into.
         *self.uses_mut(place) = if has_room { 0 } else { 2 };
         self.queued += 1;
-        Admission::Queued
+        Intake::Queued
     }
 
     /// Says whether the key has been seen before.

@@ -24,12 +24,25 @@ fn rows(number: u64) -> Vec<u8> {
 fn open(path: &Path, size: u64) -> (Layout, Arc<Mutex<Store>>, Writer) {
     let layout = Layout::within(size, CHECKSUM_BYTES + ROWS_BYTES).unwrap();
     let mut warnings = Vec::new();
-    let file =
-        CacheFile::open(path, (layout, size), FINGERPRINT, Arc::new(SystemStorage), false, &mut warnings);
+    let file = CacheFile::open(
+        path,
+        (layout, size),
+        FINGERPRINT,
+        Arc::new(SystemStorage),
+        crate::DirectIo::Off,
+        &mut warnings,
+    );
     assert_eq!(warnings, [""; 0]);
     let store = Arc::new(Mutex::new(Store::new(layout, vec![0; Store::bytes(layout)].into())));
     let scratch = vec![0; layout.segment_bytes()].into();
-    let writer = Writer::load(file.unwrap().unwrap(), store.clone(), Arc::default(), scratch, Instant::now());
+    let writer = Writer::load(
+        file.unwrap().unwrap(),
+        store.clone(),
+        Arc::default(),
+        scratch,
+        Instant::now(),
+        &mut Vec::new(),
+    );
     (layout, store, writer)
 }
 

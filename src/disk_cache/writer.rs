@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::file::{LOCK_ATTEMPTS, LOCK_RETRY, WriteLock};
 use super::format::{Found, Header, Journal};
-use super::layout::{BLOCK, KEY_BYTES};
+use super::layout::{BLOCK, FRONT_BYTES, KEY_BYTES};
 use super::{CacheCounters, CacheFile, Layout, Store};
 use crate::lock::lock;
 use crate::memory::Buffer;
@@ -22,7 +22,7 @@ const WRITE_BYTES_PER_SECOND: u64 = 1 << 20;
 const MAX_QUEUE_TIME: Duration = Duration::from_secs(30);
 /// A write waits until no decode step has read for this long, unless the queue is nearly full.
 const QUIET_TIME: Duration = Duration::from_millis(2);
-/// How often the counts of uses are saved before the engine closes.
+/// The counts of uses are saved with the first write after this long, and when the engine closes.
 const USAGE_INTERVAL: Duration = Duration::from_secs(600);
 const LONG_RETRY: Duration = Duration::from_secs(1);
 /// It lets go of the store after this many records, because the deduper may be waiting for it.
@@ -54,6 +54,7 @@ impl Writer {
         counters: Arc<CacheCounters>,
         scratch: Buffer,
         now: Instant,
+        warnings: &mut Vec<String>,
     ) -> Self {
         let mut writer = Self {
             layout: file.header.layout,
@@ -70,7 +71,7 @@ impl Writer {
             failed_locks: 0,
         };
         if let Err(cause) = writer.read_everything() {
-            writer.stop(&cause);
+            warnings.push(writer.stop(&cause));
         }
         if writer.has_stopped {
             lock(&writer.store).stop_accepting();
@@ -117,7 +118,8 @@ impl Writer {
         self.failed_locks = 0;
         let is_last = is_closing && queued == 0;
         if let Err(cause) = self.write_some(now, is_last) {
-            self.stop(&cause);
+            let warning = self.stop(&cause);
+            tracing::warn!("{warning}");
         }
         (!is_last).then_some(Duration::ZERO)
     }
@@ -146,9 +148,10 @@ impl Writer {
         (!is_closing).then_some(LONG_RETRY)
     }
 
-    fn stop(&mut self, cause: &io::Error) {
-        tracing::warn!("the disk cache {} learns nothing more: {cause}", self.file.path.display());
+    /// Returns the warning to give.
+    fn stop(&mut self, cause: &io::Error) -> String {
         self.drop_queue();
+        format!("the disk cache {} learns nothing more: {cause}", self.file.path.display())
     }
 
     fn drop_queue(&mut self) {
@@ -162,7 +165,6 @@ impl Writer {
     fn write_some(&mut self, now: Instant, is_last: bool) -> io::Result<()> {
         self.catch_up()?;
         self.write_segment()?;
-        self.waiting_since = Some(now);
         while self.is_within_cap(self.layout.directory_bytes() + self.layout.usage_bytes(), now)
             && let Some(segment) = self.take_outdated()
         {
@@ -181,7 +183,7 @@ impl Writer {
     }
 
     fn read_front(&mut self) -> io::Result<(Found, Journal)> {
-        let front = &mut self.scratch.host_mut()[..2 * BLOCK];
+        let front = &mut self.scratch.host_mut()[..FRONT_BYTES];
         self.file.read(front, 0)?;
         let [header, journal] = front.as_chunks::<BLOCK>().0 else { unreachable!("it is two blocks") };
         Ok((Header::parse(header), Journal(Box::new(*journal))))
@@ -264,6 +266,9 @@ impl Writer {
             store.pop_queue(taken);
             store.hand
         };
+        if taken == queued {
+            self.waiting_since = None;
+        }
         self.journal.add(segment, hand);
         self.scratch.host_mut()[..BLOCK].copy_from_slice(&*self.journal.0);
         self.write(BLOCK, BLOCK as u64)

@@ -19,6 +19,7 @@ use crate::sys::errno::is_direct_io_refusal;
 use crate::sys::file::{Access, disable_direct_io, read_at};
 use crate::sys::page_cache::drop_cached;
 use crate::sys::thread::spawn_scoped;
+use crate::text::hex;
 
 /// One file's SHA-256 can use only one core. This many cores keep up with the fastest drives.
 const MAX_FILES_AT_ONCE: usize = 8;
@@ -27,10 +28,6 @@ const CHUNK_BYTES: usize = 4 << 20;
 /// For each file that is being hashed.
 const BUFFERS: usize = 4;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
-
-pub(super) fn hex(digest: &[u8]) -> String {
-    digest.iter().map(|byte| format!("{byte:02x}")).collect()
-}
 
 /// Each file's digest, or why it could not be read. `progress` is called on this thread with the bytes that
 /// are done: at the start, at intervals and at the end. An error from it stops the work.

@@ -8,10 +8,10 @@ use std::time::UNIX_EPOCH;
 
 use sha2::{Digest, Sha256};
 
-use super::digest::hex;
 use super::records::{Origin, Record, parse_sha256};
 use crate::checkpoint::SourceFile;
 use crate::text;
+use crate::text::hex;
 
 /// As many as the kernel follows.
 const MAX_LINKS: usize = 40;

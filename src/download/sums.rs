@@ -57,7 +57,7 @@ impl Sums {
             }
             let refuse = |fault: &str| Error::in_checkpoint(path, format_args!("line {number}: {fault}"));
             if line.contains(char::REPLACEMENT_CHARACTER) {
-                return Err(refuse("a byte here is not UTF-8; save the file as UTF-8"));
+                return Err(refuse(text::NOT_UTF_8));
             }
             lines.push(Line::parse(line, subject).ok_or_else(|| {
                 refuse(&format!(

@@ -1,5 +1,6 @@
 //! Opens an engine: plans its memory, checks that the plan fits, allocates it, and starts the actors.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use bytesize::ByteSize;
@@ -208,7 +209,8 @@ impl<'a> Assembly<'a> {
         let cache_thread = self.cache_writer.map(|writer| writer.start(self.platform)).transpose()?;
         let warnings = &mut self.info.warnings;
         let executor = Executor::start(&self.config.pipeline, self.actors, self.router, options, warnings)?;
-        warnings.dedup();
+        let mut seen = HashSet::new();
+        warnings.retain(|warning| seen.insert(warning.clone()));
         for warning in warnings {
             tracing::warn!("{warning}");
         }

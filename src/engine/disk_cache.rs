@@ -7,7 +7,6 @@ use super::allocator::Allocator;
 use super::plan::DiskCachePlan;
 use crate::actor::{CacheIndex, CacheRecords};
 use crate::checkpoint::Checkpoint;
-use crate::config::DirectIo;
 use crate::disk_cache::{BLOCK, CacheCounters, CacheFile, Fingerprint, Store, Writer};
 use crate::error::{Result, error};
 use crate::io::Files;
@@ -55,15 +54,14 @@ pub(super) fn open(
         allocator.warnings.extend(unused);
         return Ok(None);
     };
-    // The memory comes first, so that an engine which cannot open leaves the file alone.
+    // The memory comes first, so that a failure to allocate it leaves the file alone.
     let store = Store::new(*layout, Buffer::from_pages(allocator.row_pages(Store::bytes(*layout))?, None));
     let scratch = Buffer::from_pages(allocator.pages(layout.segment_bytes())?, None);
 
     let fingerprint = Fingerprint::new(checkpoint.tables(), |file| checkpoint.files()[file].status);
-    let is_direct = config.io.direct != DirectIo::Off;
     let storage = platform.storage.clone();
     let opened =
-        CacheFile::open(path, (*layout, *size), fingerprint, storage, is_direct, allocator.warnings)?;
+        CacheFile::open(path, (*layout, *size), fingerprint, storage, config.io.direct, allocator.warnings)?;
     let Some(file) = opened else { return Ok(None) };
     let descriptor = file.file.try_clone();
     let descriptor = descriptor
@@ -76,7 +74,14 @@ pub(super) fn open(
 
     let store = Arc::new(Mutex::new(store));
     let counters = Arc::<CacheCounters>::default();
-    let writer = Writer::load(file, store.clone(), counters.clone(), scratch, platform.clock.now());
+    let writer = Writer::load(
+        file,
+        store.clone(),
+        counters.clone(),
+        scratch,
+        platform.clock.now(),
+        allocator.warnings,
+    );
     let wakeup: Arc<dyn Wakeup> = platform.scheduler.wakeup()?.into();
     let of_writer = wakeup.clone();
     Ok(Some(OpenedCache {

@@ -47,6 +47,8 @@ impl Lease {
 
     /// Whether a lease that this thread took, from any engine, still exists. If the thread then sleeps until a
     /// submit that [waits for slots](Acquire::wait_for_slots) has ended, it may be waiting for itself.
+    /// It is for the Python package, and is no part of the API.
+    #[doc(hidden)]
     pub fn is_any_held_by_this_thread() -> bool {
         TAKEN_HERE.try_with(|mark| Arc::strong_count(mark) > 1).unwrap_or(true)
     }

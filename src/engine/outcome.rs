@@ -112,7 +112,7 @@ pub struct EngineInfo {
     pub decoder: DecoderKind,
     /// The node of the threads and of host memory.
     pub numa_node: usize,
-    /// Host memory in the plan: staging, slots and reads in flight.
+    /// All the host memory in the plan.
     pub host_bytes: u64,
     /// Device memory in the plan.
     pub device_bytes: u64,

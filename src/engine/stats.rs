@@ -52,7 +52,7 @@ pub struct Stats {
     pub row_hints_wasted: u64,
     /// Experts that a hint read, and an acquire then used. Waves hint their next experts when slots are short.
     pub expert_hints_used: u64,
-    /// Those that left staging unused.
+    /// Those that left staging or a spare slot unused.
     pub expert_hints_wasted: u64,
     /// Hints that were dropped at the call, because too many were waiting or there is no row cache.
     pub hints_dropped: u64,

@@ -229,7 +229,9 @@ impl Files {
     }
 
     pub fn all_direct(&self) -> bool {
-        self.open.iter().flatten().all(|file| file.data.access == Access::Direct)
+        let of_checkpoint = self.open.iter().flatten().map(|file| &file.data);
+        let of_cache = self.disk_cache.iter().map(|file| &file.data);
+        of_checkpoint.chain(of_cache).all(|data| data.access == Access::Direct)
     }
 
     pub fn alignment(&self) -> Alignment {

@@ -12,11 +12,11 @@ use crate::checkpoint::SourceFile;
 use crate::config::ReaderKind;
 use crate::error::{Result, error};
 use crate::sys::Mapping;
+use crate::sys::affinity::{Affinity, set_affinity};
 use crate::sys::file::{
     Access, direct_io_alignment, disable_direct_io, enable_direct_io, min_unreported_alignment, read_at,
     write_all_at,
 };
-use crate::sys::thread::{self, Affinity};
 use crate::time::Clock;
 
 const SECTOR_SIZES: [usize; 8] = [512, 1 << 10, 2 << 10, 4 << 10, 8 << 10, 16 << 10, 32 << 10, 64 << 10];
@@ -93,12 +93,17 @@ impl Storage for SystemStorage {
     }
 
     fn read_up_to(&self, file: &File, out: &mut [u8], offset: u64) -> io::Result<usize> {
-        loop {
-            match read_at(file, out, offset) {
+        let in_file = file.metadata()?.len().saturating_sub(offset);
+        let mut done = 0;
+        while done < out.len() && (done as u64) < in_file {
+            match read_at(file, &mut out[done..], offset + done as u64) {
+                Ok(0) => break,
+                Ok(count) => done += count,
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-                outcome => return outcome,
+                Err(cause) => return Err(cause),
             }
         }
+        Ok(done)
     }
 
     fn write_all_at(&self, file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
@@ -128,7 +133,7 @@ impl Storage for SystemStorage {
         }
         let affinity = options.affinity.clone();
         let on_start = move || {
-            if let Err(cause) = thread::set_affinity(&affinity) {
+            if let Err(cause) = set_affinity(&affinity) {
                 tracing::warn!("a pread thread is not bound to its CPUs: {cause}");
             }
         };

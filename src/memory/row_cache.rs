@@ -108,7 +108,7 @@ pub(crate) struct RowCache {
 
 impl RowCache {
     pub const MIN_BYTES: usize = 64 << 10;
-    pub const MAX_BYTES: u64 = 100_000 << 20;
+    pub const MAX_BYTES: u64 = crate::config::MAX_ROW_CACHE_MIB << 20;
 
     /// `memory` is zeroed, and has at least [`Self::MIN_BYTES`]. It has less than 128 GiB, because a bucket
     /// stores `offset / UNIT` in 32 bits.

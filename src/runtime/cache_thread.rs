@@ -1,14 +1,15 @@
 //! The thread that writes the disk cache. It is no actor: no request passes through it, or waits for it.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::scheduler::{Scheduler, Thread, Wakeup};
 use crate::disk_cache::Writer;
-use crate::error::{Result, error};
+use crate::error::{Result, error, panic_message};
 use crate::lock::lock;
-use crate::sys::thread::Affinity;
+use crate::sys::affinity::Affinity;
 use crate::time::{Clock, Countdown};
 
 pub(crate) struct CacheThread {
@@ -31,7 +32,7 @@ impl CacheThread {
         timeout: Duration,
     ) -> Result<Self> {
         let is_closing = Arc::new(AtomicBool::new(false));
-        let body = {
+        let write = {
             let (wakeup, is_closing, clock) = (wakeup.clone(), is_closing.clone(), clock.clone());
             move || loop {
                 let is_closing = is_closing.load(Ordering::Acquire);
@@ -40,6 +41,11 @@ impl CacheThread {
                     Some(Duration::ZERO) => {}
                     timeout => wakeup.sleep(None, timeout),
                 }
+            }
+        };
+        let body = move || {
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(write)) {
+                tracing::error!("the disk cache's writer panicked: {}", panic_message(&*panic));
             }
         };
         let thread =

@@ -2,7 +2,7 @@
 
 use crate::config::AffinityScope;
 use crate::error::{Result, error};
-use crate::sys::thread::Affinity;
+use crate::sys::affinity::Affinity;
 use crate::sys::topology::CpusByNode;
 
 #[derive(Debug, Clone)]

@@ -10,7 +10,7 @@ use crossbeam::channel::{Receiver, RecvTimeoutError, bounded};
 
 use crate::error::{Result, error};
 use crate::lock::lock;
-use crate::sys::thread::Affinity;
+use crate::sys::affinity::Affinity;
 use crate::sys::topology::CpusByNode;
 use crate::sys::{self, EventFd, wait_readable};
 use crate::time::Countdown;
@@ -86,7 +86,7 @@ impl Scheduler for SystemScheduler {
     ) -> Result<Box<dyn Thread>> {
         let (report, reports) = bounded(1);
         let run = move || {
-            let bound = sys::thread::set_affinity(&affinity);
+            let bound = sys::affinity::set_affinity(&affinity);
             let _ = report.send(bound.as_ref().map(drop).map_err(String::clone));
             body();
             // The core is given up before anyone hears that this thread has ended.

@@ -17,7 +17,7 @@ use fastrand::Rng;
 use super::world::{World, random_max_delay, world};
 use crate::error::Result;
 use crate::runtime::scheduler::{Notifier, Scheduler, Thread, Wakeup};
-use crate::sys::thread::Affinity;
+use crate::sys::affinity::Affinity;
 use crate::sys::topology::CpusByNode;
 use crate::time::{Clock, Countdown};
 

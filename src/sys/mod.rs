@@ -1,6 +1,7 @@
 //! Every call to the operating system that the standard library's portable API does not cover, and
 //! every read of `/proc` and `/sys`. A port to another system starts here.
 
+pub(crate) mod affinity;
 pub(crate) mod available;
 pub(crate) mod errno;
 mod event_fd;

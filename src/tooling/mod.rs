@@ -29,5 +29,5 @@ pub fn open_with_device_timeout(
 
 /// Reading the text files that the command takes.
 pub mod text {
-    pub use crate::text::{decode, read, read_bounded};
+    pub use crate::text::{NOT_UTF_8, decode, read, read_bounded};
 }

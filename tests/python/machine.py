@@ -10,7 +10,12 @@ import numpy as np
 
 LIBC = ctypes.CDLL(None, use_errno=True)
 SYS_IO_URING_SETUP = 425
-DECODER_FLAGS = {"scalar": set(), "avx2": {"avx2"}, "avx512": {"avx512f", "avx512bw"}, "neon": {"asimd"}}
+DECODER_FLAGS = {
+    "scalar": set(),
+    "avx2": {"avx2"},
+    "avx512": {"avx512f", "avx512bw"},
+    "neon": {"asimd"},
+}
 
 
 def has_io_uring():

@@ -33,6 +33,7 @@
 // The engine works, but not as well as it could.
 #define UNDERSTAGE_LOG_WARNING 2
 
+// What an engine chose for its memory figure.
 #define UNDERSTAGE_LOG_INFO 3
 
 // A kind of role: one plane of a layer's experts.
@@ -575,7 +576,7 @@ typedef struct understage_matrix {
     // One for each block, row after row.
     const void *scales;
     size_t scale_bytes;
-    // Each scale is first multiplied by this, and then divided by `divisor`. Set both to 1 if there are none.
+    // Each scale is first multiplied by this, and then divided by `divisor`. For either, 0 is none.
     float multiplier;
     float divisor;
 } understage_matrix;
@@ -665,6 +666,14 @@ typedef struct understage_stats {
     uint64_t expert_hints_wasted;
     // Hints that were dropped at the call, because too many were waiting or there is no row cache.
     uint64_t hints_dropped;
+    // Rows that were read from the disk cache. Its reads are among `reads`.
+    uint64_t rows_from_disk_cache;
+    // Its records that were damaged, replaced or unreadable. Their rows were read from the table.
+    uint64_t disk_cache_bad_records;
+    // Bytes written to it.
+    uint64_t disk_cache_bytes_written;
+    // N-grams that it would have kept, had it been able to write them in time.
+    uint64_t disk_cache_dropped;
 } understage_stats;
 
 // One bank's share of `expert_requests` and `expert_misses`.
@@ -718,7 +727,7 @@ int understage_last_error_is_temporary(void);
 // The library's version, such as "0.1.0".
 const char *understage_version(void);
 
-// Sends the library's warnings and errors, for all engines, to `callback`. NULL, the default, discards them.
+// Sends the library's log, for all engines, to `callback`. NULL, the default, discards them.
 //
 // The callback may run on any thread, ours too, and on several at once. It must return soon, and must not call
 // this library. Once this function has returned, the previous callback is not running and is not called again.

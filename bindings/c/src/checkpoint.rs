@@ -215,7 +215,7 @@ pub unsafe extern "C" fn understage_checkpoint_describe(
                 family: handle.strings.keep(handle.checkpoint.family()),
                 table_count: handle.checkpoint.tables().len(),
                 bank_count: handle.bank_count(),
-                external_tensor_count: handle.tensors().len(),
+                external_tensor_count: handle.checkpoint.external_tensors().count(),
                 notes: handle.notes.as_ptr(),
                 note_count: handle.notes.len(),
                 requires_direct_io: handle.checkpoint.requires_direct_io().into(),

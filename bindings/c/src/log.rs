@@ -19,6 +19,7 @@ use crate::text::c_string;
 pub const UNDERSTAGE_LOG_ERROR: u32 = 1;
 /// The engine works, but not as well as it could.
 pub const UNDERSTAGE_LOG_WARNING: u32 = 2;
+/// What an engine chose for its memory figure.
 pub const UNDERSTAGE_LOG_INFO: u32 = 3;
 
 /// `message` is one line of UTF-8 with no line end, and lasts until the callback returns.
@@ -39,7 +40,7 @@ static LISTENER: RwLock<Listener> = RwLock::new(Listener { callback: None, data:
 
 thread_local!(static IS_IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
 
-/// Sends the library's warnings and errors, for all engines, to `callback`. NULL, the default, discards them.
+/// Sends the library's log, for all engines, to `callback`. NULL, the default, discards them.
 ///
 /// The callback may run on any thread, ours too, and on several at once. It must return soon, and must not call
 /// this library. Once this function has returned, the previous callback is not running and is not called again.

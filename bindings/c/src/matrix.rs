@@ -6,7 +6,7 @@ use understage::QuantisedMatrix;
 
 use crate::pointer::{array, array_mut, text};
 use crate::request;
-use crate::status::{guard, require, understage_status};
+use crate::status::{guard, understage_status};
 use crate::tagged::{read, tagged};
 
 /// A matrix of codes in host memory, such as a leased plane. Each block of rows and columns has a scale. A value
@@ -30,7 +30,7 @@ pub struct understage_matrix {
     /// One for each block, row after row.
     pub scales: *const c_void,
     pub scale_bytes: usize,
-    /// Each scale is first multiplied by this, and then divided by `divisor`. Set both to 1 if there are none.
+    /// Each scale is first multiplied by this, and then divided by `divisor`. For either, 0 is none.
     pub multiplier: f32,
     pub divisor: f32,
 }
@@ -51,17 +51,14 @@ pub unsafe extern "C" fn understage_decode_matrix(
     // SAFETY: the header's rules for pointers.
     guard(|| unsafe {
         let from = read(matrix, "matrix")?;
-        require!(
-            from.multiplier != 0.0 && from.divisor != 0.0,
-            "the matrix's multiplier or divisor is 0, expected 1 if there is none"
-        );
+        let or_one = |factor: f32| if factor == 0.0 { 1.0 } else { factor };
         let codes = array(from.codes.cast(), from.code_bytes, "codes")?;
         let scales = array(from.scales.cast(), from.scale_bytes, "scales")?;
         let block = [from.block_rows, from.block_columns];
         QuantisedMatrix::new([from.rows, from.columns], text(from.code_encoding, "code_encoding")?, codes)
             .scales(block, text(from.scale_encoding, "scale_encoding")?, scales)
-            .multiplier(from.multiplier)
-            .divisor(from.divisor)
+            .multiplier(or_one(from.multiplier))
+            .divisor(or_one(from.divisor))
             .decode(first_row..end_row, request::dtype(dtype)?, array_mut(out.cast(), out_bytes, "out")?)?;
         Ok(())
     })

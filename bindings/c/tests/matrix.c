@@ -21,7 +21,8 @@ void test_matrix(void) {
         .multiplier = 3,
     };
     float out[4];
-    FAILS(ARGUMENT, "divisor is 0", understage_decode_matrix(&matrix, 1, 2, UNDERSTAGE_F32, out, sizeof out));
+    OK(understage_decode_matrix(&matrix, 1, 2, UNDERSTAGE_F32, out, sizeof out));
+    CHECK(out[0] == -6 && out[3] == -72);
     matrix.divisor = 2;
     OK(understage_decode_matrix(&matrix, 1, 2, UNDERSTAGE_F32, out, sizeof out));
     CHECK(out[0] == -3 && out[1] == -6 && out[2] == -9 && out[3] == -36);

@@ -11,7 +11,7 @@ use crate::chain::{Chain, Scratch};
 use crate::device::{self, word};
 use crate::ggml::{ABORTED, AbortCallback, Cpu, FAILED, Handle, Node, Program, SUCCESS, Tensor, ggml};
 use crate::models::{self, Role};
-use crate::{engines, guard, loading, messages, report};
+use crate::{engines, guard, guard_and_report, loading, messages, report};
 
 static GUID: [u8; 16] = *b"understage.ggml\0";
 static CONTEXTS: AtomicU64 = AtomicU64::new(0);
@@ -172,14 +172,14 @@ unsafe extern "C" fn compute(backend: Handle, graph: Handle) -> c_int {
         let nodes = (0..(call.graph_n_nodes)(graph)).map(|index| Node::new((call.graph_node)(graph, index)));
         (*state(backend)).compute(&nodes.collect::<Vec<_>>())
     });
-    report::save_now_and_then();
+    guard_and_report(report::save_now_and_then);
     match outcome {
         Ok(()) => SUCCESS,
         Err(error) if error.is::<Aborted>() => ABORTED,
         Err(error) => {
             messages::error(&error);
             // An engine fails for good once its file has changed. A new one serves the file that llama.cpp now sees.
-            engines::close();
+            guard_and_report(engines::close);
             FAILED
         }
     }

@@ -73,7 +73,7 @@ pub unsafe extern "C" fn understage_ggml_configure(
     let [memory, config_path, config_text] =
         [memory, config_path, config_text].map(|text| unsafe { CStr::from_ptr(text) });
     let outcome = guard(|| Settings::adopt_given(memory, config_path, config_text));
-    engines::close();
+    guard_and_report(engines::close);
     outcome.inspect_err(report::note_refusal).is_ok()
 }
 
@@ -86,6 +86,13 @@ pub extern "C" fn understage_ggml_report(receive: extern "C" fn(*const c_char)) 
 /// Turns a panic into an error, because it must not unwind into ggml.
 fn guard<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("the plug-in panicked")))
+}
+
+/// The same, for work whose failure fails no call.
+fn guard_and_report<T>(work: impl FnOnce() -> T) {
+    if catch_unwind(AssertUnwindSafe(work)).is_err() {
+        messages::error(&anyhow!("the plug-in panicked"));
+    }
 }
 
 /// A panic fails one call, after which the data must still be usable.

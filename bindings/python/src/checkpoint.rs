@@ -89,12 +89,6 @@ impl Checkpoint {
         PyTuple::new(py, self.0.companion_tensors())
     }
 
-    /// The bytes of its files that are not served, and that the application loads itself.
-    #[getter]
-    fn dense_bytes(&self) -> u64 {
-        self.0.dense_bytes()
-    }
-
     /// What is served in place of the tensor with this name: nothing, or several things if tables share it.
     fn roles_of<'py>(&self, py: Python<'py>, tensor: PyBackedStr) -> PyResult<Bound<'py, PyTuple>> {
         records::tuple(py, self.0.roles_of(&tensor), records::role)

@@ -23,6 +23,7 @@ mod log;
 mod matrix;
 mod openmp;
 mod process;
+mod progress;
 mod raw;
 mod records;
 mod rows;

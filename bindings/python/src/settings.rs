@@ -5,13 +5,14 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyList, PyMapping, PyString, PyTuple};
 use toml::{Table, Value};
-use understage::{CancelToken, Config, ExpertConfig, OpenOptions, Pipeline, SlotLayout};
+use understage::{Config, ExpertConfig, OpenOptions, Pipeline, SlotLayout};
 
 use crate::checkpoint::Checkpoint;
 use crate::engine::Engine;
 use crate::error::{ConfigError, OrRaise};
 use crate::foreign::Foreign;
 use crate::input::with;
+use crate::progress::with_progress;
 use crate::shared::{SharedEngine, borrow_slot_memory};
 use crate::text::{self, Name, quoted};
 use crate::{Object, gil, records};
@@ -30,7 +31,7 @@ const KEYWORDS: [&str; 10] = [
 ];
 /// For the transformers adapter: packed slots with gate and up joined, unless the configuration says padded.
 const PACKED: &str = "_packed";
-/// For it too: the default pipeline does not spin, because torch's threads want every core.
+/// For it and the vLLM plug-in: the default pipeline does not spin, because torch's threads want every core.
 const SHARES_CORES: &str = "_shares_cores";
 /// The largest `experts.cache_mib`. The plan must still fit the machine.
 const MAX_CACHE_MIB: u64 = 1 << 40;
@@ -55,30 +56,12 @@ pub fn open(
     // SAFETY: the arrays are packed and apart. `SharedEngine` keeps them until the engine has stopped.
     let buffers = |arrays: &Vec<Foreign>| arrays.iter().map(|array| unsafe { array.buffer() }).collect();
     let slot_buffers = slot_memory.as_ref().map(buffers);
-    let cancel = CancelToken::new();
-    let mut interruption = None;
-    let mut report = |done: u64, total: u64| {
-        let outcome = Python::attach(|py| {
-            py.check_signals()?;
-            progress.as_ref().map_or(Ok(()), |progress| progress.call1(py, (done, total)).map(drop))
-        });
-        if let Err(cause) = outcome {
-            interruption.get_or_insert(cause);
-            cancel.cancel();
-        }
-    };
-    let opened = gil::released(py, || {
-        let options = OpenOptions::new().cancel_on(&cancel).progress(&mut report);
-        understage::Engine::open_with(
-            &checkpoint,
-            &config,
-            with(options, slot_buffers, OpenOptions::slot_memory),
-        )
-    });
-    match interruption {
-        Some(cause) => Err(cause),
-        None => opened.or_raise().map(|engine| Engine::new(SharedEngine::new(engine, slot_memory))),
-    }
+    let opened = with_progress(py, progress, |cancel, report| {
+        let options = OpenOptions::new().cancel_on(cancel).progress(report);
+        let options = with(options, slot_buffers, OpenOptions::slot_memory);
+        understage::Engine::open_with(&checkpoint, &config, options)
+    })?;
+    opened.or_raise().map(|engine| Engine::new(SharedEngine::new(engine, slot_memory)))
 }
 
 /// What `open` would allocate with these settings. This opens no device.

@@ -2,7 +2,7 @@
 
     rows = understage.open(checkpoint).gather(tokens, dtype="f32")  # [token, table, head, value]
 
-Only `understage.transformers` and `understage.distributed` need torch.
+Only `understage.transformers`, `understage.distributed` and the servers' plug-ins need torch.
 """
 
 import importlib as _importlib

@@ -21,7 +21,7 @@ class InvalidRowError(CheckpointError):
 
 
 class UnsupportedError(CheckpointError):
-    """The transformers adapter does not run this model, quantisation or operation."""
+    """An adapter or plug-in does not run this model, quantisation or operation."""
 
 
 class ConfigError(Error, ValueError):

@@ -32,6 +32,7 @@ __all__ = [
     "decode_matrix",
     "open",
     "plan",
+    "usable_host_bytes",
     "verify_download",
 ]
 __version__: str
@@ -139,8 +140,6 @@ class Checkpoint:
     def notes(self) -> tuple[str, ...]: ...
     @property
     def companion_tensors(self) -> tuple[str, ...]: ...
-    @property
-    def dense_bytes(self) -> int: ...
     def roles_of(self, tensor: str) -> tuple[ExpertsRole | RowsRole, ...]: ...
     def external_tensors(self) -> tuple[ExternalTensor, ...]: ...
     def row_ids(

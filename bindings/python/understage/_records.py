@@ -210,11 +210,12 @@ class Stats:
     """Experts that a hint read, and an acquire then used."""
     expert_hints_wasted: int = 0
     hints_dropped: int = 0
+    """Hints that were dropped at the call: too many were waiting, or there is no row cache."""
     rows_from_disk_cache: int = 0
     disk_cache_bad_records: int = 0
     disk_cache_bytes_written: int = 0
     disk_cache_dropped: int = 0
-    """Hints that were dropped at the call: too many were waiting, or there is no row cache."""
+    """N-grams that the disk cache could not write in time."""
 
 
 @dataclass(frozen=True)

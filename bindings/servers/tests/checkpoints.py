@@ -31,7 +31,7 @@ def with_config(source, folder, edit=lambda tensors: None, **text_changes):
 
 
 def save_qwens(root):
-    """Whole models with two tables each, by the tables' form. `odd` has three heads."""
+    """Whole models with two tables each, by the tables' form. `odd` has five heads."""
 
     def to_fp8(tensors):
         for name in [name for name in tensors if ".ngram_embedding.shard_" in name]:
@@ -51,12 +51,12 @@ def save_qwens(root):
     # SGLang takes no smaller budget, and does not work the interval out.
     changes = {"indexer_budget": 2048, "full_attention_interval": 4}
     bf16 = tiny_models.save("qwen4_exp", root / "bf16", qwen_changes=changes)
-    three_heads = {**changes, "ngram_size": 4, "heads_per_ngram": 1, "ple_embed_dim": 480}
+    five_heads = {**changes, "ngram_size": 6, "heads_per_ngram": 1, "ple_embed_dim": 800}
     return {
         "bf16": bf16,
         "fp8": with_config(bf16, root / "fp8", to_fp8, ple_embedding_dtype="float8_e4m3fn"),
         "nvfp4": with_config(bf16, root / "nvfp4", to_nvfp4, ple_embedding_dtype="nvfp4"),
-        "odd": tiny_models.save("qwen4_exp", root / "odd", qwen_changes=three_heads),
+        "odd": tiny_models.save("qwen4_exp", root / "odd", qwen_changes=five_heads),
     }
 
 

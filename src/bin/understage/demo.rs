@@ -12,6 +12,7 @@ use understage::{
 
 use crate::gather::{self, Text};
 use crate::input::{self, Trace};
+use crate::output::scratch_folder;
 use crate::timing::Timing;
 use crate::{replay, serving, synth, terminal};
 
@@ -35,10 +36,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     terminal::defer_interrupts()?;
-    let parent = arguments.dir.clone().unwrap_or_else(std::env::temp_dir);
-    let folder = tempfile::Builder::new().prefix("understage-demo-").tempdir_in(&parent);
-    let folder = folder
-        .with_context(|| format!("cannot write in {}; choose a folder with --dir", parent.display()))?;
+    let folder = scratch_folder(arguments.dir.as_deref(), "understage-demo-")?;
     let tokens = input::tokens(&input::text(PROSE.to_vec())?)?;
     let trace = Trace::parse(&input::text(ROUTING.to_vec())?)?;
     let mut config = Config::default();

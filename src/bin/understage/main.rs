@@ -17,6 +17,7 @@ mod selftest;
 mod serving;
 mod slots;
 mod synth;
+mod system;
 mod terminal;
 mod timing;
 mod verify;

@@ -108,3 +108,13 @@ pub fn npy_header(descr: &str, shape: [usize; 4]) -> Vec<u8> {
     let text = format!("{fields:width$}\n");
     [&b"\x93NUMPY\x01\x00"[..], &(text.len() as u16).to_le_bytes(), text.as_bytes()].concat()
 }
+
+/// A folder that is removed when it is dropped. `dir` is the argument of `--dir`.
+pub fn scratch_folder(dir: Option<&Path>, prefix: &str) -> Result<tempfile::TempDir> {
+    let parent = dir.map_or_else(std::env::temp_dir, Path::to_owned);
+    tempfile::Builder::new().prefix(prefix).tempdir_in(&parent).with_context(|| cannot_write_in(&parent))
+}
+
+pub fn cannot_write_in(dir: &Path) -> String {
+    format!("cannot write in {}; choose a folder with --dir", dir.display())
+}

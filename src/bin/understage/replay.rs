@@ -10,6 +10,7 @@ use understage::{
     Sharing,
 };
 
+use crate::hub;
 use crate::input::{self, Trace, TraceHeader};
 use crate::output::Output;
 use crate::slots::Slots;
@@ -18,7 +19,7 @@ use crate::{serving, terminal};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A Hugging Face folder or a GGUF file
+    /// A Hugging Face folder, a GGUF file, or the id of a model in the Hugging Face cache
     checkpoint: PathBuf,
     /// JSON Lines, plain or gzipped: a header with layers, experts and top_k, then a line a step
     #[arg(long, value_name = "FILE")]
@@ -65,7 +66,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     experts.host_cache_mib = arguments.host_cache_mib.unwrap_or(experts.host_cache_mib);
     config.experts = Some(experts);
 
-    let checkpoint = Checkpoint::open(&arguments.checkpoint)?;
+    let path = hub::resolve(&arguments.checkpoint)?;
+    let checkpoint = Checkpoint::open(&path)?;
     let banks = checkpoint.expert_banks();
     ensure!(
         !banks.is_empty(),
@@ -76,7 +78,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let trace = input::read(&arguments.trace, |text| trace_for(banks, text))?;
 
     let engine = serving::open(&checkpoint, &config)?;
-    let inputs = arguments.serving.inputs([&arguments.checkpoint, &arguments.trace]);
+    let inputs = arguments.serving.inputs([&path, &arguments.trace]);
     let mut output = arguments.out.as_deref().map(|path| Output::create(path, &inputs)).transpose()?;
     let mut write = |_: &ExpertBank, _, planes: &[Buffer]| match &mut output {
         Some(output) => planes.iter().try_for_each(|plane| output.write_buffer(plane, plane.len())),

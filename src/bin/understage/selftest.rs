@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::json;
 use understage::Device;
 use understage::unstable::selftest::{self, Check, Options, Timing};
 
+use crate::output::scratch_folder;
 use crate::terminal;
 
 #[derive(clap::Args)]
@@ -29,10 +30,7 @@ pub struct Arguments {
 pub fn run(&Arguments { device, ref dir, quick, json }: &Arguments) -> Result<()> {
     terminal::defer_interrupts()?;
     let started = Instant::now();
-    let parent = dir.clone().unwrap_or_else(std::env::temp_dir);
-    let folder = tempfile::Builder::new().prefix("understage-selftest-").tempdir_in(&parent);
-    let folder = folder
-        .with_context(|| format!("cannot write in {}; choose a folder with --dir", parent.display()))?;
+    let folder = scratch_folder(dir.as_deref(), "understage-selftest-")?;
     let report = selftest::run(&Options { device, folder: folder.path().into(), quick }, &mut |check| {
         terminal::check_interrupt()?;
         match check {

@@ -10,6 +10,7 @@ use understage::{Checkpoint, Config, Device, Engine, ExpertConfig, OpenOptions, 
 use crate::output::Output;
 use crate::profile::{Recorder, stages_json, stages_table};
 use crate::slots::Slots;
+use crate::system;
 use crate::{terminal, warnings};
 
 #[derive(clap::Args)]
@@ -84,7 +85,7 @@ impl Options {
         figures["read_retries"] = stats.read_retries.into();
         figures["read_errors"] = stats.read_errors.into();
         figures["direct_io_fallbacks"] = stats.direct_io_fallbacks.into();
-        figures["peak_rss_bytes"] = peak_rss_bytes().into();
+        figures["peak_rss_bytes"] = system::peak_rss_bytes().into();
         figures["engine"] = json!({
             "pipeline": info.pipeline,
             "device": info.device.to_string(),
@@ -150,10 +151,4 @@ pub fn modes(engine: &Engine) -> String {
 /// What a checkpoint holds but does not serve, to end an error message with.
 pub fn notes(checkpoint: &Checkpoint) -> String {
     checkpoint.notes().iter().map(|note| format!("; {note}")).collect()
-}
-
-pub fn peak_rss_bytes() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
-    Some(kib.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
 }

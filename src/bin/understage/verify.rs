@@ -8,11 +8,11 @@ use bytesize::ByteSize;
 use serde_json::{Value, json};
 use understage::{CancelToken, DownloadReport, FileReport, Verdict, VerifyOptions, verify_download};
 
-use crate::terminal;
+use crate::{hub, terminal};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A Hugging Face folder, a GGUF file, or any file of a split GGUF
+    /// A Hugging Face folder, any file of a GGUF, or the id of a model in the Hugging Face cache
     checkpoint: PathBuf,
     /// Compare with this output of sha256sum, in place of any beside the checkpoint
     #[arg(long, value_name = "FILE")]
@@ -53,11 +53,12 @@ fn verify(arguments: &Arguments) -> Result<DownloadReport> {
             cancel.cancel();
         }
     };
+    let checkpoint = hub::resolve(&arguments.checkpoint)?;
     let mut options = VerifyOptions::new().cancel_on(&cancel).progress(&mut advance);
     if let Some(path) = &arguments.sha256sums {
         options = options.sha256sums(path);
     }
-    let report = verify_download(&arguments.checkpoint, options);
+    let report = verify_download(checkpoint, options);
     terminal::check_interrupt()?;
     Ok(report?)
 }

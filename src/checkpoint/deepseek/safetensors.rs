@@ -18,7 +18,7 @@ const MODULE: &str = ".engram.embed.";
 const CODES: &str = "F8_E4M3, or pairs of FP4 codes in I8 or U8";
 const SCALES: &str = "F8_E8M0, or F8_E4M3 beside FP4 codes and a weight_scale_2";
 /// The values of a row that share a scale.
-const BLOCK: u64 = 32;
+const BLOCK: u64 = crate::codec::fp8::BLOCK as u64;
 
 pub(in crate::checkpoint) fn add_tables(folder: &Folder<'_>, contents: &mut Contents) -> Result<()> {
     let config = &folder.config;

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 const MODULE: &str = ".ple.ple_embedding.";
 const DTYPES: &str = "BF16, F16, F32, F8_E4M3, or U8 holding NVFP4 rows of whole blocks of 16";
 /// The values of an NVFP4 row that share a scale.
-const NVFP4_BLOCK: u64 = 16;
+const NVFP4_BLOCK: u64 = crate::codec::fp4::NVFP4_BLOCK as u64;
 
 pub(in crate::checkpoint) fn add_tables(folder: &Folder<'_>, contents: &mut Contents) -> Result<()> {
     let geometries = Geometry::derive(&folder.config)?;

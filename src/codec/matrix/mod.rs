@@ -172,7 +172,9 @@ impl<'a> QuantisedMatrix<'a> {
         match isa.kind() {
             // SAFETY: `Isa::select` detected AVX2, or AVX-512 BW, which implies it.
             #[cfg(target_arch = "x86_64")]
-            DecoderKind::Avx2 | DecoderKind::Avx512 => unsafe { palettes::decode(&checked, rows, dtype, out) },
+            DecoderKind::Avx2 | DecoderKind::Avx512 => unsafe {
+                palettes::decode(&checked, rows, dtype, out)
+            },
             // SAFETY: `Isa::select` detected NEON.
             #[cfg(target_arch = "aarch64")]
             DecoderKind::Neon => unsafe { palettes::decode(&checked, rows, dtype, out) },

@@ -58,7 +58,7 @@ impl Planner<'_> {
         host.add("expert host cache", experts.cached * experts.load_bytes);
         host.add("routing history", experts.forecast.as_deref().map_or(0, Forecast::bytes));
         if config.memory.total.is_some() {
-            host.add("slot records", experts.groups.iter().map(SlotGroup::record_bytes).sum());
+            host.add("slot bookkeeping", experts.groups.iter().map(SlotGroup::bookkeeping_bytes).sum());
         }
         let supplied = if self.slot_owner == SlotOwner::Engine { 0 } else { experts.slot_bytes() };
         if config.device == Device::Host {

@@ -105,8 +105,10 @@ impl SlotGroup {
     }
 
     /// About what the lease-keeper needs to keep track of them.
-    pub fn record_bytes(&self) -> usize {
-        self.slots() * (320 + 128 * self.planes)
+    pub fn bookkeeping_bytes(&self) -> usize {
+        const BYTES_PER_SLOT: usize = 320;
+        const BYTES_PER_PLANE: usize = 128;
+        self.slots() * (BYTES_PER_SLOT + BYTES_PER_PLANE * self.planes)
     }
 }
 

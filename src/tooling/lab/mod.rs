@@ -1,4 +1,4 @@
-//! The parts of `bench` and `doctor` that need the library's internals: baseline readers, probes of the
+//! The parts of `bench`, `doctor` and `estimate` that need the library's internals: baseline readers, probes of the
 //! machine, and single stages.
 
 mod baseline;

@@ -117,8 +117,8 @@ impl Rig {
 
     pub fn pinned_config(&self) -> Config {
         let mut config = Config { backend: Backend::Pinned, ..self.config() };
-        // The limit on locked memory is often below even these tables.
         config.rows.cache_mib = None;
+        // The limit on locked memory is often below even these tables.
         config.memory.lock = false;
         config
     }

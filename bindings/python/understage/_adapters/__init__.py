@@ -1,1 +1,1 @@
-"""What the adapters for transformers and vLLM share. Nothing here imports either of them."""
+"""What the adapters for transformers, vLLM and SGLang share. Nothing here imports any of them."""

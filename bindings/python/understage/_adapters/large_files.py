@@ -16,7 +16,9 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from .._records import ExternalTensor
+from .._errors import CheckpointError
+from .._native import Checkpoint
+from .._records import ExternalTensor, RowsRole
 from .hosts import rebinding
 
 # A file with less in it than this is left to the server, whose ranks then read only their slices.
@@ -49,6 +51,20 @@ def without_large_mappings(
             replacement = partial(_iterate, getattr(module, name), large, names)
             stack.enter_context(rebinding(module, name, replacement))
         yield
+
+
+def table_tensors(folder: str) -> list[ExternalTensor]:
+    """A draft model may lie in its target's checkpoint, beside tables that it never loads."""
+    try:
+        checkpoint = Checkpoint(folder)
+    except CheckpointError:
+        # It holds nothing that we serve. If it is damaged, the server's loader says so.
+        return []
+    return [
+        tensor
+        for tensor in checkpoint.external_tensors()
+        if any(isinstance(role, RowsRole) for role in checkpoint.roles_of(tensor.name))
+    ]
 
 
 def _iterate(

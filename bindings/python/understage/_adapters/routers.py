@@ -10,6 +10,9 @@ from typing import Any
 
 import torch
 
+# A batch of more tokens needs too many of the next layer's experts for guesses to help.
+MAX_GUESSING_TOKENS = 8
+
 
 def find_router(model: Any, experts_name: str, experts: int, width: int) -> torch.nn.Module | None:
     """The module beside the experts whose weight has a row for each, if there is only one."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._errors import CapacityError, CheckpointError, ConfigError, UnsupportedError
+from .._errors import CapacityError, CheckpointError, UnsupportedError
 from .._native import Checkpoint, Engine, Ticket
 from .reports import in_mib
 from .settings import Settings
@@ -56,16 +56,17 @@ class TableShare:
         if own_ids.numel() == 0:
             return None
         out = out[:, : len(self.heads)]
-        if own_ids.min() >= 0:
+        if out.is_contiguous() and own_ids.min() >= 0:
             return self.engine.submit_rows(own_ids, table=self.index, out=out)
-        # The steps with which a server warms up have ids of -1, which stand for rows of zeros.
+        # Padding leaves gaps between the tokens, which the engine does not write around. And the
+        # steps with which a server warms up have ids of -1, which stand for rows of zeros.
         out.zero_()
         if (is_row := own_ids >= 0).any():
             rows = self.engine.rows(own_ids[is_row], table=self.index, dtype="bf16")
             out[is_row] = torch.from_dlpack(rows)
         return None
 
-    def find(self, checkpoint: Checkpoint, has_disk_cache: bool) -> None:
+    def find(self, checkpoint: Checkpoint) -> None:
         layers = [table.layer for table in checkpoint.tables]
         match = re.search(r"layers\.(\d+)\.", self._module)
         if match is None or int(match[1]) not in layers:
@@ -82,12 +83,6 @@ class TableShare:
                 f"the table of {self._module} is stored as {describe(*stored)}, but the model "
                 f"expects {describe(*expected)}"
             )
-        heads_in_order = table.heads // table.history
-        if has_disk_cache and self.padded_heads % heads_in_order:
-            raise ConfigError(
-                f"disk_cache needs whole n-gram orders of {heads_in_order} heads on each rank, "
-                f"but this tensor parallelism gives a rank {self.padded_heads} heads"
-            )
 
 
 def serve_tables(
@@ -96,18 +91,16 @@ def serve_tables(
     """Gives an engine on the host to every module that has a `share`."""
     candidates = (getattr(module, "share", None) for module in model.modules())
     shares = [share for share in candidates if isinstance(share, TableShare)]
-    _claim_all(type(model).__name__, shares, checkpoint, settings)
+    _claim_all(type(model).__name__, shares, checkpoint)
     engine = _open(checkpoint, settings, has_experts)
     for share in shares:
         share.engine = engine
     return engine
 
 
-def _claim_all(
-    model: str, shares: Sequence[TableShare], checkpoint: Checkpoint, settings: Settings
-) -> None:
+def _claim_all(model: str, shares: Sequence[TableShare], checkpoint: Checkpoint) -> None:
     for share in shares:
-        share.find(checkpoint, settings.has_disk_cache)
+        share.find(checkpoint)
     for index, table in enumerate(checkpoint.tables):
         if all(share.index != index for share in shares):
             raise UnsupportedError(f"{model} has not claimed the table of layer {table.layer}")

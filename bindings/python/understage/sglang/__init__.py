@@ -8,11 +8,11 @@ SGLang finds it by its entry point. It changes nothing in a model that has anoth
 import functools as _functools
 import typing as _typing
 
-__all__ = ["register"]
+__all__: list[str] = []
 
 
 @_functools.cache
-def register() -> None:
+def _register() -> None:
     """Adds the load format `understage`. SGLang calls this in each of its processes.
 
     SGLang only logs a plug-in's failure. It then refuses the format, which it does not know.

@@ -23,7 +23,7 @@ class ServedEngramEmbedding(ServedRows):
         self, rows: int, width: int, layer: int, column_bounds: tuple[int, ...], **_form: object
     ) -> None:
         shape = (rows, len(column_bounds) - 1, width)
-        super().__init__(f"layers.{layer}.engram.embed", shape, encoding=None)
+        super().__init__(f"layers.{layer}.engram.embed", shape)
 
     def finish_load(self, label: str) -> None:
         """Nothing was loaded."""

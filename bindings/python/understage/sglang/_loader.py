@@ -15,7 +15,7 @@ from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.runtime_context import get_exec, get_memory, get_model, get_parallel
 
 from .._adapters.hosts import refuse
-from .._adapters.large_files import without_large_mappings
+from .._adapters.large_files import table_tensors, without_large_mappings
 from .._adapters.reports import describe_tables, log_start_and_end
 from .._adapters.settings import read_settings
 from .._adapters.tables import serve_tables
@@ -50,7 +50,9 @@ class Loader(DefaultModelLoader):
         if model_config.is_draft_model:
             LOG.info("Understage leaves the draft model to SGLang")
             loader = DefaultModelLoader(self.load_config)
-            return loader.load_model(model_config=model_config, device_config=device_config)
+            tables = table_tensors(self._folder_of(model_config))
+            with without_large_mappings(stock_loading, FILE_ITERATORS, tables):
+                return loader.load_model(model_config=model_config, device_config=device_config)
         _check_modes(device_config.device_type)
         return super().load_model(model_config=model_config, device_config=device_config)
 
@@ -61,10 +63,7 @@ class Loader(DefaultModelLoader):
                 f"--load-format understage serves the tables of {list(_PARTS)}, not {architecture}"
             )
         self._part = SGLANG.import_part(_PARTS[architecture])
-        # This downloads a model that is named by its id on the Hub.
-        folder, *_ = self._prepare_weights(
-            model_config.model_path, model_config.revision, fall_back_to_pt=False
-        )
+        folder = self._folder_of(model_config)
         checkpoint = Checkpoint(folder)
         if not checkpoint.tables:
             reasons = "".join(f"; {note}" for note in checkpoint.notes)
@@ -77,6 +76,13 @@ class Loader(DefaultModelLoader):
         self.engine = serve_tables(model, checkpoint, settings)
         log_start_and_end(LOG, model, describe_tables(self.engine), [self.engine])
         return model
+
+    def _folder_of(self, model_config: Any) -> str:
+        # This downloads a model that is named by its id on the Hub.
+        folder, *_ = self._prepare_weights(
+            model_config.model_path, model_config.revision, fall_back_to_pt=False
+        )
+        return str(folder)
 
     def _get_weights_iterator(
         self, *arguments: Any, **options: Any

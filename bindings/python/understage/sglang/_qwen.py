@@ -17,7 +17,7 @@ class ServedNGramEmbedding(qwen4_exp.Qwen4ExpNGramEmbedding):
     def __init__(self, config: Any, *arguments: Any, prefix: str, **options: Any) -> None:
         def serve(skeleton: Any, **_storage: object) -> ServedRows:
             shape = (skeleton.num_embeddings, self.ngram_heads, skeleton.embedding_dim)
-            rows = ServedRows(f"{prefix}.ngram_embedding", shape, encoding=None)
+            rows = ServedRows(f"{prefix}.ngram_embedding", shape)
             # SGLang multiplies the rows by this. The engine has applied the stored scale already.
             rows.weight_scale = torch.ones(1, dtype=torch.bfloat16)
             return rows

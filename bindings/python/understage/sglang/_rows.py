@@ -12,11 +12,11 @@ from .._adapters.tables import TableShare
 
 
 class ServedRows(torch.nn.Module):
-    def __init__(self, module: str, shape: tuple[int, int, int], encoding: str | None) -> None:
+    def __init__(self, module: str, shape: tuple[int, int, int]) -> None:
         """The arguments are those of TableShare."""
         super().__init__()
         self._group = get_parallel().tp_group
-        self.share = TableShare(module, shape, encoding, self._group)
+        self.share = TableShare(module, shape, None, self._group)
         _, self._heads, self._width = shape
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:

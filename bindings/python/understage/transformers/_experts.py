@@ -27,8 +27,6 @@ IMPLEMENTATION = "understage"
 # So many threads compute experts at once, and further ones wait. That bounds the scratch memory
 # and the engine's leases.
 MAX_THREADS = 4
-# A batch of more tokens needs too many of the next layer's experts for guesses to help.
-_MAX_GUESSING_TOKENS = 8
 # A prompt this long uses most experts of every layer, so what decode had kept is of little use.
 _MIN_BORROWING_TOKENS = 32
 # The weighted outputs of so many tokens are in memory at a time.
@@ -96,7 +94,7 @@ class _Layer:
                 in_landing_order=True,
                 borrow_pool=tokens >= _MIN_BORROWING_TOKENS,
             ) as waves:
-                if self.next_router and tokens <= _MAX_GUESSING_TOKENS:
+                if self.next_router and tokens <= routers.MAX_GUESSING_TOKENS:
                     layer, router = self.next_router
                     guesses = routers.guess(router, hidden_states, top_k).cpu()
                     self._engine.look_ahead(layer, self._own(guesses).numpy())

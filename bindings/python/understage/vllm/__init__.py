@@ -8,11 +8,11 @@ vLLM finds it by its entry point. It changes nothing in a model that has another
 import functools as _functools
 import logging as _logging
 
-__all__ = ["register"]
+__all__: list[str] = []
 
 
 @_functools.cache
-def register() -> None:
+def _register() -> None:
     """Adds the load format `understage`. vLLM calls this in each of its processes."""
     try:
         from vllm.model_executor.model_loader import register_model_loader

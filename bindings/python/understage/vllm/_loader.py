@@ -34,6 +34,7 @@ class Loader(DefaultModelLoader):
         super().__init__(load_config)
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Module:
+        from .._adapters.large_files import table_tensors, without_large_mappings
         from .._adapters.settings import read_settings
         from ._modes import LOG, check_modes
         from ._serving import Serving
@@ -41,20 +42,14 @@ class Loader(DefaultModelLoader):
         if _is_draft(vllm_config, model_config, prefix):
             LOG.info("Understage leaves the draft model to vLLM")
             loader = DefaultModelLoader(self.load_config)
-            return loader.load_model(vllm_config, model_config, prefix)
+            tables = table_tensors(self._folder_of(model_config))
+            with without_large_mappings(default_loader, FILE_ITERATORS, tables):
+                return loader.load_model(vllm_config, model_config, prefix)
         extra = vllm_config.additional_config
         given = extra.get("understage", {}) if isinstance(extra, dict) else {}
         settings = read_settings(given, with_experts=True)
         check_modes(vllm_config)
-        # This downloads a model that is named by its id on the Hub.
-        folder, *_ = self._prepare_weights(
-            model_config.model,
-            subfolder=None,
-            revision=model_config.revision,
-            fall_back_to_pt=False,
-            allow_patterns_overrides=None,
-        )
-        self.serving = Serving(vllm_config, settings, Path(folder))
+        self.serving = Serving(vllm_config, settings, Path(self._folder_of(model_config)))
         model = super().load_model(vllm_config, model_config, prefix)
         self.serving.start(model)
         return model
@@ -77,6 +72,17 @@ class Loader(DefaultModelLoader):
 
     def reload_model(self, *_arguments: Any, **_options: Any) -> NoReturn:
         raise UnsupportedError("--load-format understage cannot reload weights; restart vLLM")
+
+    def _folder_of(self, model_config: Any) -> str:
+        # This downloads a model that is named by its id on the Hub.
+        folder, *_ = self._prepare_weights(
+            model_config.model,
+            subfolder=None,
+            revision=model_config.revision,
+            fall_back_to_pt=False,
+            allow_patterns_overrides=None,
+        )
+        return str(folder)
 
     def _started(self) -> Serving:
         if self.serving is None:

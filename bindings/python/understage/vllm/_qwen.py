@@ -51,7 +51,11 @@ class ServedRows(Qwen4ExpPLEDiskOffloadEmbedding):
         share = self.share
         if num_tokens and share.heads:
             ids, out = self._own_ids[:num_tokens], self._own_rows[:num_tokens]
-            share.engine.rows(ids, table=share.index, dtype="raw", out=out)
+            if out.flags.c_contiguous:
+                share.engine.rows(ids, table=share.index, dtype="raw", out=out)
+            else:
+                # Padding leaves gaps between the tokens, which the engine does not write around.
+                out[...] = share.engine.rows(ids, table=share.index, dtype="raw")
         rows = self._read[:num_tokens]
         if self._group.world_size > 1:
             device, heads = self._staged[0].device, self._staged[0].shape[1]

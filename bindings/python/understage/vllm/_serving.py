@@ -14,7 +14,7 @@ from vllm.distributed import get_tp_group
 from .._adapters.reports import describe_experts, describe_tables, log_start_and_end
 from .._adapters.settings import Settings
 from .._adapters.tables import serve_tables
-from .._errors import CheckpointError, ConfigError, UnsupportedError
+from .._errors import ConfigError, UnsupportedError
 from .._native import Checkpoint, Engine
 from .._records import ExpertsRole, ExternalTensor
 from . import _modes
@@ -79,7 +79,7 @@ class Serving:
         _modes.limit_cuda_graphs(self._vllm_config)
         return experts
 
-    def _not_found(self, part: str, way_out: str) -> CheckpointError:
+    def _not_found(self, part: str, way_out: str) -> UnsupportedError:
         reasons = "; ".join((*self._checkpoint.notes, way_out))
         return UnsupportedError(f"{self._folder} has no {part} that can be served: {reasons}")
 

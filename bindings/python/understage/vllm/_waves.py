@@ -12,8 +12,6 @@ from ._banks import SCALE, Bank
 from ._graphs import between_graphs, to_host
 from ._kernels import Matrices, in_torch, in_triton
 
-# A batch of more tokens needs too many of the next layer's experts for guesses to help.
-_MAX_GUESSING_TOKENS = 8
 # A wave is computed so many pairs at a time. vLLM sizes its KV cache by the memory that one trial
 # step takes, so a step's temporaries must not depend much on which experts are resident.
 _MAX_PAIRS = 8192
@@ -51,7 +49,7 @@ class WaveRunner:
         outputs = states.new_zeros(tokens * top_k, states.shape[-1])
         options: dict[str, Any] = {"wait_for_slots": True, "in_landing_order": True}
         with self._engine.waves(self.layer, ids.numpy(), **options) as waves:
-            if self.next_router is not None and 0 < tokens <= _MAX_GUESSING_TOKENS:
+            if self.next_router is not None and 0 < tokens <= routers.MAX_GUESSING_TOKENS:
                 following, router = self.next_router
                 following._look_ahead(routers.guess(router, states, top_k))
             # On a GPU, a lease is released on the current stream, after the kernels that use it.

@@ -201,12 +201,19 @@ def test_the_result_does_not_depend_on_the_slots(granite_folder, monkeypatch):
     assert_near(run(12), with_all.float())
 
 
-def test_the_next_layers_experts_are_guessed(granite_folder):
+def test_the_next_layers_experts_are_guessed(granite_folder, monkeypatch):
     loaded = host.load(host.configure(granite_folder, slots=4))
     first, second, last = (layer.waves for layer in layers_of(loaded))
     blocks = [layer.block_sparse_moe for layer in loaded.model.model.layers]
     assert first.next_router == (second, blocks[1].gate)
     assert second.next_router == (last, blocks[2].gate)
+
+    guesses = []
+    monkeypatch.setattr(second, "_look_ahead", guesses.append)
+    states, weights, routed = random_step(layers_of(loaded)[0], 1, 0)
+    layers_of(loaded)[0].forward_modular(states, weights, routed)
+    expected = (states @ blocks[1].gate.weight.T).topk(routed.shape[1]).indices
+    assert [each.tolist() for each in guesses] == expected.tolist()
 
 
 def test_a_capture_reads_nothing_and_each_replay_reads_its_own_ids(granite_folder):

@@ -47,11 +47,16 @@ def on_each_rank(rank, rendezvous, qwen_folders, engram_folder, granite_folder):
     cache = {"disk_cache": f"{rendezvous}.cache", "disk_cache_size": "2MiB"}
     assert host.load(host.configure(qwen_folders["fp8"], BOTH, **cache)).tables.info.warnings == ()
     assert Path(f"{rendezvous}.cache.rank{rank}").exists()
+    # Each rank has 12 of Engram's heads, which is one n-gram's and half of another's.
+    cache["disk_cache"] += "-engram"
+    for is_filled in (False, True):
+        cached = test_engram.load(engram_folder, TWO, **cache)
+        test_engram.check_rows(cached, engram_folder)
+        assert not is_filled or cached.tables.stats().rows_from_disk_cache > 0
+        cached.tables.close()
 
     with pytest.raises(understage.UnsupportedError, match="without --enable-expert-parallel"):
         host.load(host.configure(granite_folder, TWO))
-    with pytest.raises(understage.ConfigError, match=r"orders of 8 heads .* 12 heads"):
-        test_engram.load(engram_folder, TWO, **cache)
 
     # A worker still has its model when it exits, and only then gives its totals.
     gc.collect()

@@ -11,6 +11,7 @@ from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 import bundled
 import host
@@ -40,6 +41,21 @@ def test_a_draft_is_left_alone(granite_folder):
     config = host.configure(granite_folder)
     with set_current_vllm_config(config):
         assert is_stock(get_model(vllm_config=config, model_config=copy.copy(config.model_config)))
+
+
+def test_a_draft_does_not_map_its_targets_tables(qwen, monkeypatch):
+    def load_as_a_draft(loader, vllm_config, model_config, prefix):
+        source = DefaultModelLoader.Source(model_config.model, None)
+        return dict(loader._get_weights_iterator(source))
+
+    monkeypatch.setattr("understage._adapters.large_files._LARGE_BYTES", 1)
+    monkeypatch.setattr(DefaultModelLoader, "load_model", load_as_a_draft)
+    config = host.configure(qwen)
+    with set_current_vllm_config(config):
+        weights = get_model(vllm_config=config, model_config=copy.copy(config.model_config))
+    assert {".ngram_embedding.shard_" in name for name in weights} == {False, True}
+    for name, tensor in weights.items():
+        assert tensor.is_meta == (".ngram_embedding.shard_" in name), name
 
 
 def test_the_commands_in_the_docs(qwen):

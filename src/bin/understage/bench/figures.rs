@@ -75,21 +75,6 @@ pub fn checksum(bytes: &[u8]) -> u64 {
     lanes.into_iter().chain(rest.iter().map(|&byte| byte.into())).fold(0, mix)
 }
 
-/// What follows the colon on a line of a file in /proc.
-pub fn proc_field(path: &str, key: &str) -> Option<String> {
-    let text = std::fs::read_to_string(path).ok()?;
-    Some(text.lines().find_map(|line| line.strip_prefix(key))?.split_once(':')?.1.trim().to_owned())
-}
-
-pub fn machine() -> Value {
-    let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").ok();
-    json!({
-        "processor": proc_field("/proc/cpuinfo", "model name"),
-        "cores": std::thread::available_parallelism().ok(),
-        "kernel": kernel.as_deref().map(str::trim),
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

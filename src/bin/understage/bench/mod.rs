@@ -19,6 +19,7 @@ use clap::{ValueEnum, value_parser};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::system;
 use crate::{serving, terminal};
 use subject::{Subject, TableFolder};
 use texts::TEXT_TOKENS;
@@ -179,7 +180,7 @@ fn measure_all(arguments: &Arguments) -> Result<Value> {
         }
     }
     let mut result =
-        json!({ "machine": figures::machine(), "rounds": arguments.rounds, "families": families });
+        json!({ "machine": system::machine(), "rounds": arguments.rounds, "families": families });
     if workloads.contains(&Workload::Fp8) {
         result["fp8"] = arguments.measure("fp8", || micro::fp8(config.rows.decoder))?;
     }

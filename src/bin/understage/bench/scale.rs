@@ -5,9 +5,10 @@ use serde_json::{Value, json};
 use understage::Dtype;
 
 use super::Text;
-use super::figures::{medians, number, proc_field};
+use super::figures::{medians, number};
 use super::subject::{Caller, Subject};
 use super::texts::{PREFILL_TOKENS, Requests};
+use crate::system;
 
 const MAX_TOKENS: usize = 4096;
 
@@ -61,7 +62,7 @@ fn prefill(subject: &Subject, count: usize, chunk: usize, cache_mib: u64) -> Res
     let mut rss_bytes = 0;
     for index in 0..requests.count() {
         seconds += caller.gather(&engine, &requests.get(index))?.as_secs_f64();
-        rss_bytes = rss_bytes.max(resident_bytes().context("/proc/self/status has no VmRSS")?);
+        rss_bytes = rss_bytes.max(system::rss_bytes().context("/proc/self/status has no VmRSS")?);
     }
     Ok(json!({
         "tokens": count,
@@ -69,8 +70,4 @@ fn prefill(subject: &Subject, count: usize, chunk: usize, cache_mib: u64) -> Res
         "us_per_read": seconds * 1e6 / engine.stats().reads as f64,
         "rss_bytes": rss_bytes,
     }))
-}
-
-fn resident_bytes() -> Option<u64> {
-    Some(proc_field("/proc/self/status", "VmRSS")?.strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
 }

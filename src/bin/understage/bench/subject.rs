@@ -13,6 +13,7 @@ use understage::{Backend, Buffer, Checkpoint, Config, Device, DirectIo, Dtype, E
 
 use super::texts::{self, TEXT_VOCABULARY};
 use super::{Arguments, BaselineKind, Family, Text, Workload, figures, name};
+use crate::output::{cannot_write_in, scratch_folder};
 use crate::{serving, synth, terminal};
 
 /// Engram's default cache. An Engram token has five times the stored bytes of a Qwen token.
@@ -27,7 +28,6 @@ pub struct TableFolder {
 impl TableFolder {
     pub fn new(arguments: &Arguments) -> Result<Self> {
         let parent = arguments.dir.clone().unwrap_or_else(std::env::temp_dir);
-        let context = || format!("cannot write in {}; choose a folder with --dir", parent.display());
         // Gigabytes written there would fill the memory, and measure no drive.
         ensure!(
             arguments.dir.is_some() || !is_in_memory(&parent),
@@ -35,11 +35,10 @@ impl TableFolder {
             parent.display()
         );
         if arguments.keep {
-            std::fs::create_dir_all(&parent).with_context(context)?;
+            std::fs::create_dir_all(&parent).with_context(|| cannot_write_in(&parent))?;
             return Ok(Self { folder: parent, _removed_on_drop: None });
         }
-        let folder = tempfile::Builder::new().prefix("understage-bench-").tempdir_in(&parent);
-        let folder = folder.with_context(context)?;
+        let folder = scratch_folder(Some(&parent), "understage-bench-")?;
         Ok(Self { folder: folder.path().to_owned(), _removed_on_drop: Some(folder) })
     }
 
@@ -96,7 +95,8 @@ impl Subject {
         if drive.alignment().is_err() && config.io.direct == DirectIo::Auto {
             config.io.direct = DirectIo::Off;
         }
-        let is_unbudgeted = config.backend == Backend::Disk && config.memory.host_budget.is_none();
+        let has_budget = config.memory.total.is_some() || config.memory.host_budget.is_some();
+        let is_unbudgeted = config.backend == Backend::Disk && !has_budget;
         if family == Family::Engram && is_unbudgeted && config.rows.cache_mib.is_none() {
             config.rows.cache_mib = Some(ENGRAM_CACHE_MIB);
             let fits = Engine::plan(&checkpoint, &config)?.refusal.is_none();

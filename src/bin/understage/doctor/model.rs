@@ -16,7 +16,7 @@ pub fn memory(checkpoint: Option<&Checkpoint>, given: Option<ByteSize>) -> Optio
             .note("Name a checkpoint to see what that gives."),
     };
     let size = if bytes.is_multiple_of(MIB) { format!("\"{} MiB\"", bytes / MIB) } else { bytes.to_string() };
-    Some(check.set(format!("memory = {size}"), "as given"))
+    Some(check.set(format!("memory.total = {size}"), "as given"))
 }
 
 fn advise(checkpoint: &Checkpoint, total: u64) -> Check {

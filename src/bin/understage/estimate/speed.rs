@@ -13,7 +13,7 @@ use understage::{
 };
 
 use crate::output::folder_of;
-use crate::terminal;
+use crate::{serving, terminal};
 
 /// The largest acquire that is timed misses about this many bytes, which is enough to fill a disk's queue.
 const MAX_MISSED_BYTES: usize = 32 << 20;
@@ -60,7 +60,7 @@ impl Speed {
         probe.device = Device::Host;
         probe.rows.enabled = false;
         probe.experts = Some(experts);
-        let engine = Engine::open(checkpoint, &probe)?;
+        let engine = serving::open(checkpoint, &probe)?;
 
         // Going round all the experts makes LRU miss every time.
         let mut next_ids = (0..bank.experts()).cycle();

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::ops::Range;
 
 use anyhow::{Error, Result, anyhow};
+use understage::unstable::text::NOT_UTF_8;
 
 use super::grouping::grouped_cell;
 
@@ -202,7 +203,7 @@ impl<'a> Scanner<'a> {
     /// An error on the line of the latest piece.
     pub fn fault(&self, message: impl Display) -> Error {
         let is_invalid = self.text[self.start..self.end].contains(char::REPLACEMENT_CHARACTER);
-        let cause = if is_invalid { "; a byte here is not UTF-8; save the file as UTF-8" } else { "" };
+        let cause = if is_invalid { format!("; {NOT_UTF_8}") } else { String::new() };
         self.fault_at(self.start, format_args!("{message}{cause}"))
     }
 
