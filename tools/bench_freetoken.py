@@ -15,7 +15,6 @@ import importlib.util
 import json
 import os
 import re
-import shutil
 import statistics
 import subprocess
 import sys
@@ -31,7 +30,7 @@ import numpy as np
 import torch
 
 import understage
-from cgroups import drop_from_page_cache
+from cgroups import copy_uncached
 
 FREETOKEN = "freetoken==0.2.1"
 ASSETS = Path(__file__).parent.parent / "assets"
@@ -122,6 +121,7 @@ class Ours:
         with tempfile.TemporaryDirectory(dir=self.folder.parent) as scratch:
             cache = Path(scratch) / "cache" if self.has_cache else None
             if cache and self.filled:
+                # A turn has a copy of its own, because a cache learns the text that it serves.
                 copy_uncached(self.filled, cache)
             with understage.open(self.folder, disk_cache=cache) as engine:
 
@@ -131,12 +131,6 @@ class Ours:
 
                 yield fetch
                 self.reads_per_token = engine.stats().reads / len(tokens)
-
-
-def copy_uncached(source: Path, copy: Path) -> None:
-    """A turn has a copy of its own, because a cache learns the text that it serves."""
-    shutil.copyfile(source, copy)
-    drop_from_page_cache(copy)
 
 
 def read_text(name: str, count: int, vocab_size: int) -> Array:

@@ -1,8 +1,9 @@
 """Times vLLM's own Qwen n-gram module with its `disk_offload` and through us, cold, on real text.
 
-A step is what vLLM does for the table: it hashes, stages the rows, and takes them. The sides take
-turns on the same tokens. Each turn starts with the table out of the page cache and a new engine,
-and each round has a passage of its own.
+A step is what vLLM does for the table: it hashes, stages the rows, and takes them. The staging,
+which is all that differs, is also reported by itself as reading. The sides take turns on the same
+tokens. Each turn starts with the table out of the page cache and a new engine, and each round
+has a passage of its own.
 
 It needs vLLM, and no GPU:
 
@@ -20,6 +21,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +45,12 @@ from vllm.model_executor.models import ModelRegistry
 from vllm.models.qwen4_exp.nvidia.ngram_embedding import Qwen4ExpNGramEmbedding, stage_host_rows
 
 import understage
-from cgroups import drop_from_page_cache
+from cgroups import copy_uncached, drop_from_page_cache
 
 ASSETS = Path(__file__).resolve().parents[1] / "assets"
 ARCHITECTURE = "Qwen4ExpForCausalLM"
-SIDES = ("disk_offload", "understage")
+STOCK = "disk_offload"
+CACHED = "understage with a disk cache"
 CHUNK_TOKENS = 2048
 
 
@@ -72,11 +75,12 @@ class TableOnly(torch.nn.Module):
     def compute_logits(self, hidden_states: torch.Tensor) -> None: ...
 
 
-def configure(folder: Path, side: str) -> Any:
+def configure(folder: Path, settings: dict[str, str] | None) -> Any:
+    """With our settings, or for `disk_offload` if there are none."""
     config = EngineArgs(
         model=str(folder),
-        load_format="understage" if side == "understage" else "safetensors",
-        additional_config={"understage": {"experts": False}},
+        load_format="safetensors" if settings is None else "understage",
+        additional_config={"understage": {"experts": False, **(settings or {})}},
         hf_overrides={"architectures": [ARCHITECTURE]},
         dtype="bfloat16",
         skip_tokenizer_init=True,
@@ -85,7 +89,7 @@ def configure(folder: Path, side: str) -> Any:
         use_tqdm_on_load=False,
     ).create_engine_config()
     # On the command line, vLLM allows this only with CUDA.
-    config.engram_config.disk_offload = side == "disk_offload"
+    config.engram_config.disk_offload = settings is None
     encoding = understage.Checkpoint(folder).tables[0].encoding
     stated = {"e4m3": "float8_e4m3fn", "nvfp4": "nvfp4"}.get(encoding)
     config.model_config.hf_text_config.ple_embedding_dtype = stated
@@ -102,22 +106,52 @@ def load_cold(config: Any, folder: Path) -> Any:
     return model
 
 
+@dataclass
+class Turn:
+    rows: torch.Tensor
+    seconds: dict[str, float]
+
+
 @torch.inference_mode()
-def run(module: Any, tokens: torch.Tensor, sizes: Sequence[int]) -> tuple[float, torch.Tensor]:
-    """Runs steps of these sizes through one sequence. Returns their seconds and their rows."""
+def run(module: Any, tokens: torch.Tensor, sizes: Sequence[int]) -> Turn:
+    """Runs steps of these sizes through one sequence."""
     history = module.ngram_size - 1
-    staged = [(module, module.ngram_embedding)]
-    seconds, results, start = 0.0, [], history
+    table = module.ngram_embedding
+    seconds = {"step": 0.0, "reading": 0.0}
+
+    def stage_rows(num_tokens: int) -> None:
+        began = time.perf_counter()
+        type(table).stage_rows(table, num_tokens)
+        seconds["reading"] += time.perf_counter() - began
+
+    table.stage_rows = stage_rows
+    results, start = [], history
     for size in sizes:
         context = tokens[None, start - history : start]
         step = (tokens[start : start + size], torch.tensor([0, size]), context)
         began = time.perf_counter()
-        stage_host_rows(staged, *step)
+        stage_host_rows([(module, table)], *step)
         rows = module(None, *step)
-        seconds += time.perf_counter() - began
+        seconds["step"] += time.perf_counter() - began
         results.append(rows.view(torch.uint8).clone())
         start += size
-    return seconds, torch.cat(results)
+    # An engine with a disk cache must not be writing during the next turn.
+    if hasattr(table, "share"):
+        table.share.engine.close()
+    return Turn(torch.cat(results), seconds)
+
+
+def report(phase: str, tokens: int, turns: dict[str, list[Turn]]) -> None:
+    for part in ("step", "reading"):
+        theirs = [turn.seconds[part] for turn in turns[STOCK]]
+        print(f"{phase}, {part}: {STOCK} {tokens / statistics.median(theirs):,.0f} tokens/s")
+        for side in list(turns)[1:]:
+            ours = [turn.seconds[part] for turn in turns[side]]
+            ratios = [other / one for other, one in zip(theirs, ours)]
+            print(
+                f"  {side}: {tokens / statistics.median(ours):,.0f} tokens/s, "
+                f"{statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
+            )
 
 
 def main() -> None:
@@ -127,6 +161,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="a checkpoint with Qwen's table")
     parser.add_argument("--text", choices=["prose", "code"], default="prose")
     parser.add_argument("--rounds", type=int, choices=range(1, 13), default=9, metavar="1..12")
+    parser.add_argument("--disk-cache", type=Path, help="add us with a copy of this filled one")
     arguments = parser.parse_args()
     folder = arguments.folder
     text = gzip.decompress((ASSETS / f"{arguments.text}.txt.gz").read_bytes())
@@ -134,32 +169,31 @@ def main() -> None:
     phases = {"prefill": [CHUNK_TOKENS] * 4, "decode": [1] * 2048}
 
     ModelRegistry.register_model(ARCHITECTURE, TableOnly)
-    configs = {side: configure(folder, side) for side in SIDES}
-    with tempfile.TemporaryDirectory() as scratch, set_current_vllm_config(configs[SIDES[0]]):
-        init_distributed_environment(1, 0, f"file://{scratch}/group", 0, "gloo")
+    scratch = tempfile.TemporaryDirectory(dir=folder.parent)
+    cache = Path(scratch.name) / "cache"
+    configs = {STOCK: configure(folder, None), "understage": configure(folder, {})}
+    if arguments.disk_cache:
+        configs[CACHED] = configure(folder, {"disk_cache": str(cache)})
+    with set_current_vllm_config(configs[STOCK]):
+        init_distributed_environment(1, 0, f"file://{cache.resolve()}.group", 0, "gloo")
         initialize_model_parallel(1)
     # vLLM's worker does this too, so that no collection scans its modules during a step.
     gc.freeze()
 
-    print("tokens a second, and their ratio: the median of the rounds (the lowest to the highest)")
     start = 0
     for phase, sizes in phases.items():
-        rates: dict[str, list[float]] = {side: [] for side in SIDES}
+        turns: dict[str, list[Turn]] = {side: [] for side in configs}
         for number in range(arguments.rounds):
-            rows = []
-            for side in SIDES[::-1] if number % 2 else SIDES:
-                seconds, own = run(load_cold(configs[side], folder).module, tokens[start:], sizes)
-                rates[side].append(sum(sizes) / seconds)
-                rows.append(own)
-            if not torch.equal(*rows):
-                raise SystemExit(f"the two sides gave different rows in {phase}")
+            for side in list(configs)[:: -1 if number % 2 else 1]:
+                if side == CACHED:
+                    copy_uncached(arguments.disk_cache, cache)
+                module = load_cold(configs[side], folder).module
+                turns[side].append(run(module, tokens[start:], sizes))
+            if not all(torch.equal(own[-1].rows, turns[STOCK][-1].rows) for own in turns.values()):
+                raise SystemExit(f"the sides gave different rows in {phase}")
             start += sum(sizes)
-        ratios = [ours / theirs for theirs, ours in zip(*rates.values())]
-        medians = (f"{side} {statistics.median(own):,.0f}" for side, own in rates.items())
-        print(
-            f"{phase}: {', '.join(medians)}: {statistics.median(ratios):.2f} times "
-            f"({min(ratios):.2f} to {max(ratios):.2f})"
-        )
+        report(phase, sum(sizes), turns)
+    scratch.cleanup()
     # Triton reports leaks if its objects are still frozen at the exit.
     gc.unfreeze()
 

@@ -6,6 +6,7 @@ Making a cgroup needs root, or a delegated one.
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -51,3 +52,8 @@ def drop_from_page_cache(path: str | Path) -> None:
     with open(path, "rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def copy_uncached(source: Path, copy: Path) -> None:
+    shutil.copyfile(source, copy)
+    drop_from_page_cache(copy)

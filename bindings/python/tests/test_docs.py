@@ -1,12 +1,14 @@
-"""The examples of docs/python.md, run in their order, and of docs/transformers.md."""
+"""The examples of docs/python.md, run in their order, and those for transformers."""
 
 import os
 import re
+import shlex
 import subprocess
 
 import pytest
 
 import bundled
+import manual
 from support import free_port
 
 PAGE = (bundled.ROOT / "docs/python.md").read_text()
@@ -29,6 +31,12 @@ def test_examples(run_python, binary, direct_io, tmp_path, with_torch):
 
 @pytest.mark.full
 def test_transformers_example(run_python):
-    page = (bundled.ROOT / "docs/transformers.md").read_text()
-    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    [example] = manual.blocks("docs/transformers.md", "python")
     assert "Paris" in run_python("-c", example)
+
+
+@pytest.mark.full
+def test_the_chat_command(run_python, tmp_path):
+    [command] = {line for page in manual.PAGES for line in manual.commands(page, "python -m")}
+    question = "In one word: what is the capital of France?\n"
+    assert "Paris" in run_python(*shlex.split(command)[1:], input=question, cwd=tmp_path)

@@ -1,11 +1,10 @@
-"""The main job, from a fresh environment outside the checkout."""
+"""The main job, after pip has built the package from its source, outside the checkout."""
 
 import os
 import subprocess
 import sys
 import tempfile
 import zlib
-from pathlib import Path
 
 import pytest
 
@@ -22,11 +21,6 @@ print(zlib.crc32(ctypes.string_at(rows.address, rows.nbytes)))
 """
 
 
-def wheel():
-    [path] = Path(os.environ["UNDERSTAGE_WHEELS"]).glob("*-cp39-abi3-*.whl")
-    return path
-
-
 def git_url():
     if not (bundled.ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
@@ -34,8 +28,7 @@ def git_url():
     return f"git+{bundled.ROOT.as_uri()}@{commit.strip()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_install(run_python, qwen, qwen_folder, source):
+def test_install(run_python, qwen, qwen_folder):
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
     # A debug build is quicker to make.
     environment["MATURIN_PEP517_ARGS"] = "--profile dev"
@@ -44,7 +37,7 @@ def test_install(run_python, qwen, qwen_folder, source):
         subprocess.run(
             [sys.executable, "-m", "venv", "--without-pip", "venv"], check=True, **outside
         )
-        run_python("-m", "pip", "--python", python, "install", source(), **outside)
+        run_python("-m", "pip", "--python", python, "install", git_url(), **outside)
         output = subprocess.check_output([python, "-c", JOB, qwen_folder], **outside)
         # `true` is no llama.cpp, so this gets as far as finding the plug-in and running it.
         launch = [f"{folder}/venv/bin/understage", "llama", "--", "true"]

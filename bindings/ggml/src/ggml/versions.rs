@@ -1,7 +1,7 @@
 //! The versions of ggml that the plug-in has been tested with, and how their private structs are laid out.
 //!
 //! Each of those structs starts with a table of function pointers, so a position here counts pointers. To add a
-//! version, see "Adding a version" in docs/llama-cpp.md.
+//! version, see "Adding an engine version" in CONTRIBUTING.md.
 
 use std::ffi::c_int;
 

@@ -43,6 +43,8 @@ class ServedRows(Qwen4ExpPLEDiskOffloadEmbedding):
         # Slicing these at each step is several times quicker in NumPy than in torch.
         self._own_ids = self.share.own(self._host_ids).numpy()
         self._own_rows = self._read.numpy()[:, : len(self.share.heads)]
+        # The slices in torch are kept while the steps have one size, as in decode they mostly do.
+        self._step_tokens = -1
 
     def bind_file_shards(self) -> None:
         """The engine has found the shards, and the loader passes none of them on."""
@@ -56,13 +58,17 @@ class ServedRows(Qwen4ExpPLEDiskOffloadEmbedding):
             else:
                 # Padding leaves gaps between the tokens, which the engine does not write around.
                 out[...] = share.engine.rows(ids, table=share.index, dtype="raw")
-        rows = self._read[:num_tokens]
+        if num_tokens != self._step_tokens:
+            self._step_tokens = num_tokens
+            self._step_rows = self._read[:num_tokens]
+            self._step_staged = [staged[:num_tokens] for staged in self._staged]
+        rows = self._step_rows
         if self._group.world_size > 1:
             device, heads = self._staged[0].device, self._staged[0].shape[1]
             rows = self._group.all_gather(rows.to(device, non_blocking=True), dim=1)[:, :heads]
         parts = rows.split(self._plane_bytes, dim=-1) if len(self._staged) > 1 else (rows,)
-        for staged, part in zip(self._staged, parts):
-            self._copy(staged[:num_tokens], part)
+        for staged, part in zip(self._step_staged, parts):
+            self._copy(staged, part)
 
 
 def replacing() -> AbstractContextManager[None]:

@@ -1,0 +1,47 @@
+"""The manual's commands and settings, as a new user would run them."""
+
+import pytest
+
+from manual import PAGES, blocks
+
+# These pages are for a checkout. Their commands are the benchmarks, and the tests themselves.
+FOR_DEVELOPERS = {"docs/performance.md", "docs/testing.md"}
+# A block that has one of these is not run here. Each maps to what does run it.
+ELSEWHERE = {
+    "understage llama": "bindings/ggml/tests/test_manual.py",
+    "python -m understage.transformers": "bindings/python/tests/test_docs.py",
+    "vllm serve": "bindings/servers/tests, as far as loading",
+    "sglang serve": "bindings/servers/tests, as far as loading",
+    "pip install": "bindings/python/tests/test_install.py",
+    "cargo add": "tools/test-package",
+    "cargo test": "tools/test",
+    "tools/test": "it is what runs this",
+    "tools/build-wheels": "tools/test-wheels",
+    "bindings/c/install": "tools/test-c",
+    "cc main.c": "tools/test-c",
+    "./deepseek": "tools/test-c",
+    "./ggml_moe": "tools/test-c",
+    "--device cuda": "tests/engine/cuda, on the fake driver",
+    "tools/bench_": "nothing: it is a benchmark",
+}
+
+
+def scripts(page):
+    return [each for each in blocks(page, "sh") if not any(key in each for key in ELSEWHERE)]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if p not in FOR_DEVELOPERS and scripts(p)])
+def test_commands(shell, page):
+    for script in scripts(page):
+        shell(script)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml")])
+def test_settings(shell, tmp_path, page):
+    shell("understage synth deepseek model.gguf --size 8MiB")
+    for text in blocks(page, "toml"):
+        if "[[thread]]" in text:
+            (tmp_path / "pipeline.toml").write_text(text)
+            text = 'pipeline = "pipeline.toml"'
+        (tmp_path / "config.toml").write_text(text)
+        shell("understage inspect model.gguf --config config.toml")
