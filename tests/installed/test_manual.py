@@ -14,6 +14,7 @@ ELSEWHERE = {
     "sglang serve": "bindings/servers/tests, as far as loading",
     "pip install": "bindings/python/tests/test_install.py",
     "cargo add": "tools/test-package",
+    "cargo run": "the same demo, from docs/install.md",
     "cargo test": "tools/test",
     "tools/test": "it is what runs this",
     "tools/build-wheels": "tools/test-wheels",
