@@ -3,14 +3,13 @@
 use safetensors::Dtype;
 
 use super::folder::{Folder, is_draft};
-use super::gguf::Gguf;
+use super::gguf::{Gguf, JOINED, JOINED_STEM};
 use super::{Contents, Extent, MAX_WIDTH, RowPlane, Table};
 use crate::codec::Codec;
 use crate::error::Result;
 use crate::hash::NgramHash;
 
 const MODULE: &str = "embed_tokens_per_layer.";
-const GGUF_STEM: &str = "per_layer_token_embd";
 
 pub(super) fn add_from_folder(folder: &Folder<'_>, contents: &mut Contents) -> Result<()> {
     let mut found = folder.names().filter(|(_, name)| name.contains(MODULE) && !is_draft(name));
@@ -33,12 +32,11 @@ pub(super) fn add_from_folder(folder: &Folder<'_>, contents: &mut Contents) -> R
 }
 
 pub(super) fn add_from_gguf(gguf: &Gguf, contents: &mut Contents) -> Result<()> {
-    let name = format!("{GGUF_STEM}.weight");
-    if !gguf.architecture.starts_with("gemma") || !gguf.contains(&name) {
+    if !gguf.architecture.starts_with("gemma") || !gguf.contains(JOINED) {
         return Ok(());
     }
-    gguf.refuse_siblings(GGUF_STEM, None)?;
-    let stored = gguf.row_tensor(&name, None, 1)?;
+    gguf.refuse_siblings(JOINED_STEM, None)?;
+    let stored = gguf.row_tensor(JOINED, None, 1)?;
     contents.add_table(table(stored.codec, stored.rows, stored.width, stored.tensor.extent));
     Ok(())
 }

@@ -131,8 +131,7 @@ impl CacheFile {
         let alignment = match direct {
             Ok(alignment) => alignment,
             Err(cause) if direct_io == DirectIo::Required => {
-                let refusal =
-                    error!(DirectIo, "direct I/O fails on {name}: {cause}; io.direct is \"required\"");
+                let refusal = error!(DirectIo, "direct I/O fails on {name}: {cause}; io.direct requires it");
                 return Err(refusal.at(path).caused_by(&cause));
             }
             Err(cause) => {

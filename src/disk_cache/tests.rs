@@ -65,6 +65,24 @@ fn a_file_of_version_1_opens_whole() {
     assert_eq!(std::fs::read(&path).unwrap(), sample);
 }
 
+#[test]
+fn no_record_waits_longer_because_it_needs_a_second_segment() {
+    let folder = tempfile::tempdir().unwrap();
+    let (layout, store, mut writer) = open(&folder.path().join("cache"), 1 << 20);
+    let mut numbers = 0..;
+    let mut now = Instant::now();
+    for count in [layout.segment_records / 2, layout.segment_records - 1] {
+        for number in numbers.by_ref().take(count) {
+            lock(&store).note_use(group(number), &rows(number));
+        }
+        now += writer.step(now, false).unwrap();
+        while let Some(wait) = writer.step(now, false) {
+            assert!(wait.is_zero(), "{wait:?}");
+        }
+        assert_eq!(lock(&store).queued(), 0);
+    }
+}
+
 /// A new way to compute it would make every stored cache start afresh.
 #[test]
 fn the_fingerprint_is_that_of_version_1_and_follows_each_sign_of_a_change() {

@@ -75,7 +75,7 @@ fn engines_that_share_a_cache_serve_the_right_rows_through_faults_and_damage() {
                 config.rows.cache_mib = Some(random.u64(..2));
                 open(&fixture, &config)
             };
-            let mut engines = vec![open_one(random), open_one(random)];
+            let mut engines = [open_one(random), open_one(random)];
             for _ in 0..400 {
                 let which = random.usize(..engines.len());
                 match random.u8(..100) {

@@ -113,6 +113,20 @@ fn without_direct_io_only_deepseek_is_refused() {
 }
 
 #[test]
+fn a_disk_cache_without_direct_io_is_reported_or_refused() {
+    let model = Model::qwen(false);
+    if engine_report(&gather(&model, &[], ""))["direct_io"] == false {
+        return report_skip("this file system has no direct I/O");
+    }
+    // Only the cache turns direct I/O on after its file is open.
+    let denials = [Denial { call: libc::SYS_fcntl, ..DIRECT_OPEN }];
+    let config = "rows = { disk_cache = \"cache\", disk_cache_size = \"2MiB\" }\n";
+    assert_eq!(engine_report(&gather(&model, &denials, config))["direct_io"], false);
+    let refused = gather(&model, &denials, &format!("{config}io.direct = \"required\""));
+    assert!(!refused.status.success() && stderr(&refused).contains("io.direct requires it"));
+}
+
+#[test]
 fn the_probe_finds_a_coarser_alignment() {
     let model = Model::qwen(false);
     let unhindered = engine_report(&gather(&model, &[], ""));

@@ -41,6 +41,12 @@ def bench(cli, *flags):
     return ["bench", *TINY, "--dir", cli.scratch, *flags]
 
 
+def test_engram_keeps_to_a_memory_figure(cli):
+    flags = ["--family=engram", "--workload=decode", "--text=prose", "--baseline=none"]
+    [family] = cli.report(*bench(cli, *flags, "--memory=64MiB"))["families"]
+    assert 0 < family["cache_bytes"] < family["budget_bytes"] <= 64 << 20
+
+
 def runs_of(family):
     return {(run["workload"], run["text"]): run for run in family["runs"]}
 

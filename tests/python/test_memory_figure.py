@@ -117,6 +117,10 @@ def test_a_model_is_found_in_the_hugging_face_cache(cli, model):
     (snapshot / "Q2_K/model-Q2_K.gguf").symlink_to(model)
     (snapshot / "mmproj-F16.gguf").touch()
     assert cli.report("inspect", "some/model")["family"] == "deepseek41"
+    assert cli.report("verify", "some/model")["files"][0]["path"].endswith("model-Q2_K.gguf")
+    (cli.scratch / "trace").write_text('{"layers": 1, "experts": 2, "top_k": 1} [[1]]')
+    replay = ["replay", "some/model", "--trace", cli.scratch / "trace", "--memory", "30MiB"]
+    assert cli.report(*replay)["misses"] == 1
 
     shutil.copy(model, snapshot / "model-Q8_0.gguf")
     assert "model-Q2_K.gguf, model-Q8_0.gguf" in cli.refusal("inspect", "some/model")

@@ -143,7 +143,7 @@ impl Model {
     fn report(&self, name: &str, tokens: usize, timing: &Timing, before: Stats) -> Result<()> {
         let after = self.engine.stats();
         let info = self.engine.info();
-        let rate = |amount: f64| format!("{:.0}", amount / timing.waiting_seconds());
+        let rate = |amount: f64| format!("{:.0}", amount / timing.latencies.seconds());
         print_row([
             name.to_owned(),
             tokens.to_string(),

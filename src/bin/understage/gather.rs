@@ -11,7 +11,7 @@ use serde_json::json;
 use understage::{Backend, Buffer, Checkpoint, Dtype, Engine, Gather, Sequence, Table};
 
 use crate::model::Model;
-use crate::output::{Output, npy_header};
+use crate::output::Output;
 use crate::timing::{Stopwatch, Timing};
 use crate::{input, serving, terminal};
 
@@ -259,4 +259,14 @@ pub fn drive(
         bar.inc(range.len() as u64);
     }
     Ok(stopwatch.stop())
+}
+
+/// The start of a NumPy file, version 1.0.
+fn npy_header(descr: &str, shape: [usize; 4]) -> Vec<u8> {
+    let [a, b, c, d] = shape;
+    let fields = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({a}, {b}, {c}, {d}), }}");
+    // Ten bytes come before the text and a newline after it, and the data starts on a multiple of 64.
+    let width = (fields.len() + 11).next_multiple_of(64) - 11;
+    let text = format!("{fields:width$}\n");
+    [&b"\x93NUMPY\x01\x00"[..], &(text.len() as u16).to_le_bytes(), text.as_bytes()].concat()
 }

@@ -99,16 +99,6 @@ fn model_files(input: &Path) -> impl Iterator<Item = PathBuf> {
     entries.filter(is_model_file).chain([input.to_owned()])
 }
 
-/// The start of a NumPy file, version 1.0.
-pub fn npy_header(descr: &str, shape: [usize; 4]) -> Vec<u8> {
-    let [a, b, c, d] = shape;
-    let fields = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({a}, {b}, {c}, {d}), }}");
-    // Ten bytes come before the text and a newline after it, and the data starts on a multiple of 64.
-    let width = (fields.len() + 11).next_multiple_of(64) - 11;
-    let text = format!("{fields:width$}\n");
-    [&b"\x93NUMPY\x01\x00"[..], &(text.len() as u16).to_le_bytes(), text.as_bytes()].concat()
-}
-
 /// A folder that is removed when it is dropped. `dir` is the argument of `--dir`.
 pub fn scratch_folder(dir: Option<&Path>, prefix: &str) -> Result<tempfile::TempDir> {
     let parent = dir.map_or_else(std::env::temp_dir, Path::to_owned);

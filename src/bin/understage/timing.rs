@@ -2,6 +2,36 @@
 
 use std::time::{Duration, Instant};
 
+use serde_json::{Value, json};
+
+/// How long some requests took.
+#[derive(Default)]
+pub struct Latencies(pub Vec<Duration>);
+
+impl Latencies {
+    /// The total time. What the caller does between requests is not counted.
+    pub fn seconds(&self) -> f64 {
+        self.0.iter().sum::<Duration>().as_secs_f64()
+    }
+
+    pub fn percentile_us(&self, percent: usize) -> f64 {
+        let mut sorted = self.0.clone();
+        let rank = (self.0.len() * percent).div_ceil(100);
+        sorted.sort_unstable();
+        sorted.get(rank.saturating_sub(1)).map_or(f64::NAN, |latency| latency.as_nanos() as f64 / 1e3)
+    }
+
+    pub fn summary(&self, tokens_each: usize) -> Value {
+        let tokens = self.0.len() * tokens_each;
+        json!({
+            "tokens": tokens,
+            "tokens_per_second": tokens as f64 / self.seconds(),
+            "p50_us": self.percentile_us(50),
+            "p99_us": self.percentile_us(99),
+        })
+    }
+}
+
 pub struct Stopwatch {
     started: Instant,
     timing: Timing,
@@ -11,8 +41,8 @@ pub struct Stopwatch {
 pub struct Timing {
     /// From the first submit to the last completion.
     pub seconds: f64,
-    /// From each submit to its completion, ascending.
-    latencies: Vec<Duration>,
+    /// From each submit to its completion.
+    pub latencies: Latencies,
 }
 
 impl Stopwatch {
@@ -24,25 +54,19 @@ impl Stopwatch {
         let submitted = Instant::now();
         let outcome = request();
         let completed = Instant::now();
-        self.timing.latencies.push(completed - submitted);
+        self.timing.latencies.0.push(completed - submitted);
         self.timing.seconds = (completed - self.started).as_secs_f64();
         outcome
     }
 
-    pub fn stop(mut self) -> Timing {
-        self.timing.latencies.sort_unstable();
+    pub fn stop(self) -> Timing {
         self.timing
     }
 }
 
 impl Timing {
-    /// The time spent in requests, without what the caller did between them.
-    pub fn waiting_seconds(&self) -> f64 {
-        self.latencies.iter().sum::<Duration>().as_secs_f64()
-    }
-
+    /// It is 0 for a run without requests.
     pub fn percentile_us(&self, percent: usize) -> f64 {
-        let rank = (self.latencies.len() * percent).div_ceil(100);
-        self.latencies.get(rank.saturating_sub(1)).map_or(0.0, |latency| latency.as_nanos() as f64 / 1e3)
+        if self.latencies.0.is_empty() { 0.0 } else { self.latencies.percentile_us(percent) }
     }
 }

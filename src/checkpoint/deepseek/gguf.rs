@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Compression, are_distinct};
-use crate::checkpoint::gguf::{Gguf, Keys};
+use crate::checkpoint::gguf::{Gguf, JOINED, JOINED_STEM, Keys};
 use crate::checkpoint::{Contents, MAX_HEAD_ROWS, MAX_HEADS_PER_ORDER, MAX_TABLES, RowPlane, Table, decimal};
 use crate::codec::Codec;
 use crate::error::{Error, Result};
@@ -12,8 +12,6 @@ use crate::hash::{MAX_NGRAM, NgramHash};
 
 const ARCHITECTURE: &str = "deepseek41";
 const MAX_TOKENS: usize = 1 << 24;
-const JOINED_STEM: &str = "per_layer_token_embd";
-const JOINED: &str = "per_layer_token_embd.weight";
 
 // The published encoding's name implies these.
 const ENCODING: &str = "e4m3_e8m0_32_row264";

@@ -13,7 +13,7 @@ use std::fmt;
 use header::{TensorRecord, Usage, Value};
 pub(super) use keys::Keys;
 pub(super) use parts::{check_length, parts_of};
-pub(super) use rows::RowTensor;
+pub(super) use rows::{JOINED, JOINED_STEM, RowTensor};
 pub(super) use types::GgmlType;
 
 use super::{Extent, SourceFile};

@@ -5,6 +5,10 @@ use crate::checkpoint::{Extent, MAX_WIDTH};
 use crate::codec::Codec;
 use crate::error::{Error, Result};
 
+/// llama.cpp's name for the one table of a model, in any family, and the name of its rows.
+pub(in crate::checkpoint) const JOINED_STEM: &str = "per_layer_token_embd";
+pub(in crate::checkpoint) const JOINED: &str = "per_layer_token_embd.weight";
+
 /// A tensor that holds a table's rows.
 pub(in crate::checkpoint) struct RowTensor {
     pub codec: Codec,

@@ -1,6 +1,6 @@
 //! Qwen's table in GGUF: one tensor, or one for each head.
 
-use crate::checkpoint::gguf::{Gguf, Keys, RowTensor};
+use crate::checkpoint::gguf::{Gguf, JOINED, JOINED_STEM, Keys, RowTensor};
 use crate::checkpoint::{Contents, MAX_HEAD_ROWS, MAX_HEADS_PER_ORDER, RowPlane, Table, decimal};
 use crate::error::Result;
 use crate::hash::constants::running_offsets;
@@ -8,8 +8,6 @@ use crate::hash::{Lookback, MAX_NGRAM, NgramHash};
 
 /// Other architectures use the same keys or tensor names with other meanings.
 const ARCHITECTURES: [&str; 2] = ["qwen4exp", "qwen4moe"];
-const STEM: &str = "per_layer_token_embd";
-const JOINED: &str = "per_layer_token_embd.weight";
 const PER_HEAD: &str = "ple_ngram_embd.";
 
 pub(in crate::checkpoint) fn add_tables(gguf: &Gguf, contents: &mut Contents) -> Result<()> {
@@ -39,7 +37,7 @@ pub(in crate::checkpoint) fn add_tables(gguf: &Gguf, contents: &mut Contents) ->
     let shards = tensors.iter().zip(&counts).map(|(tensor, &rows)| tensor.slice(0, rows));
     let first = &tensors[0];
     let planes = vec![RowPlane::joined(first.row_bytes(), shards)];
-    let codec = gguf.with_scale(STEM, &first.codec)?;
+    let codec = gguf.with_scale(JOINED_STEM, &first.codec)?;
     let rows = counts.iter().sum();
     contents.tables.push(Table { layer, hash, codec, width: first.width, rows, planes });
     contents.table_tensors.extend(tensors.into_iter().map(|rows| rows.tensor.extent));
@@ -65,7 +63,7 @@ fn vocab_size(gguf: &Gguf, keys: &Keys<'_>) -> Result<u32> {
         return Ok(keys.bounded("vocab_size", 1..=u32::MAX.into())? as u32);
     }
     // A file that holds nothing but the table has no vocabulary, and the hash needs none.
-    if gguf.names().all(|name| name.starts_with(STEM) || name.starts_with(PER_HEAD))
+    if gguf.names().all(|name| name.starts_with(JOINED_STEM) || name.starts_with(PER_HEAD))
         && !gguf.keys("tokenizer.ggml").contains("tokens")
     {
         return Ok(u32::MAX);

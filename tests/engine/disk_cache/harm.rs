@@ -186,8 +186,8 @@ fn a_process_that_keeps_the_lock_holds_up_no_request_and_no_close() {
 /// Serves texts in turn for ever, each twice, and opens its engine again now and then. So it never stops writing.
 fn write_until_killed(checkpoint: &str, config: &Config) -> ! {
     let checkpoint = Checkpoint::open(checkpoint).unwrap();
-    println!("started");
     loop {
+        println!("opening");
         let engine = Engine::open(&checkpoint, config).unwrap();
         for _ in 0..6 {
             let text = text(fastrand::u64(..KILLED_TEXTS), 100);
@@ -214,13 +214,14 @@ fn writers_that_are_killed_at_random_points_leave_no_wrong_byte() {
     let expected =
         all_text.iter().map(|text| model.oracle.gather(&Sequence::new(&[], text), Dtype::Raw).unwrap());
     let expected: Vec<_> = expected.collect();
-    let start_writer = || {
+    // It returns just before the writer opens its engine for the `nth` time, counted from 0.
+    let start_writer = |nth: usize| {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
         command.env(CHECKPOINT, &model.path).current_dir(model.folder.path()).stdout(Stdio::piped());
         let mut writer = command.spawn().unwrap();
-        let mut lines = BufReader::new(writer.stdout.as_mut().unwrap()).lines();
-        assert!(lines.any(|line| line.unwrap().ends_with("started")));
+        let lines = BufReader::new(writer.stdout.as_mut().unwrap()).lines();
+        lines.map(Result::unwrap).filter(|line| line.ends_with("opening")).nth(nth).unwrap();
         writer
     };
     let random = &mut fastrand::Rng::with_seed(0);
@@ -229,7 +230,8 @@ fn writers_that_are_killed_at_random_points_leave_no_wrong_byte() {
         if round % 10 == 0 {
             let _ = fs::remove_file(cache_path(&model));
         }
-        for mut writer in [start_writer(), start_writer()] {
+        // Some get to close their engine once, so that there are records however slow the machine is.
+        for mut writer in [start_writer(usize::from(round % 5 == 2)), start_writer(0)] {
             let max_micros = 500 << random.u8(..8);
             std::thread::sleep(Duration::from_micros(random.u64(..max_micros)));
             assert!(writer.try_wait().unwrap().is_none(), "a writer has failed");

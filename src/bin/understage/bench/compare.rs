@@ -7,12 +7,13 @@ use serde_json::{Map, Value, json};
 use understage::unstable::lab::{Baseline, Method};
 use understage::{DirectIo, Dtype, Engine};
 
-use super::figures::{Latencies, checksum, number};
+use super::figures::{checksum, number};
 use super::subject::{Caller, Subject, touched};
 use super::texts::{PREFILL_TOKENS, Requests};
 use super::{Arguments, BaselineKind, Text, Workload, name};
 use crate::profile::stages_table;
 use crate::terminal;
+use crate::timing::Latencies;
 
 pub const OURS: &str = "understage";
 const TURN_TOKENS: usize = 512;

@@ -1,36 +1,6 @@
 //! The arithmetic of the report.
 
-use std::time::Duration;
-
-use serde_json::{Value, json};
-
-/// How long some requests took.
-#[derive(Default)]
-pub struct Latencies(pub Vec<Duration>);
-
-impl Latencies {
-    /// The total time. What the caller does between requests is not counted.
-    pub fn seconds(&self) -> f64 {
-        self.0.iter().sum::<Duration>().as_secs_f64()
-    }
-
-    pub fn percentile_us(&self, percent: usize) -> f64 {
-        let mut sorted = self.0.clone();
-        let rank = (self.0.len() * percent).div_ceil(100);
-        sorted.sort_unstable();
-        sorted.get(rank.saturating_sub(1)).map_or(f64::NAN, |latency| latency.as_nanos() as f64 / 1e3)
-    }
-
-    pub fn summary(&self, tokens_each: usize) -> Value {
-        let tokens = self.0.len() * tokens_each;
-        json!({
-            "tokens": tokens,
-            "tokens_per_second": tokens as f64 / self.seconds(),
-            "p50_us": self.percentile_us(50),
-            "p99_us": self.percentile_us(99),
-        })
-    }
-}
+use serde_json::Value;
 
 /// The value as a number, or NaN if it is not one. JSON shows NaN as null.
 pub fn number(value: &Value) -> f64 {
@@ -77,6 +47,8 @@ pub fn checksum(bytes: &[u8]) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]

@@ -8,9 +8,9 @@ use understage::unstable::lab::Fp8Rows;
 use understage::{DecoderKind, Pipeline};
 
 use super::Text;
-use super::figures::Latencies;
 use super::subject::{Caller, Subject};
 use super::texts::{PREFILL_TOKENS, Requests};
+use crate::timing::Latencies;
 
 /// The row counts of two Qwen requests: a batched decode step, whose rows stay in the processor's cache, and
 /// a prefill.

@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 use understage::Engine;
 
 use super::Text;
-use super::figures::{Latencies, number};
+use super::figures::number;
 use super::subject::{Caller, Subject};
 use super::texts::{PREFILL_TOKENS, Requests, TEXT_TOKENS};
+use crate::timing::Latencies;
 
 const INTERVAL: Duration = Duration::from_millis(5);
 /// The end of the text is kept for decode.
