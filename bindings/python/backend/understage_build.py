@@ -1,19 +1,23 @@
 """The build backend: maturin's, with the command and the llama.cpp plug-in added to the package.
 
-maturin builds one library for a wheel. So these two are built first, and copied to where it finds
-the package's other files.
+maturin builds one library for a wheel. So these two are built apart, and added to its wheel. That
+writes nothing in the source tree, where builds for two processors could mix their files up.
 """
 
 from __future__ import annotations
 
+import base64
+import hashlib
 import json
 import shutil
+import stat
 import subprocess
 from argparse import ArgumentParser
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 import maturin
 from maturin import (
@@ -36,7 +40,8 @@ __all__ = [
     "prepare_metadata_for_build_wheel",
 ]
 
-FOLDER = Path("bindings/python/understage/_bin")
+SOURCE = Path("bindings/python")
+FOLDER = "understage/_bin"
 NAMES = ("understage", "libunderstage_ggml.so")
 
 
@@ -45,9 +50,11 @@ def build_wheel(
     config_settings: Mapping[str, Any] | None = None,
     metadata_directory: str | None = None,
 ) -> str:
-    with _removed_afterwards():
-        _build_programs(config_settings)
-        return str(maturin.build_wheel(wheel_directory, config_settings, metadata_directory))
+    programs = _build_programs(config_settings)
+    with TemporaryDirectory() as folder:
+        name = str(maturin.build_wheel(folder, config_settings, metadata_directory))
+        _copy_with_programs(Path(folder, name), Path(wheel_directory, name), programs)
+    return name
 
 
 def build_editable(
@@ -55,22 +62,16 @@ def build_editable(
     config_settings: Mapping[str, Any] | None = None,
     metadata_directory: str | None = None,
 ) -> str:
-    _build_programs(config_settings)
+    folder = SOURCE / FOLDER
+    folder.mkdir(exist_ok=True)
+    for program in _build_programs(config_settings):
+        # Writing over a program that is running would fail.
+        (folder / program.name).unlink(missing_ok=True)
+        shutil.copy(program, folder)
     return str(maturin.build_editable(wheel_directory, config_settings, metadata_directory))
 
 
-@contextmanager
-def _removed_afterwards() -> Iterator[None]:
-    """An editable install's copies stay, because it runs them from there."""
-    is_installed = FOLDER.exists()
-    try:
-        yield
-    finally:
-        if not is_installed:
-            shutil.rmtree(FOLDER, ignore_errors=True)
-
-
-def _build_programs(config_settings: Mapping[str, Any] | None) -> None:
+def _build_programs(config_settings: Mapping[str, Any] | None) -> list[Path]:
     parser = ArgumentParser(allow_abbrev=False)
     parser.add_argument("--profile", default="release")
     parser.add_argument("--target")
@@ -79,10 +80,25 @@ def _build_programs(config_settings: Mapping[str, Any] | None) -> None:
     command += ["-p", "understage", "-p", "understage-ggml", "--profile", options.profile]
     command += ["--target", options.target] if options.target else []
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    FOLDER.mkdir(exist_ok=True)
-    for message in map(json.loads, output.splitlines()):
-        for path in map(Path, message.get("filenames", [])):
-            if path.name in NAMES:
-                # Writing over a program that is running would fail.
-                (FOLDER / path.name).unlink(missing_ok=True)
-                shutil.copy(path, FOLDER)
+    messages = map(json.loads, output.splitlines())
+    built = [Path(path) for message in messages for path in message.get("filenames", [])]
+    return [path for path in built if path.name in NAMES]
+
+
+def _copy_with_programs(source: Path, target: Path, programs: list[Path]) -> None:
+    with ZipFile(source) as plain, ZipFile(target, "w") as whole:
+        [record] = [
+            each for each in plain.infolist() if each.filename.endswith(".dist-info/RECORD")
+        ]
+        lines = plain.read(record).decode().splitlines()
+        for program in programs:
+            data = program.read_bytes()
+            member = ZipInfo(f"{FOLDER}/{program.name}")
+            member.external_attr = (stat.S_IFREG | 0o755) << 16
+            whole.writestr(member, data, ZIP_DEFLATED)
+            digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
+            lines.append(f"{member.filename},sha256={digest},{len(data)}")
+        for member in plain.infolist():
+            whole.writestr(
+                member, "\n".join(lines) + "\n" if member is record else plain.read(member)
+            )
