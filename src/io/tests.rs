@@ -181,6 +181,10 @@ fn a_stop_of_the_process_is_no_timeout_for_the_pool() {
 
 #[test]
 fn a_pool_whose_thread_cannot_start_fails_without_waiting_for_it() {
+    // SAFETY: it only asks.
+    if unsafe { libc::prctl(libc::PR_GET_SECCOMP) } < 0 {
+        return skip("seccomp is not available");
+    }
     let (result, results) = bounded(1);
     std::thread::spawn(move || {
         forbid_new_threads();

@@ -67,6 +67,12 @@ impl Mapping {
 
     /// Gives a forked child zeros in place of the contents.
     pub(super) fn zero_in_forks(&self) -> io::Result<()> {
+        // An emulator may report success for any advice, and follow none. A kernel refuses this one.
+        const NO_SUCH_ADVICE: i32 = -1;
+        // SAFETY: it has no meaning, so it changes nothing.
+        if unsafe { libc::madvise(self.start.as_ptr(), self.len, NO_SUCH_ADVICE) } == 0 {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
         // SAFETY: advice on our own mapping, which changes nothing in this process.
         unsafe { madvise(self.start, self.len, MmapAdvise::MADV_WIPEONFORK) }?;
         Ok(())
