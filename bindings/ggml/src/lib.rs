@@ -90,8 +90,8 @@ fn guard<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// The same, for work whose failure fails no call.
 fn guard_and_report<T>(work: impl FnOnce() -> T) {
-    if catch_unwind(AssertUnwindSafe(work)).is_err() {
-        messages::error(&anyhow!("the plug-in panicked"));
+    if let Err(error) = guard(|| Ok(work())) {
+        messages::error(&error);
     }
 }
 

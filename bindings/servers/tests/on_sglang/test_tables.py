@@ -14,8 +14,8 @@ from sglang.srt.layers.engram_staging import EngramRowStager
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.models import qwen4_exp
 
-import bundled
 import host
+import manual
 import understage
 from checkpoints import ENGRAM_FORMS, QWEN_FORMS, QWEN_TOKENS, assert_bytes, qwen_table
 
@@ -137,7 +137,7 @@ def test_two_ranks(ranks, qwen_folders, engram_folders, tmp_path):
 
 
 def test_the_commands_in_the_docs(qwen_folders):
-    page = (bundled.ROOT / "docs/sglang.md").read_text().replace("\\\n", "")
+    page = "\n".join(manual.commands("docs/sglang.md", "sglang serve"))
     commands = re.findall(r"^sglang serve --model-path \S+ (.*)", page, re.MULTILINE)
     assert commands
     for flags in commands:

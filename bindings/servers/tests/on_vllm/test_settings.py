@@ -13,8 +13,8 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-import bundled
 import host
+import manual
 import test_experts
 import test_qwen
 import understage
@@ -59,7 +59,7 @@ def test_a_draft_does_not_map_its_targets_tables(qwen, monkeypatch):
 
 
 def test_the_commands_in_the_docs(qwen):
-    page = (bundled.ROOT / "docs/vllm.md").read_text().replace("\\\n", "")
+    page = "\n".join(manual.commands("docs/vllm.md", "vllm serve"))
     commands = re.findall(r"^vllm serve \S+ (.*)", page, re.MULTILINE)
     assert len(commands) >= 2
     for flags in commands:
