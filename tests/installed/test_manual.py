@@ -8,10 +8,10 @@ from manual import PAGES, blocks
 FOR_DEVELOPERS = {"docs/performance.md", "docs/testing.md"}
 # A block that has one of these is not run here. Each maps to what does run it.
 ELSEWHERE = {
-    "understage llama": "bindings/ggml/tests/test_manual.py",
-    "python -m understage.transformers": "bindings/python/tests/test_docs.py",
-    "vllm serve": "bindings/servers/tests, as far as loading",
-    "sglang serve": "bindings/servers/tests, as far as loading",
+    "understage llama": "engines/llama-cpp/tests/test_manual.py",
+    "python -m understage.transformers": "engines/transformers/tests/test_manual.py",
+    "vllm serve": "engines/vllm/tests, as far as loading",
+    "sglang serve": "engines/sglang/tests, as far as loading",
     "pip install": "bindings/python/tests/test_install.py",
     "cargo add": "tools/test-package",
     "cargo run": "the same demo, from docs/install.md",
@@ -23,7 +23,7 @@ ELSEWHERE = {
     "./deepseek": "tools/test-c",
     "./ggml_moe": "tools/test-c",
     "--device cuda": "tests/engine/cuda, on the fake driver",
-    "tools/bench_": "nothing: it is a benchmark",
+    "/bench_": "nothing: it is a benchmark",
 }
 
 

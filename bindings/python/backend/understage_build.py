@@ -1,6 +1,6 @@
-"""The build backend: maturin's, with the command and the llama.cpp plug-in added to the package.
+"""The build backend: maturin's, with the engines, the command and the llama.cpp plug-in added.
 
-maturin builds one library for a wheel. So these two are built apart, and added to its wheel. That
+maturin packs one library and one folder of Python. The rest is added to its wheel afterwards. That
 writes nothing in the source tree, where builds for two processors could mix their files up.
 """
 
@@ -41,7 +41,8 @@ __all__ = [
 ]
 
 SOURCE = Path("bindings/python")
-FOLDER = "understage/_bin"
+ENGINES = Path("engines")
+PROGRAM_FOLDER = "understage/_bin"
 NAMES = ("understage", "libunderstage_ggml.so")
 
 
@@ -50,10 +51,13 @@ def build_wheel(
     config_settings: Mapping[str, Any] | None = None,
     metadata_directory: str | None = None,
 ) -> str:
-    programs = _build_programs(config_settings)
+    files = {f"{PROGRAM_FOLDER}/{path.name}": path for path in _build_programs(config_settings)}
+    for engine in ENGINES.iterdir():
+        modules = engine.glob("understage/**/*.py")
+        files.update({str(path.relative_to(engine)): path for path in modules})
     with TemporaryDirectory() as folder:
         name = str(maturin.build_wheel(folder, config_settings, metadata_directory))
-        _copy_with_programs(Path(folder, name), Path(wheel_directory, name), programs)
+        _copy_with_files(Path(folder, name), Path(wheel_directory, name), files)
     return name
 
 
@@ -62,12 +66,16 @@ def build_editable(
     config_settings: Mapping[str, Any] | None = None,
     metadata_directory: str | None = None,
 ) -> str:
-    folder = SOURCE / FOLDER
+    folder = SOURCE / PROGRAM_FOLDER
     folder.mkdir(exist_ok=True)
     for program in _build_programs(config_settings):
         # Writing over a program that is running would fail.
         (folder / program.name).unlink(missing_ok=True)
         shutil.copy(program, folder)
+    for module in ENGINES.glob("*/understage/[!.]*"):
+        link = SOURCE / "understage" / module.name
+        if module.name != "__pycache__" and not link.is_symlink():
+            link.symlink_to(module.resolve())
     return str(maturin.build_editable(wheel_directory, config_settings, metadata_directory))
 
 
@@ -85,16 +93,17 @@ def _build_programs(config_settings: Mapping[str, Any] | None) -> list[Path]:
     return [path for path in built if path.name in NAMES]
 
 
-def _copy_with_programs(source: Path, target: Path, programs: list[Path]) -> None:
+def _copy_with_files(source: Path, target: Path, files: Mapping[str, Path]) -> None:
     with ZipFile(source) as plain, ZipFile(target, "w") as whole:
         [record] = [
             each for each in plain.infolist() if each.filename.endswith(".dist-info/RECORD")
         ]
         lines = plain.read(record).decode().splitlines()
-        for program in programs:
-            data = program.read_bytes()
-            member = ZipInfo(f"{FOLDER}/{program.name}")
-            member.external_attr = (stat.S_IFREG | 0o755) << 16
+        for name, path in sorted(files.items()):
+            data = path.read_bytes()
+            member = ZipInfo(name)
+            mode = 0o755 if name.startswith(PROGRAM_FOLDER) else 0o644
+            member.external_attr = (stat.S_IFREG | mode) << 16
             whole.writestr(member, data, ZIP_DEFLATED)
             digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
             lines.append(f"{member.filename},sha256={digest},{len(data)}")

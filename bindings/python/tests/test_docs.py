@@ -1,14 +1,12 @@
-"""The examples of docs/python.md, run in their order, and those for transformers."""
+"""The examples of docs/python.md, run in their order."""
 
 import os
 import re
-import shlex
 import subprocess
 
 import pytest
 
 import bundled
-import manual
 from support import free_port
 
 PAGE = (bundled.ROOT / "docs/python.md").read_text()
@@ -27,16 +25,3 @@ def test_examples(run_python, binary, direct_io, tmp_path, with_torch):
     output = run_python("-c", "\n".join(examples), cwd=tmp_path, env={**os.environ, **one_rank})
     assert output.startswith("(4, 2, 24, 256)\n")
     assert "tokens has -1" in output
-
-
-@pytest.mark.full
-def test_transformers_example(run_python):
-    [example] = manual.blocks("docs/transformers.md", "python")
-    assert "Paris" in run_python("-c", example)
-
-
-@pytest.mark.full
-def test_the_chat_command(run_python, tmp_path):
-    [command] = {line for page in manual.PAGES for line in manual.commands(page, "python -m")}
-    question = "In one word: what is the capital of France?\n"
-    assert "Paris" in run_python(*shlex.split(command)[1:], input=question, cwd=tmp_path)

@@ -8,6 +8,7 @@ mod gather;
 mod hub;
 mod input;
 mod inspect;
+#[path = "../../../engines/llama-cpp/launcher/mod.rs"]
 mod llama;
 mod model;
 mod output;

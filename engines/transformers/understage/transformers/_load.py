@@ -1,0 +1,260 @@
+"""Lets transformers load a model without its tables and experts, and gives it an engine."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import os
+import warnings
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+import transformers
+
+from .. import _native
+from .._adapters.reports import describe_experts, describe_tables, describe_totals, in_mib
+from .._errors import ConfigError, StoppedError, UnsupportedError
+from .._native import Checkpoint, Engine
+from ._budget import Budget, is_sized, within
+from ._experts import MAX_THREADS, serve_experts
+from ._files import HUB_OPTIONS, check, fetch
+from ._skeleton import Skeleton, load_skeleton
+from ._tables import serve_table, torch_device
+
+_LOG = logging.getLogger("understage")
+# These would place, compute or pick the weights in some way that the engine does not follow.
+_REFUSED_OPTIONS = (
+    "device_map",
+    "device_mesh",
+    "distributed_config",
+    "experts_implementation",
+    "gguf_file",
+    "kernel_config",
+    "output_loading_info",
+    "quantization_config",
+    "subfolder",
+    "tp_plan",
+    "tp_size",
+    "use_kernels",
+    "variant",
+)
+
+
+def load(
+    name_or_path: str | os.PathLike[str],
+    *,
+    memory: int | str | None = None,
+    slots: int | None = None,
+    cache_mib: int | None = None,
+    policy: str | None = None,
+    device: str | torch.device | None = None,
+    engine_config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    group: dist.ProcessGroup | None = None,
+    bit_equal: bool = True,
+    **options: Any,
+) -> transformers.PreTrainedModel:
+    """Loads a model from a folder or the Hugging Face Hub, without its tables and routed experts.
+
+    Args:
+        memory: For the whole process, in bytes or such as "8GiB". The default is what is free.
+        slots: Experts kept in memory for each layer, instead of as many as fit.
+        cache_mib: A ceiling on the slots and their staging.
+        policy: Which expert is evicted: "forecast" or "lru".
+        device: Where the model and the slots go. The default is `engine_config`'s, or the CPU.
+        engine_config: The `config` of `understage.open`, for every other setting.
+        group: Ranks that run the same inputs, each reading its share of the heads and experts.
+        bit_equal: Whether experts that are stored transposed are copied into the model's layout.
+            Without that they are faster, and their products may round differently.
+        options: For `from_pretrained`, such as `dtype` or `revision`.
+    """
+    for option in _REFUSED_OPTIONS:
+        if options.pop(option, None):
+            raise ConfigError(f"load does not take {option}; see its device and group arguments")
+    # The server's figure is for its other process too.
+    held_elsewhere = options.pop("_held_elsewhere", 0)
+    max_memory = options.pop("max_memory", None)
+    figure = _figure(memory, max_memory)
+    hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+    scheme = check(name_or_path, hub_options)
+    folder = fetch(name_or_path, hub_options)
+    config, options = _unquantised_config(options.pop("config", None) or folder, options)
+    checkpoint = Checkpoint(folder)
+
+    if str(device) == "cuda" and torch.cuda.is_available():
+        device = f"cuda:{torch.cuda.current_device()}"
+    given: dict[str, Any] = {"config": engine_config, "device": device, "policy": policy}
+    given.update(slots=slots, cache_mib=cache_mib)
+    place = _place(checkpoint, given)
+    if max_memory and place.type != "cpu":
+        raise ConfigError(f"load does not take max_memory on {place}; give memory")
+    given["_shares_cores"] = place.type == "cpu"
+    ranks = 1 if group is None else dist.get_world_size(group)
+
+    def choose(skeleton: Skeleton) -> tuple[dict[str, Any], Budget | None]:
+        """The engine's settings. It is called before and after the dense weights are loaded."""
+        settings = {**given, "_packed": cache_mib is not None or _needs_arrays(skeleton)}
+        if figure is None and is_sized(checkpoint, settings):
+            return settings, None
+        unloaded = _unloaded_bytes(skeleton.model)
+        budget = Budget.now(figure, place, unloaded, _scratch_bytes(skeleton), held_elsewhere)
+        return within(budget, checkpoint, settings, ranks), budget
+
+    # A kernel from the Hub would replace a whole layer, and look for the experts' weights.
+    options.update(config=config, device_map=place, use_kernels=False)
+    skeleton = load_skeleton(
+        _model_class(config), folder, checkpoint, scheme, bit_equal, choose, **options
+    )
+    settings, budget = choose(skeleton)
+    engine = _open(checkpoint, settings)
+    model = skeleton.model
+    serve_experts(model, skeleton.banks, engine, group)
+    for index, name in enumerate(skeleton.tables):
+        serve_table(model.get_submodule(name), engine, index, group)
+    model._understage_engine = engine
+    model.save_pretrained = _refuse_to_save
+    model.set_experts_implementation = _refuse_to_switch
+    _log_choice(name_or_path, engine, budget)
+    weakref.finalize(model, _log_totals, engine)
+    return model
+
+
+def engine_of(model: torch.nn.Module) -> Engine:
+    """The engine behind a model from `load`, for its statistics or to close it."""
+    engine = getattr(model, "_understage_engine", None)
+    if not isinstance(engine, Engine):
+        raise TypeError(f"this {type(model).__name__} is not from understage.transformers.load")
+    return engine
+
+
+def _figure(memory: int | str | None, max_memory: Mapping[Any, Any] | None) -> int | None:
+    """The smaller of `memory` and transformers' own `max_memory`."""
+    limits = {key: size for key, size in (max_memory or {}).items() if key != "disk"}
+    if limits.keys() - {"cpu"}:
+        raise ConfigError(f'max_memory is for {list(limits)}, expected only "cpu"; give memory')
+    sizes = [size for size in (memory, limits.get("cpu")) if size is not None]
+    return min(map(_native._parse_size, sizes), default=None)
+
+
+def _unquantised_config(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """We decode every quantised weight, so transformers builds the plain model.
+
+    Returns the options that were not for the config, too.
+    """
+    if isinstance(source, transformers.PreTrainedConfig):
+        config = copy.deepcopy(source)
+    else:
+        # The config would take "auto" for the name of a type.
+        types: dict[str, Any] = {
+            key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options
+        }
+        config, options = transformers.AutoConfig.from_pretrained(
+            source, return_unused_kwargs=True, **options
+        )
+        options.update(types)
+        options.pop("name_or_path", None)
+    for part in (config.get_text_config(), config):
+        vars(part).pop("quantization_config", None)
+    return config, options
+
+
+def _model_class(config: transformers.PreTrainedConfig) -> Any:
+    for name in config.architectures or ():
+        named = getattr(transformers, name, None)
+        if getattr(named, "config_class", None) is type(config):
+            return named
+    for classes in (
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    ):
+        if type(config) in classes:
+            return classes[type(config)]
+    raise UnsupportedError(f"transformers has no class of {config.model_type} that generates text")
+
+
+def _place(checkpoint: Checkpoint, given: dict[str, Any]) -> torch.device:
+    # The figure only makes the settings complete, so that any fault that is left is the user's.
+    planned = _native.plan(checkpoint, **given, memory=1 << 50)
+    return torch_device(planned.device_name)
+
+
+def _needs_arrays(skeleton: Skeleton) -> bool:
+    """Whether the slots must be packed, though a miss then costs a copy.
+
+    Stock multiplies by gate and up as one matrix, and two products may round differently. The
+    rounding of an f32 product depends on the matrix's alignment, too.
+    """
+    return any(
+        claim.first.is_plain
+        and (
+            len(claim.first.forms) > 1
+            or skeleton.has_odd_offsets
+            or claim.first.is_stored_as(torch.float32)
+        )
+        for claim in skeleton.banks
+    )
+
+
+def _unloaded_bytes(model: torch.nn.Module) -> int:
+    tied = getattr(model, "all_tied_weights_keys", {})
+    weights = model.state_dict().items()
+    return sum(tensor.nbytes for name, tensor in weights if tensor.is_meta and name not in tied)
+
+
+def _scratch_bytes(skeleton: Skeleton) -> int:
+    projections = [each for claim in skeleton.banks for each in (claim.first, claim.down)]
+    dtype = skeleton.model.dtype
+    return MAX_THREADS * max((each.scratch_bytes(dtype) for each in projections), default=0)
+
+
+def _open(checkpoint: Checkpoint, settings: dict[str, Any]) -> Engine:
+    """Opens an engine, and shows each of its warnings once to a user who has not set up logging."""
+    # `logging` prints a warning itself only if it finds no handler at all.
+    handler = logging.NullHandler()
+    _LOG.addHandler(handler)
+    try:
+        engine = _native.open(checkpoint, **settings)
+    finally:
+        _LOG.removeHandler(handler)
+    for warning in (*checkpoint.notes, *engine.info.warnings):
+        warnings.warn(f"understage: {warning}", RuntimeWarning, stacklevel=3)
+    served = {layer for pool in engine.info.slot_pools for layer in pool.layers}
+    for bank in checkpoint.expert_banks:
+        if bank.layer not in served:
+            raise ConfigError(f"experts.layers leaves out layer {bank.layer}, expected every layer")
+    return engine
+
+
+def _log_choice(name: object, engine: Engine, budget: Budget | None) -> None:
+    info = engine.info
+    parts = []
+    if engine.checkpoint.expert_banks:
+        parts.append(describe_experts(engine))
+    if engine.checkpoint.tables:
+        parts.append(describe_tables(engine))
+    line = (
+        f"{name}: serving {' and '.join(parts)}, in {in_mib(info.host_bytes + info.device_bytes)}"
+    )
+    if budget is not None:
+        line += (
+            f" of {in_mib(budget.total)}; the program and the dense weights take "
+            f"{in_mib(budget.taken)}, and {in_mib(budget.working)} is kept for the context"
+        )
+    _LOG.info("%s", line)
+
+
+def _log_totals(engine: Engine) -> None:
+    with suppress(StoppedError):
+        _LOG.info("%s", describe_totals(engine))
+
+
+def _refuse_to_save(*_arguments: Any, **_options: Any) -> NoReturn:
+    raise UnsupportedError("this model holds no tables or experts, so a copy would lack them")
+
+
+def _refuse_to_switch(*_arguments: Any, **_options: Any) -> NoReturn:
+    raise UnsupportedError("this model holds no experts, so no other implementation can run them")
