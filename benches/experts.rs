@@ -67,7 +67,7 @@ fn main() -> Result<()> {
     );
     let no_spinning = Pipeline::from_toml(NO_SPINNING)?;
     let pooled =
-        |config: &mut Config| config.experts.as_mut().expect("it has experts").sharing = Sharing::Pool;
+        |config: &mut Config| config.experts.as_mut().expect("it has experts").sharing = Some(Sharing::Pool);
 
     arguments.report(|| {
         let limit = unaligned.fio_bytes_per_second()?;
@@ -152,7 +152,9 @@ impl Bench {
     fn engine(&self, change: impl FnOnce(&mut Config)) -> Result<Engine> {
         let mut config = self.config.clone();
         config.rows.enabled = false;
-        config.experts.insert(ExpertConfig::new(SLOTS, 512)).policy = Policy::Lru;
+        let experts = config.experts.insert(ExpertConfig::default());
+        experts.slots = Some(SLOTS);
+        experts.policy = Policy::Lru;
         change(&mut config);
         let engine = Engine::open(&self.checkpoint, &config)?;
         ensure!(engine.info().direct_io, "the folder has no direct I/O");
@@ -198,7 +200,7 @@ impl Bench {
     fn all_hit(&self) -> Result<f64> {
         let engine = self.engine(|config| {
             config.pipeline = Pipeline::inline();
-            config.experts = Some(ExpertConfig::new(SLOTS, 512));
+            config.experts.insert(ExpertConfig::default()).slots = Some(SLOTS);
         })?;
         let time = |turn: u32| {
             let ids: [u32; TOP_K] = std::array::from_fn(|k| (turn / LAYERS * 5 + k as u32) % SLOTS as u32);

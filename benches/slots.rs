@@ -30,8 +30,9 @@ fn main() -> Result<()> {
     let open = |checkpoint: &Checkpoint, slots, sharing, layout| {
         let mut config: Config = arguments.config.clone();
         config.rows.enabled = false;
-        let experts = config.experts.insert(ExpertConfig::new(slots, 4096));
-        experts.sharing = sharing;
+        let experts = config.experts.insert(ExpertConfig::default());
+        experts.slots = Some(slots);
+        experts.sharing = Some(sharing);
         experts.layout = layout;
         Engine::open(checkpoint, &config)
     };

@@ -139,7 +139,7 @@ fn queues(criterion: &mut Criterion, checkpoint: &Checkpoint, tokens: &[u32]) {
         group.bench_function(id, |bencher| {
             bencher.iter(|| {
                 let ticket = warm.engine.submit_gather(&gather, buffer.take().unwrap()).unwrap();
-                buffer = warm.engine.wait_for(ticket, Duration::MAX).unwrap().buffer;
+                buffer = warm.engine.try_wait_for(ticket, Duration::MAX).unwrap().buffer;
             })
         });
     }

@@ -8,7 +8,7 @@
 //!
 //! ```
 //! use std::time::Duration;
-//! use understage::{Acquire, Checkpoint, Config, Dtype, Engine, ExpertConfig, Gather, Sequence};
+//! use understage::{Acquire, Checkpoint, Config, Dtype, Engine, Gather, Sequence};
 //!
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! # let folder = tempfile::tempdir()?;
@@ -16,8 +16,8 @@
 //! # understage::unstable::synth::DeepSeek::small().blueprint().write(&path, false, &mut |_| true)?;
 //! # let route = |token: u32, layer: u32| [token % 32, (token + layer + 1) % 32];
 //! let checkpoint = Checkpoint::open(&path)?;
-//! let mut config = Config::default();
-//! config.experts = Some(ExpertConfig::new(12, 64)); // slots in each layer, and MiB in all
+//! let config = Config::from_toml("memory = '64MiB'")?;
+//! # let mut config = config;
 //! # config.io.direct = understage::DirectIo::Off;
 //! let engine = Engine::open(&checkpoint, &config)?;
 //!
@@ -62,8 +62,10 @@ mod download;
 mod engine;
 mod error;
 mod hash;
+mod hub_layout;
 mod io;
 mod lock;
+mod log;
 mod memory;
 mod policy;
 mod profile;
@@ -103,9 +105,26 @@ pub use memory::Buffer;
 pub use profile::{Histogram, StageProfile};
 pub use request::{Acquire, CancelToken, Gather, Priority, Rows};
 
-/// For this package's own binary and tests. It is not part of the API, and may change at any time.
-#[cfg(any(test, feature = "cli"))]
+/// For this project's own command, bindings, plug-in and tests. It is not part of the API, and may change at any time.
 #[doc(hidden)]
 pub mod unstable {
+    pub use crate::checkpoint::GgufExperts;
+    pub use crate::config::{Adapter, Overrides, Source};
+    pub use crate::engine::{Application, Budget, Footprint};
+    #[cfg(any(test, feature = "cli"))]
     pub use crate::tooling::*;
+
+    pub mod hub_layout {
+        pub use crate::hub_layout::*;
+    }
+
+    pub mod log {
+        pub use crate::log::*;
+    }
+
+    pub mod sys {
+        #[cfg(feature = "cli")]
+        pub use crate::sys::command;
+        pub use crate::sys::{mapped_files, process};
+    }
 }

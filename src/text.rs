@@ -46,47 +46,43 @@ pub fn read_bounded(mut source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Decodes UTF-8, or UTF-16 with a byte order mark, and drops the mark.
+/// Decodes UTF-8, or UTF-16 with a byte order mark. It drops the mark, and ends every line with LF.
 ///
 /// An invalid byte becomes U+FFFD, so that one in a comment does no harm. The caller's parser must
 /// refuse that character in a value.
 pub fn decode(bytes: Vec<u8>) -> io::Result<String> {
-    Decoded::new(bytes).map(|decoded| decoded.text)
+    let (text, _) = to_text(bytes)?;
+    if !text.contains('\r') {
+        return Ok(text);
+    }
+    // The first is what a second conversion to CRLF leaves.
+    Ok(["\r\r\n", "\r\n", "\r"].into_iter().fold(text, |text, line_end| text.replace(line_end, "\n")))
 }
 
-/// As [`decode`], but refuses an invalid byte wherever it is.
+/// For JSON, which has no comments: refuses an invalid byte wherever it is.
 pub fn decode_strictly(bytes: Vec<u8>) -> io::Result<String> {
-    let decoded = Decoded::new(bytes)?;
-    if decoded.has_invalid_bytes {
-        return Err(io::Error::other("it has bytes that are not valid text; save it as UTF-8"));
+    match to_text(bytes)? {
+        (text, false) => Ok(text),
+        (_, true) => Err(io::Error::other("it has bytes that are not valid text; save it as UTF-8")),
     }
-    Ok(decoded.text)
 }
 
-struct Decoded {
-    text: String,
-    has_invalid_bytes: bool,
-}
-
-impl Decoded {
-    fn new(mut bytes: Vec<u8>) -> io::Result<Self> {
-        // Decoding invalid bytes can allocate four times the input, so first free any spare capacity.
-        bytes.shrink_to_fit();
-        let (text, _, has_invalid_bytes) = encoding_rs::UTF_8.decode(&bytes);
-        if text.contains('\0') {
-            return Err(io::Error::other(
-                "it is binary, or UTF-16 with no byte order mark; save it as UTF-8",
-            ));
+/// The text, and whether it had invalid bytes.
+fn to_text(mut bytes: Vec<u8>) -> io::Result<(String, bool)> {
+    // Decoding invalid bytes can allocate four times the input, so first free any spare capacity.
+    bytes.shrink_to_fit();
+    let (text, _, has_invalid_bytes) = encoding_rs::UTF_8.decode(&bytes);
+    if text.contains('\0') {
+        return Err(io::Error::other("it is binary, or UTF-16 with no byte order mark; save it as UTF-8"));
+    }
+    let text = match text {
+        Cow::Owned(text) => text,
+        // The input is valid UTF-8 and may be large, so reuse its memory instead of copying it.
+        Cow::Borrowed(text) => {
+            let mark_len = bytes.len() - text.len();
+            bytes.drain(..mark_len);
+            String::from_utf8(bytes).map_err(io::Error::other)?
         }
-        let text = match text {
-            Cow::Owned(text) => text,
-            // The input is valid UTF-8 and may be large, so reuse its memory instead of copying it.
-            Cow::Borrowed(text) => {
-                let mark_len = bytes.len() - text.len();
-                bytes.drain(..mark_len);
-                String::from_utf8(bytes).map_err(io::Error::other)?
-            }
-        };
-        Ok(Self { text, has_invalid_bytes })
-    }
+    };
+    Ok((text, has_invalid_bytes))
 }

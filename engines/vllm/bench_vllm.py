@@ -8,7 +8,8 @@ has a passage of its own.
 It needs vLLM, and no GPU:
 
     understage synth qwen FOLDER --size 6GiB
-    PYTHONPATH=$(tools/install-servers python) python engines/vllm/bench_vllm.py FOLDER
+    pip install '.[vllm]'
+    python engines/vllm/bench_vllm.py FOLDER
 """
 
 from __future__ import annotations

@@ -19,6 +19,7 @@ mod table;
 mod unfinished;
 mod unserved;
 mod watch;
+mod whole_model;
 
 use std::fmt;
 use std::ops::Range;
@@ -26,6 +27,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 pub use bank::{ExpertBank, Plane};
+pub use experts::gguf::GgufExperts;
 pub(crate) use holes::describe_holes;
 pub(crate) use inventory::Inventory;
 pub use raw::{RawBank, RawCheckpoint, RawPlane, RawTable};
@@ -34,6 +36,7 @@ pub(crate) use source::{Extent, SourceFile};
 pub(crate) use table::RowPlane;
 pub use table::Table;
 pub(crate) use watch::FileWatch;
+pub(crate) use whole_model::WholeModel;
 
 use crate::error::{Result, ensure};
 
@@ -69,6 +72,7 @@ struct Contents {
     notes: Vec<String>,
     warnings: Vec<String>,
     requires_direct_io: bool,
+    whole_model: Option<WholeModel>,
 }
 
 /// A tensor that is served from its file, and that the application must not load, map or prefetch.
@@ -200,6 +204,11 @@ impl Checkpoint {
     /// Whether an engine refuses to fall back to buffered reads for this model.
     pub fn requires_direct_io(&self) -> bool {
         self.0.requires_direct_io
+    }
+
+    /// `None` if it has only tables and experts.
+    pub(crate) fn whole_model(&self) -> Option<WholeModel> {
+        self.0.whole_model
     }
 
     pub(crate) fn files(&self) -> &[SourceFile] {

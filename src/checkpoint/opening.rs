@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::folder::{self, Folder, ModelConfig};
 use super::gguf::Gguf;
-use super::{Checkpoint, Contents, deepseek, experts, gemma, qwen, unfinished, unserved};
+use super::{Checkpoint, Contents, WholeModel, deepseek, experts, gemma, qwen, unfinished, unserved};
 use crate::error::{Error, Result};
 
 pub(super) fn open(path: &Path, table: Option<&Path>) -> Result<Checkpoint> {
@@ -32,6 +32,7 @@ fn open_folder(path: &Path) -> Result<Contents> {
     parts.note_other_tables(|| unserved::in_folder(&folder));
     parts.add_experts(|contents| experts::safetensors::add_banks(&folder, contents))?;
     let mut contents = parts.finish(folder.first_unreadable_file())?;
+    contents.whole_model = WholeModel::in_folder(&folder);
     contents.files = folder.files;
     Ok(contents)
 }
@@ -52,6 +53,7 @@ fn open_gguf(path: &Path, table: Option<&Path>) -> Result<Contents> {
     }
     parts.add_experts(|contents| experts::gguf::add_banks(&gguf, contents))?;
     let mut contents = parts.finish(None)?;
+    contents.whole_model = WholeModel::in_gguf(&gguf);
     contents.files = gguf.files;
     Ok(contents)
 }

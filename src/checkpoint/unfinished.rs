@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::error::Error;
+use crate::hub_layout;
 
 /// A downloader may give a file its full size before it writes the header.
 pub(super) const STARTS_WITH_ZEROS: &str =
@@ -39,9 +40,7 @@ fn find(faulty: &Path, checkpoint: &Path) -> Option<PathBuf> {
     // A GGUF may lie in a folder of the download.
     let records = root.ancestors().take(2).flat_map(|top| {
         let subfolder = root.strip_prefix(top).unwrap_or(Path::new(""));
-        let is_snapshot = top.parent().is_some_and(|parent| parent.ends_with("snapshots"));
-        let blobs = is_snapshot.then(|| top.join("../../blobs"));
-        blobs.into_iter().chain([top.join(".cache/huggingface/download").join(subfolder)])
+        hub_layout::blobs_of(top).into_iter().chain([hub_layout::download_records(top).join(subfolder)])
     });
     own_folder.into_iter().chain(records).find_map(|folder| {
         let entries = folder.read_dir().ok()?.take(MAX_ENTRIES).flatten();

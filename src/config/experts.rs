@@ -10,21 +10,20 @@ use super::by_name;
 use crate::error::{Error, Result};
 
 /// The `[experts]` table. Its default leaves every choice to [`MemoryConfig::total`](crate::MemoryConfig::total).
-#[derive(Debug, Clone, PartialEq, Deserialize)]
-#[serde(from = "ExpertTable")]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ExpertConfig {
-    /// Slots for each layer. A layer with fewer experts gets one for each. With `usize::MAX`, as when the key is
-    /// left out, there are as many as the memory allows.
-    pub slots: usize,
-    /// A ceiling on slots and staging together, in MiB. With `u64::MAX`, as when the key is left out, only
-    /// `memory.total` limits them.
-    pub cache_mib: u64,
+    /// Slots for each layer. A layer with fewer experts gets one for each. Left out, there are as many as the
+    /// memory allows.
+    pub slots: Option<usize>,
+    /// The MiB that slots and staging take together. Beside `slots`, it is only a ceiling.
+    pub cache_mib: Option<u64>,
     /// How the expert to evict is chosen.
     pub policy: Policy,
     /// Whether layers have their own slots, or share a pool. Left out, it is `layer` if `slots` is given, and
     /// otherwise `pool`.
-    pub sharing: Sharing,
+    pub sharing: Option<Sharing>,
     /// MiB of page-locked host memory that caches experts for a GPU's slots, in addition to `cache_mib`.
     pub host_cache_mib: u64,
     /// How a slot's planes lie in memory.
@@ -35,37 +34,9 @@ pub struct ExpertConfig {
     pub layers: Option<Vec<u32>>,
     /// A file to which the routing of all acquires is written, as a trace.
     pub record: Option<PathBuf>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct ExpertTable {
-    slots: Option<usize>,
-    cache_mib: Option<u64>,
-    policy: Policy,
-    sharing: Option<Sharing>,
-    host_cache_mib: u64,
-    layout: SlotLayout,
-    join_gate_up: bool,
-    layers: Option<Vec<u32>>,
-    record: Option<PathBuf>,
-}
-
-impl From<ExpertTable> for ExpertConfig {
-    fn from(table: ExpertTable) -> Self {
-        let usual_sharing = if table.slots.is_some() { Sharing::Layer } else { Sharing::Pool };
-        Self {
-            slots: table.slots.unwrap_or(usize::MAX),
-            cache_mib: table.cache_mib.unwrap_or(u64::MAX),
-            policy: table.policy,
-            sharing: table.sharing.unwrap_or(usual_sharing),
-            host_cache_mib: table.host_cache_mib,
-            layout: table.layout,
-            join_gate_up: table.join_gate_up,
-            layers: table.layers,
-            record: table.record,
-        }
-    }
+    /// From [`Adapter::max_slots`](super::Adapter::max_slots).
+    #[serde(skip)]
+    pub(crate) max_slots: Option<usize>,
 }
 
 /// How the expert to evict is chosen. The bytes served never depend on it, and a later release may
@@ -82,12 +53,11 @@ pub enum Policy {
 }
 
 /// Which layers draw on the same slots.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Sharing {
     /// Each layer has its own.
-    #[default]
     Layer,
     /// Layers whose experts have the same types and shapes put theirs in one pool, which gets
     /// top-k spare slots besides.
@@ -112,28 +82,18 @@ pub enum SlotLayout {
 }
 
 impl ExpertConfig {
-    /// So many slots in each layer, within so many MiB. Both numbers must be non-zero.
-    pub fn new(slots: usize, cache_mib: u64) -> Self {
-        ExpertTable { slots: Some(slots), cache_mib: Some(cache_mib), ..ExpertTable::default() }.into()
+    pub(crate) fn is_pooled(&self) -> bool {
+        self.sharing.map_or(self.slots.is_none(), |sharing| sharing == Sharing::Pool)
     }
 
-    /// `None` if the number is left to the memory.
-    pub(crate) fn given_slots(&self) -> Option<usize> {
-        Some(self.slots).filter(|&slots| slots != usize::MAX)
-    }
-
-    pub(crate) fn given_cache_mib(&self) -> Option<u64> {
-        Some(self.cache_mib).filter(|&mib| mib != u64::MAX)
+    /// The setting that says how many slots there are, if the memory figure does not.
+    pub(crate) fn sized_by(&self) -> Option<String> {
+        let by_slots = self.slots.map(|slots| format!("experts.slots = {slots}"));
+        by_slots.or_else(|| self.cache_mib.map(|mib| format!("experts.cache_mib = {mib}")))
     }
 
     pub(crate) fn serves_layer(&self, layer: u32) -> bool {
         self.layers.as_ref().is_none_or(|layers| layers.contains(&layer))
-    }
-}
-
-impl Default for ExpertConfig {
-    fn default() -> Self {
-        ExpertTable::default().into()
     }
 }
 

@@ -1,12 +1,13 @@
 //! A deployment's settings, from TOML or from code.
 
 mod experts;
+mod loader;
 mod memory;
 mod pipeline;
 mod toml_file;
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use bytesize::ByteSize;
@@ -15,16 +16,17 @@ use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 
 pub use experts::{ExpertConfig, Policy, Sharing, SlotLayout};
+pub use loader::{Adapter, Overrides, Source};
 pub use memory::MemoryConfig;
 pub use pipeline::Pipeline;
 pub(crate) use pipeline::{AffinityScope, Queues, Role};
-use toml_file::{Fault, TomlFile};
+use toml_file::Fault;
 
 use crate::codec::DecoderKind;
 use crate::error::{Error, Result, ensure, error};
 
 pub(crate) const SIZE_THE_EXPERTS: &str =
-    "to serve experts, set memory, such as \"8GiB\", or both experts.slots and experts.cache_mib";
+    "to serve experts, set memory, such as \"8GiB\", or experts.slots, or experts.cache_mib";
 
 pub(crate) const MAX_DISK_CACHE_BYTES: u64 = 1 << 40;
 pub(crate) const MAX_DISK_CACHE_GROUP: usize = 64;
@@ -165,51 +167,7 @@ pub struct RowConfig {
     pub disk_cache_group: Option<usize>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct ConfigFile {
-    pipeline: Option<PathBuf>,
-    #[serde(deserialize_with = "device")]
-    device: Device,
-    backend: Backend,
-    #[serde(deserialize_with = "memory::size_or_table")]
-    memory: MemoryConfig,
-    io: IoConfig,
-    rows: RowConfig,
-    experts: Option<ExpertConfig>,
-}
-
 impl Config {
-    /// Loads a TOML file. A `pipeline`, `rows.disk_cache` or `experts.record` path in it is relative to the file's folder.
-    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let file = TomlFile { name: &path.to_string_lossy(), text: &toml_file::read(path)? };
-        let config = Self::parse(&file, path.parent().unwrap_or(Path::new("")));
-        // An error in the pipeline file that it names has that file's path.
-        config.map_err(|error| if error.path().is_some() { error } else { error.at(path) })
-    }
-
-    /// Parses the text of a configuration file.
-    pub fn from_toml(text: &str) -> Result<Self> {
-        Self::parse(&TomlFile { name: "configuration", text }, Path::new(""))
-    }
-
-    fn parse(file: &TomlFile<'_>, folder: &Path) -> Result<Self> {
-        let ConfigFile { pipeline, device, backend, memory, io, mut rows, mut experts } = file.parse()?;
-        rows.disk_cache = rows.disk_cache.map(|path| folder.join(path));
-        if let Some(ExpertConfig { record: Some(path), .. }) = &mut experts {
-            *path = folder.join(&*path);
-        }
-        let pipeline = match pipeline {
-            Some(path) => Pipeline::load_beside(folder, &path)
-                .map_err(|cause| file.locate(Fault::new("pipeline", &cause)).following(&cause))?,
-            None => Pipeline::default(),
-        };
-        let config = Self { pipeline, device, backend, memory, io, rows, experts };
-        config.check().map_err(|fault| file.locate(fault))?;
-        Ok(config)
-    }
-
     pub(crate) fn validate(&self) -> Result<()> {
         self.check().map_err(|fault| error!(Config, "{}", fault.message))?;
         // These are not checked when a file is loaded, because a flag may still override its pipeline,
@@ -232,7 +190,7 @@ impl Config {
             Config,
             "experts.host_cache_mib stands behind a GPU's slots, but device is \"host\"; give that memory to experts.slots"
         );
-        let is_sized = experts.given_slots().is_some() && experts.given_cache_mib().is_some();
+        let is_sized = experts.sized_by().is_some();
         ensure!(
             is_sized || self.memory.total.is_some() || experts.layers.as_ref().is_some_and(Vec::is_empty),
             Config,
@@ -307,8 +265,8 @@ impl Config {
             2..=MAX_DISK_CACHE_GROUP,
         )?;
         if let Some(experts) = &self.experts {
-            Fault::check_range("experts.slots", experts.given_slots().unwrap_or(1), 1..=1 << 20)?;
-            Fault::check_range("experts.cache_mib", experts.given_cache_mib().unwrap_or(1), 1..=1 << 40)?;
+            Fault::check_range("experts.slots", experts.slots.unwrap_or(1), 1..=1 << 20)?;
+            Fault::check_range("experts.cache_mib", experts.cache_mib.unwrap_or(1), 1..=1 << 40)?;
             Fault::check_range("experts.host_cache_mib", experts.host_cache_mib, 0..=1 << 40)?;
         }
         Ok(())
@@ -408,10 +366,6 @@ impl fmt::Display for ReaderKind {
 fn by_name<T: DeserializeOwned>(key: &str, text: &str) -> Result<T> {
     T::deserialize(StrDeserializer::<value::Error>::new(text))
         .map_err(|cause| error!(Config, "{key}: {cause}"))
-}
-
-fn device<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Device, D::Error> {
-    String::deserialize(deserializer)?.parse().map_err(D::Error::custom)
 }
 
 /// A number of bytes, or text such as `16 KiB`.

@@ -6,18 +6,12 @@ use std::iter::successors;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
-use sha2::{Digest, Sha256};
-
-use super::records::{Origin, Record, parse_sha256};
-use crate::checkpoint::SourceFile;
-use crate::text;
-use crate::text::hex;
+use super::record::{Origin, Record, parse_sha256};
+use crate::{hub_layout, text};
 
 /// As many as the kernel follows.
 const MAX_LINKS: usize = 40;
 const MAX_METADATA_BYTES: u64 = 4096;
-/// The Hub keeps no larger file in git itself.
-const MAX_GIT_FILE_BYTES: u64 = 16 << 20;
 /// The client allows this for file systems with coarse times.
 const MTIME_SLACK_SECONDS: f64 = 1.0;
 
@@ -34,13 +28,8 @@ fn in_real_folder(path: &Path) -> Option<PathBuf> {
     Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
 }
 
-/// A snapshot's file is a link to `blobs/ETAG`. That may be a link in turn, to `blobs/XX/HASH` in a store that
-/// repositories share. The last name looks like a SHA-256, but is a Xet hash.
 fn in_cache(path: &Path) -> Option<Record> {
-    if !path.parent()?.ends_with("blobs") {
-        return None;
-    }
-    let sha256 = parse_sha256(path.file_name()?.to_str()?)?;
+    let sha256 = parse_sha256(hub_layout::blob_name(path)?)?;
     Some(Record { sha256, place: path.to_owned(), origin: Origin::Hub })
 }
 
@@ -49,7 +38,7 @@ fn in_cache(path: &Path) -> Option<Record> {
 fn in_local_dir(path: &Path) -> Option<Record> {
     let place = path.ancestors().skip(1).find_map(|folder| {
         let name = path.strip_prefix(folder).ok()?.with_added_extension("metadata");
-        let place = folder.join(".cache/huggingface/download").join(name);
+        let place = hub_layout::download_records(folder).join(name);
         place.is_file().then_some(place)
     })?;
     let text = text::read(&place, MAX_METADATA_BYTES).and_then(text::decode).ok()?;
@@ -66,16 +55,4 @@ fn in_local_dir(path: &Path) -> Option<Record> {
 /// In seconds since 1970.
 fn modified(path: &Path) -> Option<f64> {
     Some(path.metadata().ok()?.modified().ok()?.duration_since(UNIX_EPOCH).ok()?.as_secs_f64())
-}
-
-/// Whether this is the file's object id in a git repository that uses SHA-256. Such an id has the form of
-/// the file's own digest, but covers a prefix too.
-pub(super) fn has_git_id(source: &SourceFile, id: &str) -> bool {
-    let size = source.size();
-    if size > MAX_GIT_FILE_BYTES {
-        return false;
-    }
-    let contents = source.reopen_buffered().and_then(|file| source.read(&file, 0, size as usize));
-    let prefixed = Sha256::new_with_prefix(format!("blob {size}\0"));
-    contents.is_ok_and(|contents| hex(&prefixed.chain_update(contents).finalize()) == id)
 }

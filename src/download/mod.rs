@@ -2,6 +2,7 @@
 
 mod digest;
 mod hub;
+mod record;
 mod records;
 mod report;
 mod sums;
@@ -9,7 +10,7 @@ mod sums;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use records::Record;
+use record::Record;
 pub use report::{DownloadReport, FileReport, Verdict};
 
 use crate::checkpoint::{Inventory, SourceFile, describe_holes};

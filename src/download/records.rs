@@ -4,45 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::hub;
+use super::record::Record;
 use super::sums::{self, Sums};
-use crate::checkpoint::{Inventory, SourceFile};
+use crate::checkpoint::Inventory;
 use crate::error::{Error, Result};
-
-/// A statement of one file's SHA-256.
-pub(super) struct Record {
-    /// In lower-case hexadecimal.
-    pub sha256: String,
-    /// The file that makes the statement.
-    pub place: PathBuf,
-    pub origin: Origin,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Origin {
-    Sums,
-    Hub,
-    /// The Hugging Face client made the record, and the file was written to after that.
-    HubOutdated,
-}
-
-impl Record {
-    /// Whether it agrees with a file whose digest is `sha256`.
-    pub fn matches(&self, source: &SourceFile, sha256: &str) -> bool {
-        self.sha256 == sha256 || (self.origin != Origin::Sums && hub::has_git_id(source, &self.sha256))
-    }
-
-    pub fn describe_mismatch(&self, sha256: &str) -> String {
-        let remark =
-            if self.origin == Origin::HubOutdated { "; it was modified after its download" } else { "" };
-        format!("its SHA-256 is {sha256}, expected {} as in {}{remark}", self.sha256, self.place.display())
-    }
-}
-
-/// `text` in lower case, if it has the form of a SHA-256.
-pub(super) fn parse_sha256(text: &str) -> Option<String> {
-    let is_digest = text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-    is_digest.then(|| text.to_ascii_lowercase())
-}
 
 /// Every file of the checkpoint with its records, of which it may have none. If the checkpoint is a folder,
 /// that includes any file in it that a `sha256sum` file names, present or not.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 
-use super::records::{Origin, Record, parse_sha256};
+use super::record::{Origin, Record, parse_sha256};
 use crate::error::{Error, Result, error};
 use crate::text;
 
@@ -49,9 +49,8 @@ impl Sums {
         let text = text::read(path, MAX_BYTES).and_then(text::decode).map_err(|cause| {
             error!(Io, "cannot read {}: {cause}", path.display()).at(path).caused_by(&cause)
         })?;
-        let line_end = if text.contains('\n') { '\n' } else { '\r' };
         let mut lines = Vec::new();
-        for (number, line) in (1..).zip(text.split(line_end).map(str::trim)) {
+        for (number, line) in (1..).zip(text.lines().map(str::trim)) {
             if line.is_empty() || line.starts_with('#') {
                 continue;
             }

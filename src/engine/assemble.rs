@@ -17,9 +17,9 @@ use crate::actor::{
 };
 use crate::checkpoint::Checkpoint;
 use crate::codec::Isa;
-use crate::config::{Config, DirectIo};
+use crate::config::Config;
 use crate::device::{DeviceContext, DeviceOptions};
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
 use crate::io::{ChangeCheck, Files};
 use crate::memory::Buffer;
 use crate::memory::populator::{Populator, Region};
@@ -28,7 +28,7 @@ use crate::runtime::{ActorSet, Capacities, Executor, ExecutorOptions, Placement,
 use crate::sys::topology::{block_device_path, node_of_device};
 
 pub(crate) fn plan(checkpoint: &Checkpoint, config: &Config, platform: &Platform) -> Result<MemoryPlan> {
-    let (served, plan) = plan_without_opening(checkpoint, config, platform)?;
+    let (served, plan) = Plan::without_opening(checkpoint, config, platform)?;
     Ok(plan.describe(&served, config))
 }
 
@@ -39,31 +39,10 @@ pub(crate) fn empty_slots(
     config: &Config,
     platform: &Platform,
 ) -> Result<SlotStore> {
-    let (_, plan) = plan_without_opening(checkpoint, config, platform)?;
+    let (_, plan) = Plan::without_opening(checkpoint, config, platform)?;
     Ok(slots::store(&plan.experts, |group| {
         ((0..group.slots()).map(|_| Vec::new()).collect(), SlotAccess::Staged)
     }))
-}
-
-fn plan_without_opening<'a>(
-    checkpoint: &'a Checkpoint,
-    config: &Config,
-    platform: &Platform,
-) -> Result<(Served<'a>, Plan)> {
-    config.validate()?;
-    let served = Served::new(checkpoint, config)?;
-    // The files on one drive share an alignment.
-    let drives = served.file_on_each_drive(checkpoint);
-    let open =
-        |mode| Files::open(&*platform.storage, checkpoint, drives.iter().copied(), mode, &mut Vec::new());
-    // What a model would need is worth knowing also where it cannot be served.
-    let files = match open(config.io.direct) {
-        Err(error) if error.kind() == ErrorKind::DirectIo => open(DirectIo::Off)?,
-        opened => opened?,
-    };
-    let alignment = files.widened_to(config.io.min_read as usize).alignment();
-    let plan = Plan::new(&served, config, alignment, SlotOwner::Engine, &*platform.memory)?;
-    Ok((served, plan))
 }
 
 /// An engine that has all its memory and its actors, and is not running yet.
@@ -229,7 +208,6 @@ impl<'a> Assembly<'a> {
             hints: Credits::new(MAX_HINTS),
             gates: Credits::new(MAX_GATES),
             info: self.info,
-            info_after_fallback: OnceLock::new(),
             memory: self.platform.memory.clone(),
             device: self.device,
         })

@@ -4,8 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::waiting::Admitted;
-use super::waves::EngineRef;
-use super::{Completion, Engine, Lease, Ticket, Waves};
+use super::{Completion, Engine, Lease, Ticket};
 use crate::actor::{AcquireJob, AcquireKind, Hint, HintKind, Job, KeeperMessage, Message, Patience};
 use crate::config::SIZE_THE_EXPERTS;
 use crate::device::CudaStream;
@@ -93,16 +92,6 @@ impl Engine {
         Ok(lease)
     }
 
-    /// Serves an acquire of any size as a series of leases, the resident experts first.
-    pub fn waves(&self, acquire: &Acquire<'_>) -> Result<Waves<'_>> {
-        Waves::start(EngineRef::Borrowed(self), self.check_acquire(acquire)?, acquire)
-    }
-
-    /// [`Self::waves`] that keep the engine alive, for a caller that cannot hold a borrow.
-    pub fn waves_owned(self: &Arc<Self>, acquire: &Acquire<'_>) -> Result<Waves<'static>> {
-        Waves::start(EngineRef::Owned(self.clone()), self.check_acquire(acquire)?, acquire)
-    }
-
     /// Says that these experts may be acquired soon, the likeliest first.
     ///
     /// They are read while the disk has nothing else to do, and stay in staging or in spare slots until an acquire
@@ -142,7 +131,7 @@ impl Engine {
         Ok(())
     }
 
-    fn check_acquire(&self, acquire: &Acquire<'_>) -> Result<CheckedAcquire> {
+    pub(super) fn check_acquire(&self, acquire: &Acquire<'_>) -> Result<CheckedAcquire> {
         let checkpoint = self.checkpoint();
         let layer = acquire.layer;
         // The chunk banks are numbered after the routed ones.

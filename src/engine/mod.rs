@@ -25,9 +25,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 use assemble::Assembly;
 pub use gate::{Gate, GateOptions, GateStep};
 pub use lease::Lease;
-pub use opening::{MemoryPlan, OpenOptions, SlotArray, SlotPool, usable_host_bytes};
+pub use opening::{MemoryPlan, OpenOptions, SlotArray, SlotPool};
 pub use outcome::{Completion, EngineInfo, Rejected, Ticket, WaitError};
 use plan::ExpertPlan;
+pub use plan::{Application, Budget, Footprint, usable_host_bytes};
 pub(crate) use platform::Platform;
 use recorder::Recorder;
 pub use stats::{LayerStats, Stats};
@@ -35,7 +36,7 @@ pub use waves::Waves;
 
 use crate::actor::{Credit, Credits, Heads, Message, SharedState};
 use crate::checkpoint::Checkpoint;
-use crate::config::Config;
+use crate::config::{Config, Device};
 use crate::device::DeviceContext;
 use crate::error::Result;
 use crate::lock::lock;
@@ -66,8 +67,6 @@ pub struct Engine {
     hints: Credits,
     gates: Credits,
     info: EngineInfo,
-    /// Takes the place of `info`, which callers may still be borrowing.
-    info_after_fallback: OnceLock<EngineInfo>,
     memory: Arc<dyn HostMemory>,
     device: DeviceContext,
 }
@@ -100,14 +99,18 @@ impl Engine {
     }
 
     /// The modes in use, the memory planned, and any warnings.
-    pub fn info(&self) -> &EngineInfo {
-        let Some(warning) = self.shared.files.late_fallbacks.first_warning.get() else { return &self.info };
-        self.info_after_fallback.get_or_init(|| {
-            let mut info = self.info.clone();
+    pub fn info(&self) -> EngineInfo {
+        let mut info = self.info.clone();
+        if let Some(warning) = self.shared.files.late_fallbacks.first_warning.get() {
             info.direct_io = false;
             info.warnings.push(warning.clone());
-            info
-        })
+        }
+        info
+    }
+
+    /// Where its slots and its [buffers](Self::buffer) are.
+    pub fn device(&self) -> Device {
+        self.config.device
     }
 
     /// How long work has waited for each actor, and taken in it, since it opened.

@@ -6,15 +6,7 @@ use std::fmt;
 use crate::config::SlotLayout;
 use crate::error::Error;
 use crate::memory::Buffer;
-use crate::memory::budget::Limit;
 use crate::request::CancelToken;
-use crate::sys::available::available_host_memory;
-
-/// The most host bytes that an engine may take on this machine now, if that can be found. It is 88% of what the
-/// machine, or the process's cgroup, has available.
-pub fn usable_host_bytes() -> Option<u64> {
-    available_host_memory().map(|available| Limit::share_of(available).bytes)
-}
 
 /// What an engine would allocate. See [`Engine::plan`](crate::Engine::plan).
 #[derive(Debug, Clone)]

@@ -1,13 +1,17 @@
 //! What an engine has done since it opened.
 
+use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+
+use bytesize::ByteSize;
+use derive_more::{Add, Sum};
 
 use super::Engine;
 use crate::disk_cache::CacheCounters;
 
-/// Totals since an engine opened.
-#[derive(Debug, Clone, Copy, Default, PartialEq, serde::Serialize)]
+/// Totals since an engine opened. Those of several engines can be added, and are displayed as a short summary.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Add, Sum, serde::Serialize)]
 #[non_exhaustive]
 pub struct Stats {
     /// Reads issued, after merging. Reading tables into memory at the start does not count.
@@ -66,8 +70,29 @@ pub struct Stats {
     pub disk_cache_dropped: u64,
 }
 
+impl fmt::Display for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.expert_requests > 0 {
+            let hits = self.expert_requests.saturating_sub(self.expert_misses);
+            write!(f, "{hits} of {} experts were in memory; ", self.expert_requests)?;
+        }
+        let counts = [
+            (self.rows_from_cache, "rows came from the cache"),
+            (self.rows_from_disk_cache, "rows came from the disk cache"),
+            (self.read_retries, "reads were retried"),
+            (self.read_errors, "reads failed"),
+            (self.direct_io_fallbacks, "file(s) fell back from direct I/O"),
+        ];
+        for (count, what) in counts.into_iter().filter(|&(count, _)| count > 0) {
+            write!(f, "{count} {what}; ")?;
+        }
+        let stalled = (self.expert_stall_ns + self.row_stall_ns) as f64 / 1e9;
+        write!(f, "{} were read; stalled for {stalled:.1} s", ByteSize(self.bytes_read))
+    }
+}
+
 /// One bank's share of [`Stats::expert_requests`] and [`Stats::expert_misses`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct LayerStats {
     /// The model's number for the layer.

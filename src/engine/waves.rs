@@ -51,8 +51,20 @@ pub struct Waves<'a> {
     next_layer: Option<(usize, HintKind)>,
 }
 
+impl Engine {
+    /// Serves an acquire of any size as a series of leases, the resident experts first.
+    pub fn waves(&self, acquire: &Acquire<'_>) -> Result<Waves<'_>> {
+        Waves::start(EngineRef::Borrowed(self), self.check_acquire(acquire)?, acquire)
+    }
+
+    /// [`Self::waves`] that keep the engine alive, for a caller that cannot hold a borrow.
+    pub fn waves_owned(self: &Arc<Self>, acquire: &Acquire<'_>) -> Result<Waves<'static>> {
+        Waves::start(EngineRef::Owned(self.clone()), self.check_acquire(acquire)?, acquire)
+    }
+}
+
 #[derive(Clone)]
-pub(super) enum EngineRef<'a> {
+enum EngineRef<'a> {
     Borrowed(&'a Engine),
     Owned(Arc<Engine>),
 }
@@ -107,11 +119,7 @@ impl Pace {
 }
 
 impl<'a> Waves<'a> {
-    pub(super) fn start(
-        engine: EngineRef<'a>,
-        mut request: CheckedAcquire,
-        acquire: &Acquire<'_>,
-    ) -> Result<Self> {
+    fn start(engine: EngineRef<'a>, mut request: CheckedAcquire, acquire: &Acquire<'_>) -> Result<Self> {
         let cancel = CancelToken::child_of(request.cancel.as_ref());
         request.cancel = Some(cancel.clone());
         let admitted = engine.admit_acquire(

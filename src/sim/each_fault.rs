@@ -20,7 +20,7 @@ fn store(device: Device, sharing: Sharing, policy: Policy, seed: u64) -> Config 
     let mut config = config(device, SLOTS, &pipeline);
     config.rows.enabled = false;
     let experts = config.experts.as_mut().unwrap();
-    experts.sharing = sharing;
+    experts.sharing = Some(sharing);
     experts.policy = policy;
     config
 }
@@ -66,7 +66,7 @@ fn follow_the_model(fixture: &Fixture, config: &Config, seed: u64) -> Option<Ope
         return Some(failure().expect("only a fault stops the opening"));
     };
     let experts = config.experts.as_ref().unwrap();
-    let mut model = Model { residents: vec![Vec::new(); 2], is_pooled: experts.sharing == Sharing::Pool };
+    let mut model = Model { residents: vec![Vec::new(); 2], is_pooled: experts.is_pooled() };
     // Padded slots have no staging, so the promise covers as many misses as there are spare slots.
     let max_ids = if experts.layout == SlotLayout::Padded { TOP_K } else { SLOTS };
     let mut random = Rng::with_seed(seed);

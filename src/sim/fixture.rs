@@ -177,8 +177,12 @@ pub(super) fn for_this_world(config: &Config) -> Config {
 /// A configuration with small reads and batches, and no row cache. `pipeline` is the text of a pipeline file.
 pub(super) fn config(device: Device, slots: usize, pipeline: &str) -> Config {
     let pipeline = Pipeline::from_toml(pipeline).unwrap();
-    let mut config =
-        Config { pipeline, device, experts: Some(ExpertConfig::new(slots, 2)), ..Config::default() };
+    let mut config = Config {
+        pipeline,
+        device,
+        experts: Some(ExpertConfig { slots: Some(slots), cache_mib: Some(2), ..ExpertConfig::default() }),
+        ..Config::default()
+    };
     config.io.expert_read = 4096;
     config.io.max_row_read = 1024;
     config.rows.batch_tokens = 4;

@@ -59,15 +59,15 @@ pub(super) fn random_config(random: &mut Rng, fixture: &Fixture) -> Config {
 
     let experts = config.experts.as_mut().unwrap();
     experts.policy = if random.bool() { Policy::Lru } else { Policy::Forecast };
-    experts.sharing = if random.bool() { Sharing::Layer } else { Sharing::Pool };
+    experts.sharing = Some(if random.bool() { Sharing::Layer } else { Sharing::Pool });
     experts.host_cache_mib = u64::from(device != Device::Host && random.u8(..4) == 0);
     // The smallest that holds the slots, which leaves staging anything from top-k up.
-    experts.cache_mib = if experts.sharing == Sharing::Pool && experts.slots == 8 { 2 } else { 1 };
+    experts.cache_mib = if experts.is_pooled() && experts.slots == Some(8) { Some(2) } else { Some(1) };
     match random.u8(..4) {
         0 => experts.join_gate_up = true,
         1 | 2 if device == Device::Host => {
             experts.layout = SlotLayout::Padded;
-            experts.cache_mib = 2;
+            experts.cache_mib = Some(2);
         }
         _ => {}
     }
@@ -105,6 +105,6 @@ fn choose_slots_from_memory(config: &mut Config, fixture: &Fixture) {
     // The addition pays for the fewest slots, which may be more than these.
     config.memory.total = Some(planned + (512 << 10));
     let experts = config.experts.as_mut().unwrap();
-    experts.slots = usize::MAX;
-    experts.cache_mib = u64::MAX;
+    experts.slots = None;
+    experts.cache_mib = None;
 }

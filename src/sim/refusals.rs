@@ -97,7 +97,7 @@ pub(super) struct RefusalModel {
 
 impl RefusalModel {
     pub fn new(config: &Config, engine: &Engine) -> Self {
-        let groups = engine.info().slot_pools.iter().map(|pool| Group {
+        let groups = engine.info().slot_pools.into_iter().map(|pool| Group {
             layers: pool.layers.clone(),
             slots: pool.slots,
             capacity: pool.slots - pool.spare_slots,

@@ -24,7 +24,7 @@ fn open(fixture: &Fixture, random: &mut Rng) -> Engine {
     let mut config = config(device, SLOTS, &random_threads(random));
     config.rows.enabled = false;
     let experts = config.experts.as_mut().unwrap();
-    experts.sharing = if random.bool() { Sharing::Layer } else { Sharing::Pool };
+    experts.sharing = Some(if random.bool() { Sharing::Layer } else { Sharing::Pool });
     if device == Device::Host && random.bool() {
         experts.layout = SlotLayout::Padded;
     }

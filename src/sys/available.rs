@@ -1,8 +1,11 @@
 //! How much host memory this process could still take, by the kernel's and its cgroups' accounts.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
+
+use procfs_core::process::MountInfo;
+use procfs_core::{ProcessCGroup, ProcessCGroups};
+
+use super::proc::{self, counter, read};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Available {
@@ -18,18 +21,18 @@ pub(crate) fn available_host_memory() -> Option<Available> {
 
 fn available_under(root: &Path) -> Option<Available> {
     let system = system_available(root);
-    let memberships = read(&root.join("proc/self/cgroup"));
-    let mounts = read(&root.join("proc/self/mountinfo"));
-    let headrooms =
-        mounts.lines().filter_map(Mount::parse).flat_map(|mount| mount.headrooms(root, &memberships));
+    let memberships =
+        proc::parse(root.join("proc/self/cgroup")).map_or(Vec::new(), |ProcessCGroups(all)| all);
+    let hierarchies = proc::mounts(root).into_iter().filter_map(Mount::of);
+    let headrooms = hierarchies.flat_map(|mount| mount.headrooms(root, &memberships));
     system.into_iter().chain(headrooms).min_by_key(|available| available.bytes)
 }
 
 /// MemAvailable, less the share of the NUMA nodes that have no CPUs. On Grace Hopper those are the GPU's memory.
 fn system_available(root: &Path) -> Option<Available> {
-    let all_kib = counter(&read(&root.join("proc/meminfo")), "MemAvailable:")?;
+    let all_kib = counter(&read(root.join("proc/meminfo")), "MemAvailable:")?;
     let nodes = std::fs::read_dir(root.join("sys/devices/system/node")).into_iter().flatten().flatten();
-    let without_cpus = nodes.map(|node| node.path()).filter(|node| read(&node.join("cpulist")) == "\n");
+    let without_cpus = nodes.map(|node| node.path()).filter(|node| read(node.join("cpulist")) == "\n");
     let other_kib: u64 = without_cpus.map(|node| node_available_kib(&node)).sum();
     let source =
         if other_kib == 0 { "MemAvailable" } else { "MemAvailable on the NUMA nodes that have CPUs" };
@@ -38,7 +41,7 @@ fn system_available(root: &Path) -> Option<Available> {
 
 /// What a node adds to MemAvailable, at most: its free memory, and the caches that could be freed.
 fn node_available_kib(node: &Path) -> u64 {
-    let meminfo = read(&node.join("meminfo"));
+    let meminfo = read(node.join("meminfo"));
     // Each line starts with "Node" and its number.
     let lines: Vec<&str> = meminfo.lines().filter_map(|line| line.splitn(3, ' ').nth(2)).collect();
     let counters = lines.join("\n");
@@ -53,24 +56,20 @@ enum Version {
 }
 
 impl Version {
-    /// This process's cgroup, from the lines of /proc/self/cgroup.
-    fn own_cgroup(self, memberships: &str) -> Option<&Path> {
-        memberships.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            let is_ours = match self {
-                Self::V1 => lists_memory(controllers),
-                Self::V2 => controllers.is_empty(),
-            };
-            is_ours.then(|| Path::new(path))
-        })
+    fn own_cgroup(self, memberships: &[ProcessCGroup]) -> Option<&Path> {
+        let own = memberships.iter().find(|group| match self {
+            Self::V1 => group.controllers.iter().any(|name| name == "memory"),
+            Self::V2 => group.controllers.is_empty(),
+        });
+        own.map(|group| Path::new(&group.pathname))
     }
 
     /// The limit of the cgroup in `folder`, less what it holds and could not give back.
     fn headroom(self, folder: &Path) -> Option<u64> {
         /// Version 1 spells "no limit" as a number near 2^63.
         const UNLIMITED: u64 = 1 << 62;
-        let number = |name: &str| read(&folder.join(name)).trim().parse::<u64>().ok();
-        let stat = read(&folder.join("memory.stat"));
+        let number = |name: &str| read(folder.join(name)).trim().parse::<u64>().ok();
+        let stat = read(folder.join("memory.stat"));
         // The kernel keeps shmem and locked pages off the two file lists.
         let (limits, usage, file_lists) = match self {
             Self::V1 => (
@@ -100,34 +99,31 @@ struct Mount {
 }
 
 impl Mount {
-    /// Reads a line of /proc/self/mountinfo.
-    fn parse(line: &str) -> Option<Self> {
-        let (place, filesystem) = line.split_once(" - ")?;
-        let version = match filesystem.split(' ').collect::<Vec<_>>()[..] {
-            ["cgroup2", ..] => Version::V2,
-            ["cgroup", _, options, ..] if lists_memory(options) => Version::V1,
+    fn of(mount: MountInfo) -> Option<Self> {
+        let version = match &*mount.fs_type {
+            "cgroup2" => Version::V2,
+            "cgroup" if mount.super_options.contains_key("memory") => Version::V1,
             _ => return None,
         };
-        let mut paths = place.split(' ').skip(3).map(unescape);
-        Some(Self { version, top: paths.next()?, point: paths.next()? })
+        Some(Self { version, top: mount.root.into(), point: mount.mount_point })
     }
 
     /// This process's cgroup, relative to `top`, if the mount shows it.
-    fn relative_path<'a>(&self, memberships: &'a str) -> Option<&'a Path> {
+    fn relative_path<'a>(&self, memberships: &'a [ProcessCGroup]) -> Option<&'a Path> {
         let relative_path = self.version.own_cgroup(memberships)?.strip_prefix(&self.top).ok()?;
         // A cgroup outside our namespace is written with "..".
         relative_path.components().all(|part| part != Component::ParentDir).then_some(relative_path)
     }
 
     /// One figure for this process's cgroup and for each ancestor, where they have a limit.
-    fn headrooms(&self, root: &Path, memberships: &str) -> Vec<Available> {
+    fn headrooms(&self, root: &Path, memberships: &[ProcessCGroup]) -> Vec<Available> {
         let point = root.join(self.point.strip_prefix("/").unwrap_or(&self.point));
         let ancestors = self.relative_path(memberships).into_iter().flat_map(Path::ancestors).enumerate();
         ancestors
             .filter_map(|(depth, relative_path)| {
                 let folder = point.join(relative_path);
                 // Older kernels let a version 1 cgroup leave its children out of its account.
-                if depth > 0 && read(&folder.join("memory.use_hierarchy")).trim() == "0" {
+                if depth > 0 && read(folder.join("memory.use_hierarchy")).trim() == "0" {
                     return None;
                 }
                 let name: PathBuf = self.top.components().chain(relative_path.components()).collect();
@@ -136,36 +132,6 @@ impl Mount {
             })
             .collect()
     }
-}
-
-fn lists_memory(names: &str) -> bool {
-    names.split(',').any(|name| name == "memory")
-}
-
-/// A file that cannot be read sets no limit. Other mounts' names need not be UTF-8.
-fn read(path: &Path) -> String {
-    String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned()
-}
-
-/// The number on the line that starts with the word `name`.
-fn counter(text: &str, name: &str) -> Option<u64> {
-    text.lines().find_map(|line| {
-        let mut words = line.split_whitespace();
-        if words.next()? == name { words.next()?.parse().ok() } else { None }
-    })
-}
-
-/// Undoes mountinfo's octal escapes, such as `\040` for a space.
-fn unescape(field: &str) -> PathBuf {
-    let mut parts = field.split('\\');
-    let mut bytes = Vec::from(parts.next().unwrap_or_default());
-    for part in parts {
-        match part.get(..3).and_then(|digits| u8::from_str_radix(digits, 8).ok()) {
-            Some(byte) => bytes.extend([byte].into_iter().chain(part.bytes().skip(3))),
-            None => bytes.extend([b'\\'].into_iter().chain(part.bytes())),
-        }
-    }
-    OsString::from_vec(bytes).into()
 }
 
 #[cfg(test)]

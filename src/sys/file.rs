@@ -4,7 +4,7 @@ use std::fs::{File, FileType, Metadata};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
@@ -113,11 +113,15 @@ pub(crate) fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> io::Result
     file.write_all_at(bytes, offset)
 }
 
+/// For each of this process's descriptors, a path that opens its file again.
+pub(super) fn descriptors() -> impl Iterator<Item = PathBuf> {
+    std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
 /// How many more files this process may open.
 pub(crate) fn spare_descriptors() -> usize {
     let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(usize::MAX, |(soft, _)| soft as usize);
-    let in_use = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
-    limit.saturating_sub(in_use)
+    limit.saturating_sub(descriptors().count())
 }
 
 pub(crate) fn is_pipe(kind: FileType) -> bool {

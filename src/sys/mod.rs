@@ -1,15 +1,22 @@
 //! Every call to the operating system that the standard library's portable API does not cover, and
 //! every read of `/proc` and `/sys`. A port to another system starts here.
+//!
+//! What is public is for this project's own command, bindings and plug-in, through `understage::unstable`.
 
 pub(crate) mod affinity;
 pub(crate) mod available;
+#[cfg(feature = "cli")]
+pub mod command;
 pub(crate) mod errno;
 mod event_fd;
 pub(crate) mod file;
 mod fork;
 pub(crate) mod holes;
+pub mod mapped_files;
 mod mapping;
 pub(crate) mod page_cache;
+mod proc;
+pub mod process;
 pub(crate) mod thread;
 pub(crate) mod topology;
 mod uring;

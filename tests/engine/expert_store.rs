@@ -9,7 +9,7 @@ use crate::experts::check_random_acquires;
 use crate::support::{Model, config, deployments, wait_until, with_experts};
 
 fn pooled(config: Config) -> Config {
-    with_experts(config, |experts| experts.sharing = Sharing::Pool)
+    with_experts(config, |experts| experts.sharing = Some(Sharing::Pool))
 }
 
 /// Each wave's experts, checked against the oracle.

@@ -1,4 +1,4 @@
-use understage::{Acquire, CancelToken, Config, Engine, ErrorKind, ExpertConfig, Pipeline, Policy};
+use understage::{Acquire, CancelToken, Config, Engine, ErrorKind, Pipeline, Policy};
 
 use crate::support::{Model, WAIT, config, deployments, with_experts};
 
@@ -116,7 +116,7 @@ fn the_budget_covers_slots_and_staging() {
     let configure = |cache_mib| {
         let mut config = model.adapt(&Config::default());
         config.rows.enabled = false;
-        config.experts = Some(ExpertConfig::new(18, cache_mib));
+        config.experts = Some(crate::support::sized_experts(18, cache_mib));
         config
     };
     let open = |cache_mib| Engine::open(&model.checkpoint, &configure(cache_mib));

@@ -11,7 +11,7 @@ use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork, gettid};
 use understage::unstable::synth::{DeepSeek, Qwen};
-use understage::{Acquire, Backend, Config, Dtype, Engine, ErrorKind, ExpertConfig, Gather, Rows, Sequence};
+use understage::{Acquire, Backend, Config, Dtype, Engine, ErrorKind, Gather, Rows, Sequence};
 use understage::{RawBank, RawCheckpoint, RawPlane, RawTable};
 
 use crate::experts::check_random_acquires;
@@ -78,7 +78,7 @@ fn more_files_than_descriptors() {
     let rows: Vec<u64> = (0..131 * 30).step_by(15).collect();
     let experts: Vec<u32> = (0..131).collect();
     for mut config in deployments(1) {
-        config.experts = Some(ExpertConfig::new(131, 4));
+        config.experts = Some(crate::support::sized_experts(131, 4));
         let engine = Engine::open(&checkpoint, &config).unwrap();
         let mut out = vec![0; 131 * 200];
         engine.rows(&Rows::new(0, &rows, Dtype::Raw), &mut out).unwrap();

@@ -1,5 +1,6 @@
 //! The library and the binary, driven as an application would drive them and judged by the oracle.
 
+mod budget;
 mod cache;
 mod changed_files;
 mod config;

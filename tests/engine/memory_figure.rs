@@ -28,12 +28,7 @@ fn bytes_for(plan: &MemoryPlan, purpose: &str) -> u64 {
 #[test]
 fn it_is_a_size_or_a_key_of_the_table() {
     let total = |toml| Config::from_toml(toml).unwrap().memory.total;
-    for toml in [
-        "memory = '8GiB'",
-        "memory = 8 GiB",
-        "memory = 8589934592",
-        "[memory]\ntotal = '8 GiB'\nlock = false",
-    ] {
+    for toml in ["memory = '8GiB'", "memory = 8589934592", "[memory]\ntotal = '8 GiB'\nlock = false"] {
         assert_eq!(total(toml), Some(8 << 30), "{toml}");
     }
     for toml in ["memory = 'lots'", "memory = -1", "memory = true", "memory.totl = 1"] {
@@ -110,7 +105,6 @@ fn other_settings_win() {
 
     for (toml, words) in [
         ("experts.policy = 'lru'", "set memory"),
-        ("experts.slots = 8", "experts.cache_mib"),
         ("memory = '1 GiB'\ndevice = 'cuda'\nexperts.layout = 'padded'", "is for the host"),
         ("memory = '1 GiB'\nexperts = { layout = 'padded', join_gate_up = true }", "needs experts.layout"),
         ("memory = '1 GiB'\nexperts.layers = [6]", "experts.layers has 6"),

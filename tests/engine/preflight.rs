@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 use understage::unstable::Oracle;
 use understage::{
-    Acquire, Checkpoint, Config, DirectIo, Dtype, Engine, ErrorKind, ExpertConfig, RawBank, RawCheckpoint,
-    RawPlane, RawTable, Rows, Sequence,
+    Acquire, Checkpoint, Config, DirectIo, Dtype, Engine, ErrorKind, RawBank, RawCheckpoint, RawPlane,
+    RawTable, Rows, Sequence,
 };
 
 use crate::support::Model;
@@ -204,7 +204,7 @@ fn raw_extents_serve_rows_and_experts() {
         .unwrap();
     let mut config = Config::default();
     config.io.direct = DirectIo::Off;
-    config.experts = Some(ExpertConfig::new(2, 16));
+    config.experts = Some(crate::support::sized_experts(2, 16));
     let engine = Engine::open(&checkpoint, &config).unwrap();
 
     let mut rows = vec![0; 3 * 37];

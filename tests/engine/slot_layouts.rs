@@ -23,7 +23,7 @@ fn padded_slots_serve_unaligned_planes_with_no_copy() {
 fn a_packed_pool_takes_reads_only_where_its_planes_are_whole_sectors() {
     for (model, is_aligned) in [(Model::deepseek(), true), (Model::unaligned(), false)] {
         let engine = model.engine(&with_experts(config(Pipeline::fused(), 8), |experts| {
-            experts.sharing = Sharing::Pool;
+            experts.sharing = Some(Sharing::Pool);
             experts.policy = Policy::Lru;
         }));
         if engine.info().alignment != 512 {

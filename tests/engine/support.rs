@@ -158,7 +158,7 @@ pub fn write_tokens(path: &Path, tokens: &[u32]) {
 pub fn config(pipeline: Pipeline, slots: usize) -> Config {
     let mut config = Config::default();
     config.pipeline = pipeline;
-    config.experts = Some(ExpertConfig::new(slots, 16));
+    config.experts = Some(sized_experts(slots, 16));
     config
 }
 
@@ -206,4 +206,11 @@ pub fn tokens(random: &mut fastrand::Rng, count: usize, vocab_size: u32) -> Vec<
 
 pub fn distinct_tokens(count: u32) -> Vec<u32> {
     (0..count).collect()
+}
+
+pub fn sized_experts(slots: usize, cache_mib: u64) -> ExpertConfig {
+    let mut experts = ExpertConfig::default();
+    experts.slots = Some(slots);
+    experts.cache_mib = Some(cache_mib);
+    experts
 }

@@ -196,7 +196,8 @@ fn small_config() -> Config {
 /// Whatever opens can be served, from its first token to its last expert.
 fn serve(checkpoint: &Checkpoint) -> understage::Result<()> {
     let mut config = small_config();
-    config.experts = Some(ExpertConfig::new(1, 16));
+    let experts = config.experts.insert(ExpertConfig::default());
+    (experts.slots, experts.cache_mib) = (Some(1), Some(16));
     let engine = Engine::open(checkpoint, &config)?;
 
     for bank in checkpoint.expert_banks() {

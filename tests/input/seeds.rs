@@ -259,10 +259,10 @@ pub fn safetensors() -> Vec<Vec<u8>> {
 }
 
 pub fn config() -> Vec<Vec<u8>> {
-    let own = "pipeline = 'p.toml'\nmemory.host_budget = 4GiB\n[experts]\nslots = 8\ncache_mib = 64\n";
+    let own = "pipeline = 'p.toml'\nmemory.host_budget = '4GiB'\n[experts]\nslots = 8\ncache_mib = 64\n";
     [
         [include_str!("../../configs/default.toml"), include_str!("../../pipelines/inline.toml")],
-        [include_str!("../../configs/container.toml"), include_str!("../../pipelines/fused.toml")],
+        [include_str!("../../configs/buffered.toml"), include_str!("../../pipelines/fused.toml")],
         [own, include_str!("../../pipelines/staged.toml")],
     ]
     .map(|files| files.map(str::as_bytes).join(NEXT_FILE))

@@ -1,8 +1,11 @@
 """The manual's commands and settings, as a new user would run them."""
 
+import re
+
 import pytest
 
-from manual import PAGES, blocks
+from bundled import ROOT
+from manual import PAGES, RELEASED, blocks
 
 # These pages are for a checkout. Their commands are the benchmarks, and the tests themselves.
 FOR_DEVELOPERS = {"docs/performance.md", "docs/testing.md"}
@@ -25,19 +28,40 @@ ELSEWHERE = {
     "--device cuda": "tests/engine/cuda, on the fake driver",
     "/bench_": "nothing: it is a benchmark",
 }
+# What a released example has that no longer exists. The changelog must give its upgrade step.
+CHANGED = [
+    "tools/bench_llama.py",
+    "tools/draw_llama_chart.py",
+    "tools/bench_vllm.py",
+    "tools/install-servers",
+]
 
 
 def scripts(page):
     return [each for each in blocks(page, "sh") if not any(key in each for key in ELSEWHERE)]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if p not in FOR_DEVELOPERS and scripts(p)])
+def distinct(examples_of):
+    """The pages for users that have such examples. A released one only if it differs."""
+    pages = [page for page in RELEASED + PAGES if page not in FOR_DEVELOPERS and examples_of(page)]
+    return sorted({tuple(examples_of(page)): page for page in pages}.values())
+
+
+def test_every_file_that_an_example_names_exists_or_has_its_upgrade_step():
+    text = "".join(block for page in RELEASED for block in blocks(page, "sh"))
+    named = set(re.findall(r"\b(?:tools|bindings)/[\w./-]+", text))
+    assert {path for path in named if not (ROOT / path).exists()} == set(CHANGED)
+    for path in CHANGED:
+        assert path in (ROOT / "CHANGELOG.md").read_text()
+
+
+@pytest.mark.parametrize("page", distinct(scripts))
 def test_commands(shell, page):
     for script in scripts(page):
         shell(script)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml")])
+@pytest.mark.parametrize("page", distinct(lambda page: blocks(page, "toml")))
 def test_settings(shell, tmp_path, page):
     shell("understage synth deepseek model.gguf --size 8MiB")
     for text in blocks(page, "toml"):

@@ -1,10 +1,16 @@
-"""The pages of the manual, and their examples."""
+"""The pages of the manual, and their examples, as they are today and as they were released."""
 
 import re
 
 from bundled import ROOT
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+
+def _find(*patterns):
+    return sorted(str(path.relative_to(ROOT)) for each in patterns for path in ROOT.glob(each))
+
+
+PAGES = _find("README.md", "docs/*.md")
+RELEASED = _find("tests/released/*/*.md")
 
 
 def blocks(page, language):
@@ -12,7 +18,16 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
-def commands(page, start):
-    """The page's shell commands that start so, without their comments."""
-    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    return [line.partition(" #")[0].strip() for line in lines if line.startswith(start)]
+def editions(name, language):
+    """A page's examples in that language, for each edition in which they differ."""
+    pages = [page for page in PAGES + RELEASED if (ROOT / page).name == name]
+    return list(dict.fromkeys(tuple(blocks(page, language)) for page in pages))
+
+
+def commands(start):
+    """Every edition's shell commands that start so, each once and without its comment."""
+    text = "".join(block for page in PAGES + RELEASED for block in blocks(page, "sh"))
+    lines = text.replace("\\\n", "").splitlines()
+    found = {line.partition(" #")[0].strip() for line in lines if line.startswith(start)}
+    assert found, f"no command starts with {start}"
+    return sorted(found)

@@ -88,11 +88,12 @@ def test_what_is_missing_is_warned_of_and_configured_around(cli, model, missing,
     assert engine_with(cli, model, cli.out)[key] == value
 
 
-def test_a_gpu_is_found_and_chosen(cuda_cli, model):
+def test_a_gpu_is_found_and_left_to_the_engine(cuda_cli, model):
     assert (
         checks_of(cuda_cli.report("doctor", model, "--out", cuda_cli.out))["cuda"]["status"] == "ok"
     )
-    assert engine_with(cuda_cli, model, cuda_cli.out)["device"] == "cuda:0"
+    lines = cuda_cli.out.read_text().splitlines()
+    assert all(line.startswith(("#", "io.")) for line in lines), lines
 
 
 def test_bad_paths_are_named(cli, model):

@@ -1,4 +1,4 @@
-"""What `inspect` says about tensors to skip, plans and budgets is true."""
+"""What `inspect` says about tensors to skip and about plans is true."""
 
 import json
 import unicodedata
@@ -8,8 +8,6 @@ import pytest
 from ml_dtypes import bfloat16
 
 import gguf_files
-from engram_files import Official
-from expert_files import save_trace
 from qwen_files import INDEX, Qwen, module_name, save_folder
 
 QWEN = Qwen.random(ngram_vocab_size_base=50)
@@ -82,56 +80,11 @@ def test_the_plan_is_what_an_engine_takes(any_cli, deepseek):
         ("experts = { slots = 32, cache_mib = 1 }", "experts.cache_mib is 1"),
     ],
 )
-def test_a_refused_plan_still_gets_budgets(cli, deepseek, setting, phrase):
+def test_a_refused_plan_is_no_failure(cli, deepseek, setting, phrase):
     config = write_config(cli, setting)
     report = cli.report("inspect", deepseek, "--config", config)
     assert phrase in report["plan"]["refusal"]
     assert phrase in cli.succeed("inspect", deepseek, "--config", config)
-    assert report["budgets"] == cli.report("inspect", deepseek)["budgets"]
-
-
-@pytest.mark.parametrize("two_planes", [False, True])
-def test_each_budget_for_rows_opens(cli, deepseek, tmp_path, two_planes):
-    path = Official.random().save(tmp_path) if two_planes else deepseek
-    budgets = cli.report("inspect", path)["budgets"]["rows"]
-    assert [budget["backend"] for budget in budgets] == ["disk", "disk", "pinned"]
-    plain = [line[9:] for line in cli.succeed("inspect", path).split("\n") if "backend =" in line]
-    for budget, line in zip(budgets, plain):
-        settings = line[: line.index('MiB"') + 4].replace(", ", "\n")
-        config = write_config(cli, f"{settings}\nmemory.lock = false")
-        engine = cli.gather(path, [1, 2], config=config)[1]["engine"]
-        assert (engine["backend"], budget["fits"]) == (budget["backend"], True)
-        assert -(-engine["host_bytes"] // MIB) == budget["host_mib"]
-
-
-@pytest.mark.parametrize("sharing", ["layer", "pool"])
-def test_each_budget_for_experts_opens(any_cli, deepseek, sharing):
-    cli, table = any_cli, f'experts = {{ slots = 1, cache_mib = 1, sharing = "{sharing}" }}'
-    flags = ["--config", write_config(cli, table), "--device", cli.device or "host"]
-    budgets = cli.report("inspect", deepseek, *flags)["budgets"]
-    plain = cli.succeed("inspect", deepseek, *flags)
-    assert budgets["least_slots"] == 3
-    assert [budget["slots"] for budget in budgets["experts"]] == [3, 4, 6, 8, 16, 32]
-    trace = save_trace(cli.scratch / "trace.jsonl", np.arange(6).reshape(1, 2, 3))
-    for budget in budgets["experts"]:
-        suggested = f"--slots {budget['slots']} --cache-mib {budget['cache_mib']}"
-        assert suggested in plain
-        write_config(cli, f'{table}\nmemory.host_budget = "{budget["host_mib"]} MiB"')
-        report = cli.report("replay", deepseek, "--trace", trace, *flags, *suggested.split())
-        assert report["engine"]["host_bytes"] > (budget["host_mib"] - 3) * MIB
-    assert "slots" in cli.refusal(*cli.replay_arguments(deepseek, trace, slots=2))
-
-
-def test_budgets_beyond_the_machine_do_not_fit(cli):
-    path = cli.scratch / "huge.gguf"
-    cli.succeed("synth", "deepseek", path, "--size=published", "--experts=4096", "--sparse")
-    report = cli.report("inspect", path)
-    usable, budgets = report["plan"]["usable_host_bytes"], report["budgets"]
-    for budget in budgets["rows"] + budgets["experts"]:
-        # Available memory moves, so only the clear cases are judged.
-        if not 0.5 < budget["host_mib"] * MIB / usable < 2:
-            assert budget["fits"] == (budget["host_mib"] * MIB < usable)
-    assert (budgets["rows"][0]["fits"], budgets["experts"][-1]["fits"]) == (True, False)
 
 
 STEERING = "\x1b[2J\x9b\x7f\r\x07\u202e\nforged"

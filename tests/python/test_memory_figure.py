@@ -101,8 +101,7 @@ def test_inspect_and_doctor_advise_for_the_figure(cli, model):
     advice = cli.report("doctor", model, "--memory", "30MiB")
     (check,) = (check for check in advice["checks"] if check["name"] == "memory")
     assert check["facts"]["slots"] == report["plan"]["experts"]["slots"] > 0
-    assert 'memory.total = "30 MiB"' in advice["config"]
-    assert "rows.cache_mib" not in advice["config"]
+    assert "memory" not in advice["config"]
 
 
 def test_a_model_is_found_in_the_hugging_face_cache(cli, model):

@@ -1078,7 +1078,7 @@ understage_status understage_gate_check(const struct understage_gate *gate);
 // Waits for the work in its CUDA context. No graph that it was recorded into may be launched afterwards.
 void understage_gate_free(struct understage_gate *gate);
 
-// Reads the engine's counters. This costs a few atomic loads, and holds up no request.
+// Reads the engine's counters. This takes microseconds, and holds up no request.
 understage_status understage_engine_stats(const struct understage_engine *engine,
                                           struct understage_stats *stats);
 

@@ -136,7 +136,7 @@ pub unsafe extern "C" fn understage_acquire_on(
         let (engine, acquire) = translate(engine, request)?;
         check_array(slots, slot_count, "slots")?;
         let memory = understage_memory { address: slots.cast(), bytes: slot_count * size_of::<i32>() };
-        let mut slots = memory.buffer(engine.info().device, "slots")?;
+        let mut slots = memory.buffer(engine.device(), "slots")?;
         out.give(understage_lease(engine.acquire_on(&acquire, &mut slots, CudaStream::from_raw(stream))?));
         Ok(())
     })

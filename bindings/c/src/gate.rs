@@ -91,7 +91,7 @@ pub unsafe extern "C" fn understage_gate_new(
                 GateOptions::timeout,
             );
         let options = if fills_first { options.fill_before_launch() } else { options };
-        out.give(understage_gate { gate: engine.gate(&options)?, device: engine.info().device });
+        out.give(understage_gate { gate: engine.gate(&options)?, device: engine.device() });
         Ok(())
     })
 }

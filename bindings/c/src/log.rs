@@ -4,13 +4,10 @@
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_void};
-use std::fmt::{self, Write};
 use std::sync::{Once, PoisonError, RwLock};
 
-use tracing::field::Field;
-use tracing::level_filters::LevelFilter;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Level, Metadata, Subscriber};
+use tracing::Level;
+use understage::unstable::log::Forwarder;
 
 use crate::status::{guard, require, understage_status};
 use crate::text::c_string;
@@ -53,54 +50,24 @@ pub unsafe extern "C" fn understage_set_log_callback(
     guard(|| {
         require!(!IS_IN_CALLBACK.get(), "the log callback cannot be changed from inside it");
         // This fails only if there is a subscriber already, and nothing else sets one.
-        SUBSCRIBE.call_once(|| drop(tracing::subscriber::set_global_default(Forwarder)));
+        SUBSCRIBE.call_once(|| drop(tracing::subscriber::set_global_default(Forwarder(forward))));
         *LISTENER.write().unwrap_or_else(PoisonError::into_inner) = Listener { callback, data };
         Ok(())
     })
 }
 
-/// Takes events, and leaves spans disabled so that requests pay nothing for it.
-struct Forwarder;
-
-impl Subscriber for Forwarder {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && *metadata.level() <= Level::INFO
+fn forward(level: Level, message: String) {
+    let level = match level {
+        Level::ERROR => UNDERSTAGE_LOG_ERROR,
+        Level::WARN => UNDERSTAGE_LOG_WARNING,
+        _ => UNDERSTAGE_LOG_INFO,
+    };
+    let message = c_string(message.replace(char::is_control, " ").as_bytes());
+    let listener = LISTENER.read().unwrap_or_else(PoisonError::into_inner);
+    if let Some(callback) = listener.callback {
+        IS_IN_CALLBACK.set(true);
+        // SAFETY: the application gave this function and its data, and the lock keeps them from being replaced.
+        unsafe { callback(listener.data, level, message.as_ptr()) };
+        IS_IN_CALLBACK.set(false);
     }
-
-    fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(LevelFilter::INFO)
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        let level = match *event.metadata().level() {
-            Level::ERROR => UNDERSTAGE_LOG_ERROR,
-            Level::WARN => UNDERSTAGE_LOG_WARNING,
-            _ => UNDERSTAGE_LOG_INFO,
-        };
-        // The core's events have one field, their message.
-        let mut message = String::new();
-        event.record(&mut |_: &Field, value: &dyn fmt::Debug| {
-            let _ = write!(message, "{value:?}");
-        });
-        let message = c_string(message.replace(char::is_control, " ").as_bytes());
-        let listener = LISTENER.read().unwrap_or_else(PoisonError::into_inner);
-        if let Some(callback) = listener.callback {
-            IS_IN_CALLBACK.set(true);
-            // SAFETY: the application gave this function and its data, and the lock keeps them from being replaced.
-            unsafe { callback(listener.data, level, message.as_ptr()) };
-            IS_IN_CALLBACK.set(false);
-        }
-    }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-
-    fn enter(&self, _: &Id) {}
-
-    fn exit(&self, _: &Id) {}
 }

@@ -2,6 +2,8 @@
 
 use std::ffi::{c_char, c_void};
 
+use bytesize::ByteSize;
+use understage::unstable::{Overrides, Source};
 use understage::{Buffer, Checkpoint, Config, Device, Engine, OpenOptions};
 
 use crate::cancel::{token, understage_cancel_token};
@@ -64,24 +66,18 @@ impl understage_options {
 
     pub(crate) unsafe fn config(&self) -> Result<Config> {
         // SAFETY: see above.
-        let mut config = unsafe { self.config_file() }?;
-        if self.memory > 0 {
-            config.memory.total = Some(self.memory);
-        }
-        Ok(config)
-    }
-
-    unsafe fn config_file(&self) -> Result<Config> {
-        match (self.config_toml.is_null(), self.config_path.is_null()) {
-            (true, true) => Ok(Config::default()),
-            // SAFETY: see above.
-            (false, true) => Ok(Config::from_toml(unsafe { text(self.config_toml, "config_toml") }?)?),
-            // SAFETY: see above.
-            (true, false) => Ok(Config::load(unsafe { path(self.config_path, "config_path") }?)?),
-            (false, false) => {
-                Err(Failure::argument("both config_toml and config_path are set, expected one"))
+        let source = unsafe {
+            match (self.config_toml.is_null(), self.config_path.is_null()) {
+                (true, true) => Source::default(),
+                (false, true) => Source { path: None, text: text(self.config_toml, "config_toml")?.into() },
+                (true, false) => Source::read(Some(path(self.config_path, "config_path")?))?,
+                (false, false) => {
+                    return Err(Failure::argument("both config_toml and config_path are set, expected one"));
+                }
             }
-        }
+        };
+        let memory = Some(self.memory).filter(|&bytes| bytes > 0).map(ByteSize);
+        Ok(source.load(&Overrides { memory, ..Overrides::default() })?)
     }
 
     pub(crate) unsafe fn open(&self, checkpoint: &Checkpoint) -> Result<Engine> {

@@ -85,7 +85,7 @@ impl Destination {
     }
 
     fn buffer(&self, engine: &Engine) -> Result<Buffer> {
-        let device = if self.is_on_gpu { engine.info().device } else { Device::Host };
+        let device = if self.is_on_gpu { engine.device() } else { Device::Host };
         require!(
             !self.is_on_gpu || device != Device::Host,
             "UNDERSTAGE_OUT_ON_GPU needs an engine on a GPU, but device is \"host\""

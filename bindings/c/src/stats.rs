@@ -6,12 +6,14 @@ use understage::Histogram;
 
 use crate::engine::understage_engine;
 use crate::pointer::item;
-use crate::status::understage_status;
+use crate::status::{Failure, understage_status};
 use crate::tagged::{report, tagged};
 
 /// Totals since an engine opened.
 #[repr(C)]
+#[derive(serde::Deserialize)]
 pub struct understage_stats {
+    #[serde(skip)]
     pub struct_size: usize,
     /// Reads issued, after merging. Reading tables into memory at the start does not count.
     pub reads: u64,
@@ -119,43 +121,16 @@ fn summary(samples: &Histogram) -> understage_durations {
     }
 }
 
-/// Reads the engine's counters. This costs a few atomic loads, and holds up no request.
+/// Reads the engine's counters. This takes microseconds, and holds up no request.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_engine_stats(
     engine: *const understage_engine,
     stats: *mut understage_stats,
 ) -> understage_status {
     let describe = |handle: &understage_engine| {
-        let stats = handle.engine.stats();
-        Ok(understage_stats {
-            struct_size: 0,
-            reads: stats.reads,
-            bytes_read: stats.bytes_read,
-            keep_alive_reads: stats.keep_alive_reads,
-            rows_from_cache: stats.rows_from_cache,
-            expert_requests: stats.expert_requests,
-            expert_misses: stats.expert_misses,
-            expert_staging_hits: stats.expert_staging_hits,
-            experts_read: stats.experts_read,
-            useful_bytes: stats.useful_bytes,
-            read_errors: stats.read_errors,
-            read_retries: stats.read_retries,
-            direct_io_fallbacks: stats.direct_io_fallbacks,
-            failed_requests: stats.failed_requests,
-            row_stall_ns: stats.row_stall_ns,
-            expert_stall_ns: stats.expert_stall_ns,
-            row_evictions: stats.row_evictions,
-            expert_evictions: stats.expert_evictions,
-            row_hints_used: stats.row_hints_used,
-            row_hints_wasted: stats.row_hints_wasted,
-            expert_hints_used: stats.expert_hints_used,
-            expert_hints_wasted: stats.expert_hints_wasted,
-            hints_dropped: stats.hints_dropped,
-            rows_from_disk_cache: stats.rows_from_disk_cache,
-            disk_cache_bad_records: stats.disk_cache_bad_records,
-            disk_cache_bytes_written: stats.disk_cache_bytes_written,
-            disk_cache_dropped: stats.disk_cache_dropped,
-        })
+        // The two structs' fields have the same names.
+        serde_json::from_value(serde_json::json!(handle.engine.stats()))
+            .map_err(|cause| Failure::new(understage_status::UNDERSTAGE_ERROR_INTERNAL, cause))
     };
     // SAFETY: the header's rules for pointers.
     unsafe { report(engine, "engine", stats, "stats", describe) }

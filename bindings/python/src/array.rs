@@ -206,3 +206,8 @@ impl Array {
         format!("<understage.Array {:?} of {} on {}>", self.shape, self.element.name, self.device)
     }
 }
+
+/// It saturates, so that a size which cannot be is refused like any other that is too large.
+pub fn product(shape: &[usize]) -> usize {
+    shape.iter().fold(1, |product, &len| product.saturating_mul(len))
+}

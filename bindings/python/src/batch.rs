@@ -4,9 +4,10 @@ use pyo3::prelude::*;
 use understage::Sequence;
 
 use crate::Object;
+use crate::error::unless_refused;
 use crate::error::{refusal, require};
 use crate::history::visible_ends;
-use crate::integers::{Argument, Lists, reserve, unless_refused};
+use crate::integers::{Argument, Lists, reserve};
 
 /// A [`Batch`] that has been measured, and not yet converted.
 pub struct BatchArguments<'py> {

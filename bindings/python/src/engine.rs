@@ -34,7 +34,7 @@ impl Engine {
     }
 
     /// For what a forked child may still ask: the description and the totals.
-    fn core_to_describe(&self, py: Python<'_>) -> PyResult<Core> {
+    pub fn core_to_describe(&self, py: Python<'_>) -> PyResult<Core> {
         log::deliver(py);
         self.open_core()
     }
@@ -63,7 +63,7 @@ impl Engine {
 
     #[getter]
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        records::info(py, self.core_to_describe(py)?.info())
+        records::info(py, &self.core_to_describe(py)?.info())
     }
 
     /// Totals since it opened.

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use pyo3::exceptions::PyException;
 use pyo3::import_exception;
 use pyo3::prelude::*;
 use understage::{Device, ErrorKind};
@@ -81,3 +82,11 @@ macro_rules! require {
 }
 
 pub(crate) use {refusal, require};
+
+/// `None` if an object does not support what was tried. Ctrl-C is still raised.
+pub fn unless_refused<T>(py: Python<'_>, outcome: PyResult<T>) -> PyResult<Option<T>> {
+    match outcome {
+        Err(cause) if cause.is_instance_of::<PyException>(py) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}

@@ -64,7 +64,7 @@ impl ExpertRequest {
         stream: Option<&Object<'_>>,
         priority: Option<&str>,
     ) -> PyResult<Self> {
-        context.stream = Stream::choose(py, stream, context.engine.info().device, "an engine")?.map(Arc::new);
+        context.stream = Stream::choose(py, stream, context.engine.device(), "an engine")?.map(Arc::new);
         let priority = input::priority(priority)?;
         let ids = ids.read()?.values.into_iter().map(|ExpertId(id)| id).collect();
         Ok(Self { context, ids, priority, switches: Switches::default(), cancel: CancelToken::new() })

@@ -12,9 +12,8 @@ use pyo3::types::PyDict;
 use understage::{Buffer, Device};
 
 use crate::Object;
-use crate::array::{Array, RowType};
-use crate::error::{refusal, require};
-use crate::integers::{product, unless_refused};
+use crate::array::{Array, RowType, product};
+use crate::error::{refusal, require, unless_refused};
 use crate::kind::Kind;
 use crate::stream::Stream;
 use crate::torch::TorchCuda;

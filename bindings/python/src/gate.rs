@@ -54,7 +54,7 @@ impl Gate {
         let gate = gil::released(py, || engine.gate(&options)).or_raise()?;
         let table = table_of(engine.checkpoint(), table)?;
         let line_values = heads.map_or(table.heads(), |heads| heads.len()) * row_type.width(table);
-        let device = engine.info().device;
+        let device = engine.device();
         let open = engine.sibling(Open { gate, _engine: engine.clone(), destinations: Mutex::default() });
         let open = Some(Arc::new(open)).into();
         Ok(Self { open, device, row_type, max_tokens, line_values, vocab_size: table.vocab_size() })

@@ -5,14 +5,15 @@
 
 use std::ptr::with_exposed_provenance;
 
-use pyo3::exceptions::{PyException, PyMemoryError, PyOverflowError, PyTypeError};
+use pyo3::exceptions::{PyMemoryError, PyOverflowError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PySequence, PySlice, PyString};
 use understage::Device;
 
 use crate::Object;
-use crate::error::{refusal, require};
+use crate::array::product;
+use crate::error::{refusal, require, unless_refused};
 use crate::foreign::{Foreign, device_of};
 use crate::kind::Kind;
 use crate::text::quoted;
@@ -355,11 +356,6 @@ fn measure(object: &Object<'_>, depth: usize) -> PyResult<usize> {
     Ok(length(object)?.unwrap_or(0).saturating_mul(measure(&first, depth + 1)?))
 }
 
-/// It saturates, so that a size which cannot be is refused like any other that is too large.
-pub fn product(shape: &[usize]) -> usize {
-    shape.iter().fold(1, |product, &len| product.saturating_mul(len))
-}
-
 /// How many values, or empty lists, `tolist` makes of an array.
 fn items_in(shape: &[usize]) -> usize {
     let end = shape.iter().position(|&len| len == 0).unwrap_or(shape.len());
@@ -396,14 +392,6 @@ fn length(object: &Object<'_>) -> PyResult<Option<usize>> {
     match object.len() {
         Err(cause) if cause.is_instance_of::<PyOverflowError>(object.py()) => Ok(Some(usize::MAX)),
         outcome => unless_refused(object.py(), outcome),
-    }
-}
-
-/// `None` if an object does not support what was tried. Ctrl-C is still raised.
-pub fn unless_refused<T>(py: Python<'_>, outcome: PyResult<T>) -> PyResult<Option<T>> {
-    match outcome {
-        Err(cause) if cause.is_instance_of::<PyException>(py) => Ok(None),
-        outcome => outcome.map(Some),
     }
 }
 

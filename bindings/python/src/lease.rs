@@ -57,7 +57,7 @@ impl LeaseContext {
         Array {
             owner: Arc::new(self.engine.clone()),
             address,
-            device: self.engine.info().device,
+            device: self.engine.device(),
             element,
             shape: slots.into_iter().chain(shape).collect(),
             is_read_only: true,
@@ -67,7 +67,8 @@ impl LeaseContext {
     pub fn slot_arrays<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let planes = self.bank_to_view()?.planes();
         let arrays = PyDict::new(py);
-        for array in &self.engine.info().slot_arrays {
+        let info = self.engine.info();
+        for array in &info.slot_arrays {
             if array.chunk_experts == self.chunk_experts && array.layers.contains(&self.layer) {
                 let plane = &planes[array.plane];
                 let mut view = self.view(plane, array.address, Some(array.slots));
@@ -81,7 +82,7 @@ impl LeaseContext {
                 arrays.set_item(array_name(array, planes), view)?;
             }
         }
-        let is_padded = self.engine.info().slot_pools.iter().any(|pool| pool.layout == SlotLayout::Padded);
+        let is_padded = info.slot_pools.iter().any(|pool| pool.layout == SlotLayout::Padded);
         require!(
             !is_padded,
             "padded slots have no arrays; use Lease.planes, or set experts.layout = \"packed\""

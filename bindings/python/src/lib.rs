@@ -4,9 +4,11 @@
 // Python's keyword arguments are parameters here.
 #![allow(clippy::too_many_arguments)]
 
+mod adapters;
 mod array;
 mod batch;
 mod checkpoint;
+mod destination;
 mod download;
 mod engine;
 mod error;
@@ -21,6 +23,7 @@ mod kind;
 mod lease;
 mod log;
 mod matrix;
+mod opening;
 mod openmp;
 mod process;
 mod progress;
@@ -66,9 +69,8 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(download::verify_download, module)?)?;
     module.add_function(wrap_pyfunction!(matrix::decode_matrix, module)?)?;
     module.add_function(wrap_pyfunction!(matrix::decode_stacked, module)?)?;
-    module.add_function(wrap_pyfunction!(settings::parse_size, module)?)?;
-    module.add_function(wrap_pyfunction!(settings::config_to_toml, module)?)?;
-    module.add_function(wrap_pyfunction!(settings::open, module)?)?;
-    module.add_function(wrap_pyfunction!(settings::usable_host_bytes, module)?)?;
-    module.add_function(wrap_pyfunction!(settings::plan, module)?)
+    adapters::add_to(module)?;
+    module.add_function(wrap_pyfunction!(opening::open, module)?)?;
+    module.add_function(wrap_pyfunction!(opening::usable_host_bytes, module)?)?;
+    module.add_function(wrap_pyfunction!(opening::plan, module)?)
 }

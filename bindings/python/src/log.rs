@@ -5,7 +5,6 @@
 //! or by a pending call, which the interpreter runs on its main thread.
 
 use std::ffi::{c_int, c_void};
-use std::fmt::{self, Write};
 use std::ptr::null_mut;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -13,10 +12,8 @@ use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
-use tracing::field::Field;
-use tracing::level_filters::LevelFilter;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Level, Metadata, Subscriber};
+use tracing::Level;
+use understage::unstable::log::Forwarder;
 
 use crate::lock;
 use crate::process::ProcessOwned;
@@ -66,7 +63,7 @@ pub fn start(module: &Bound<'_, PyModule>) -> PyResult<()> {
     py.import("logging")?;
     py.import("atexit")?.call_method1("register", (wrap_pyfunction!(finish, module)?,))?;
     // It fails only if this has been done before.
-    let _ = tracing::subscriber::set_global_default(QueueWriter);
+    let _ = tracing::subscriber::set_global_default(Forwarder(enqueue));
     Ok(())
 }
 
@@ -135,55 +132,17 @@ extern "C" fn deliver_on_main_thread(_: *mut c_void) -> c_int {
     0
 }
 
-/// Queues events, and turns every span down, so that those cost nothing.
-struct QueueWriter;
-
-impl Subscriber for QueueWriter {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && *metadata.level() <= Level::INFO
+fn enqueue(level: Level, message: String) {
+    let mut queue = lock(queue());
+    if queue.entries.len() < MAX_WAITING_EVENTS {
+        queue.entries.push(Entry { level, message });
+    } else {
+        queue.dropped += 1;
     }
-
-    fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(LevelFilter::INFO)
+    MAY_HAVE_EVENTS.store(true, Release);
+    if !queue.has_pending_call && !queue.is_exiting {
+        // SAFETY: the call needs no GIL. The interpreter is alive, because its exit waits for our lock.
+        let status = unsafe { pyo3::ffi::Py_AddPendingCall(Some(deliver_on_main_thread), null_mut()) };
+        queue.has_pending_call = status == 0;
     }
-
-    fn event(&self, event: &Event<'_>) {
-        let entry = Entry { level: *event.metadata().level(), message: message_of(event) };
-        let mut queue = lock(queue());
-        if queue.entries.len() < MAX_WAITING_EVENTS {
-            queue.entries.push(entry);
-        } else {
-            queue.dropped += 1;
-        }
-        MAY_HAVE_EVENTS.store(true, Release);
-        if !queue.has_pending_call && !queue.is_exiting {
-            // SAFETY: the call needs no GIL. The interpreter is alive, because its exit waits for our lock.
-            let status = unsafe { pyo3::ffi::Py_AddPendingCall(Some(deliver_on_main_thread), null_mut()) };
-            queue.has_pending_call = status == 0;
-        }
-    }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-
-    fn enter(&self, _: &Id) {}
-
-    fn exit(&self, _: &Id) {}
-}
-
-fn message_of(event: &Event<'_>) -> String {
-    let mut message = String::new();
-    event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
-        // Writing to a string cannot fail.
-        let _ = match field.name() {
-            "message" => write!(message, "{value:?}"),
-            name => write!(message, " {name}={value:?}"),
-        };
-    });
-    message
 }

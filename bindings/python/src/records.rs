@@ -160,34 +160,11 @@ pub fn info<'py>(py: Python<'py>, info: &EngineInfo) -> PyResult<Object<'py>> {
 }
 
 pub fn stats<'py>(py: Python<'py>, stats: &Stats) -> PyResult<Object<'py>> {
-    record! { py, Stats {
-        reads: stats.reads,
-        bytes_read: stats.bytes_read,
-        rows_from_cache: stats.rows_from_cache,
-        expert_requests: stats.expert_requests,
-        expert_misses: stats.expert_misses,
-        expert_staging_hits: stats.expert_staging_hits,
-        experts_read: stats.experts_read,
-        keep_alive_reads: stats.keep_alive_reads,
-        useful_bytes: stats.useful_bytes,
-        read_errors: stats.read_errors,
-        read_retries: stats.read_retries,
-        direct_io_fallbacks: stats.direct_io_fallbacks,
-        failed_requests: stats.failed_requests,
-        row_stall_ns: stats.row_stall_ns,
-        expert_stall_ns: stats.expert_stall_ns,
-        row_evictions: stats.row_evictions,
-        expert_evictions: stats.expert_evictions,
-        row_hints_used: stats.row_hints_used,
-        row_hints_wasted: stats.row_hints_wasted,
-        expert_hints_used: stats.expert_hints_used,
-        expert_hints_wasted: stats.expert_hints_wasted,
-        hints_dropped: stats.hints_dropped,
-        rows_from_disk_cache: stats.rows_from_disk_cache,
-        disk_cache_bad_records: stats.disk_cache_bad_records,
-        disk_cache_bytes_written: stats.disk_cache_bytes_written,
-        disk_cache_dropped: stats.disk_cache_dropped,
-    }}
+    let fields = PyDict::new(py);
+    for (name, count) in serde_json::json!(stats).as_object().into_iter().flatten() {
+        fields.set_item(name, count.as_u64())?;
+    }
+    py.import("understage._records")?.getattr("Stats")?.call((), Some(&fields))
 }
 
 pub fn layer_stats<'py>(py: Python<'py>, stats: &LayerStats) -> PyResult<Object<'py>> {

@@ -1,19 +1,16 @@
 //! Requests for table rows, and where they go.
 
-use std::sync::Arc;
-
 use pyo3::prelude::*;
-use understage::{
-    Buffer, CancelToken, Device, Dtype, Engine, ErrorKind, Gather, Priority, Rejected, Rows, Table,
-};
+use understage::{Buffer, CancelToken, Dtype, Engine, ErrorKind, Gather, Priority, Rejected, Rows, Table};
 
-use crate::array::{Array, Element, RowType};
+use crate::array::{RowType, product};
 use crate::batch::{Batch, BatchArguments};
 use crate::checkpoint::table_of;
+use crate::destination::{Destination, allocate};
 use crate::error::{OrRaise, require};
 use crate::foreign::Foreign;
 use crate::input::{self, with};
-use crate::integers::{Argument, Integers, product};
+use crate::integers::{Argument, Integers};
 use crate::shared::Core;
 use crate::ticket::{Promise, Ticket};
 use crate::{Object, gil};
@@ -21,10 +18,6 @@ use crate::{Object, gil};
 /// A request of up to this many rows uses the core's blocking call. Ctrl-C cannot interrupt that, but it
 /// takes only milliseconds.
 const FEW_ROWS: usize = 4096;
-/// A result of up to this many bytes on the host comes from the heap, which is faster than mapping pages.
-const FEW_BYTES: usize = 64 << 10;
-/// Some libraries copy an array that is aligned less well.
-const RESULT_ALIGNMENT: usize = 256;
 
 /// Which rows are wanted. The tokens or ids have been measured, and not yet converted.
 pub enum SourceArguments<'py> {
@@ -41,12 +34,6 @@ enum Source {
 pub struct Selection {
     tables: Option<Vec<usize>>,
     heads: Option<Vec<usize>>,
-}
-
-/// The caller's `out`, or a new array.
-pub struct Destination {
-    pub result: Py<PyAny>,
-    memory: Foreign,
 }
 
 pub struct RowRequest {
@@ -276,38 +263,5 @@ impl RowRequest {
             std::mem::forget(self.destination);
         }
         Err(rejected).or_raise()
-    }
-}
-
-fn allocate(py: Python<'_>, engine: &Engine, len: usize) -> PyResult<Buffer> {
-    if len <= FEW_BYTES && engine.info().device == Device::Host {
-        return Ok(vec![0; len + RESULT_ALIGNMENT].into());
-    }
-    gil::released(py, || engine.buffer(len.max(1))).or_raise()
-}
-
-impl Destination {
-    /// An array in `buffer`, if that is large enough.
-    fn new(
-        py: Python<'_>,
-        engine: &Core,
-        buffer: Buffer,
-        shape: Vec<usize>,
-        element: Element,
-    ) -> PyResult<Self> {
-        let len = product(&shape).saturating_mul(element.bytes);
-        // Lengths do not tell all of an array of lists, or of a list that changed meanwhile.
-        let start = |buffer: &Buffer| buffer.address().next_multiple_of(RESULT_ALIGNMENT);
-        let room = (buffer.address() + buffer.len()).saturating_sub(start(&buffer));
-        let buffer =
-            if room < len { allocate(py, engine, len.saturating_add(RESULT_ALIGNMENT))? } else { buffer };
-        let address = start(&buffer);
-        let device = engine.info().device;
-        // A forked child may free host memory, but must not call a device's driver.
-        let owner: Arc<dyn Send + Sync> =
-            if device == Device::Host { Arc::new(buffer) } else { Arc::new(engine.sibling(buffer)) };
-        let array = Array { owner, address, device, element, shape, is_read_only: false };
-        // Without a stream, the completion comes after the last write has finished.
-        Ok(Self { memory: Foreign::of_array(&array), result: Py::new(py, array)?.into_any() })
     }
 }

@@ -1,21 +1,14 @@
-//! Opening an engine: a configuration from a file or a mapping, with keywords on top.
+//! Python's settings as the core's: a file or a mapping, with keywords on top.
 
-use bytesize::ByteSize;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyList, PyMapping, PyString, PyTuple};
-use toml::{Table, Value};
-use understage::{Config, ExpertConfig, OpenOptions, Pipeline, SlotLayout};
+use toml::Table;
+use understage::unstable::{Overrides, Source};
 
-use crate::checkpoint::Checkpoint;
-use crate::engine::Engine;
+use crate::Object;
 use crate::error::{ConfigError, OrRaise};
-use crate::foreign::Foreign;
-use crate::input::with;
-use crate::progress::with_progress;
-use crate::shared::{SharedEngine, borrow_slot_memory};
 use crate::text::{self, Name, quoted};
-use crate::{Object, gil, records};
 
 const KEYWORDS: [&str; 10] = [
     "config",
@@ -29,61 +22,12 @@ const KEYWORDS: [&str; 10] = [
     "disk_cache",
     "disk_cache_size",
 ];
-/// For the transformers adapter: packed slots with gate and up joined, unless the configuration says padded.
-const PACKED: &str = "_packed";
-/// For it and the vLLM plug-in: the default pipeline does not spin, because torch's threads want every core.
-const SHARES_CORES: &str = "_shares_cores";
-/// The largest `experts.cache_mib`. The plan must still fit the machine.
-const MAX_CACHE_MIB: u64 = 1 << 40;
 /// The most text that settings may have: as much as a configuration file.
 const MAX_CHARACTERS: usize = 1 << 20;
 
-/// Opens an engine on a checkpoint or its path. The settings are `config` (a TOML file, or a mapping
-/// with its keys) and, overriding that, `memory`, `device`, `backend`, `pipeline`, `slots`, `cache_mib`, `policy`,
-/// `disk_cache` and `disk_cache_size`.
-#[pyfunction]
-#[pyo3(signature = (checkpoint, *, progress=None, slot_memory=None, **settings))]
-pub fn open(
-    checkpoint: &Object<'_>,
-    progress: Option<Py<PyAny>>,
-    slot_memory: Option<Vec<Object<'_>>>,
-    settings: Option<&Bound<'_, PyDict>>,
-) -> PyResult<Engine> {
-    let py = checkpoint.py();
-    let config = config(settings)?;
-    let checkpoint = Checkpoint::of(checkpoint)?;
-    let slot_memory = slot_memory.as_deref().map(borrow_slot_memory).transpose()?;
-    // SAFETY: the arrays are packed and apart. `SharedEngine` keeps them until the engine has stopped.
-    let buffers = |arrays: &Vec<Foreign>| arrays.iter().map(|array| unsafe { array.buffer() }).collect();
-    let slot_buffers = slot_memory.as_ref().map(buffers);
-    let opened = with_progress(py, progress, |cancel, report| {
-        let options = OpenOptions::new().cancel_on(cancel).progress(report);
-        let options = with(options, slot_buffers, OpenOptions::slot_memory);
-        understage::Engine::open_with(&checkpoint, &config, options)
-    })?;
-    opened.or_raise().map(|engine| Engine::new(SharedEngine::new(engine, slot_memory)))
-}
-
-/// What `open` would allocate with these settings. This opens no device.
-#[pyfunction]
-#[pyo3(signature = (checkpoint, **settings))]
-pub fn plan<'py>(checkpoint: &Object<'py>, settings: Option<&Bound<'py, PyDict>>) -> PyResult<Object<'py>> {
-    let py = checkpoint.py();
-    let config = config(settings)?;
-    let checkpoint = Checkpoint::of(checkpoint)?;
-    records::plan(
-        py,
-        &checkpoint,
-        &gil::released(py, || understage::Engine::plan(&checkpoint, &config)).or_raise()?,
-        config.device,
-    )
-}
-
-/// The most host bytes that an engine may take on this machine now, or `None` if that is not known.
-#[pyfunction]
-pub fn usable_host_bytes() -> Option<u64> {
-    understage::usable_host_bytes()
-}
+/// Settings that have been loaded, for the adapters. It can be given as `config` in turn.
+#[pyclass(frozen, name = "_Config", module = "understage._native")]
+pub struct Config(pub understage::Config);
 
 /// A mapping of settings as TOML, for the llama.cpp plug-in.
 #[pyfunction(name = "_config_to_toml")]
@@ -91,106 +35,32 @@ pub fn config_to_toml(mapping: &Bound<'_, PyMapping>) -> PyResult<String> {
     Ok(table(mapping, 0, &mut Allowance::new("config"))?.to_string())
 }
 
-/// A memory figure in bytes, for the adapters.
-#[pyfunction(name = "_parse_size")]
-pub fn parse_size(memory: &Object<'_>) -> PyResult<u64> {
-    size("memory", &Allowance::new("memory").text(memory)?)
-}
-
-fn size(name: &str, size: &str) -> PyResult<u64> {
-    let wrong = |_| {
-        ConfigError::new_err(format!("{name} is `{size:.80}`, expected bytes or a size such as \"8GiB\""))
-    };
-    Ok(size.parse::<ByteSize>().map_err(wrong)?.0)
-}
-
-fn config(settings: Option<&Bound<'_, PyDict>>) -> PyResult<Config> {
-    let Some(settings) = settings else { return Ok(Config::default()) };
-    for key in settings.keys() {
+pub fn config(settings: Option<&Bound<'_, PyDict>>) -> PyResult<understage::Config> {
+    let mut given = None;
+    let mut overrides = Overrides::default();
+    for (key, value) in settings.into_iter().flatten() {
         let name = key.extract::<Name>()?;
-        if !KEYWORDS.contains(&&*name) && ![PACKED, SHARES_CORES].contains(&&*name) {
-            return Err(PyTypeError::new_err(format!(
-                "unknown setting {}, expected one of {KEYWORDS:?}",
-                quoted(&key)
-            )));
+        let Some(&name) = KEYWORDS.iter().find(|&&known| known == &*name) else {
+            let key = quoted(&key);
+            return Err(PyTypeError::new_err(format!("unknown setting {key}, expected one of {KEYWORDS:?}")));
+        };
+        match name {
+            _ if value.is_none() => {}
+            "config" => given = Some(value),
+            "disk_cache" => overrides.disk_cache = Some(text::path(&value)?),
+            // As text, so that a torch.device or a Path will do.
+            _ => overrides.set(name, Allowance::new(name).text(&value)?.as_ref()).or_raise()?,
         }
     }
-    let given = |key| PyResult::Ok(settings.get_item(key)?.filter(|value| !value.is_none()));
-    // As text, so that a torch.device or a Path will do.
-    let text = |key| given(key)?.map(|value| Allowance::new(key).text(&value)).transpose();
-    let count = |key| {
-        let wrong =
-            |value| ConfigError::new_err(format!("{key} is {}, expected a positive integer", quoted(&value)));
-        given(key)?.map(|value| value.extract::<u64>().map_err(|_| wrong(value))).transpose()
-    };
-    let is_set = |key| given(key)?.map_or(Ok(false), |flag| flag.is_truthy());
-    let slots = count("slots")?;
-    let cache_mib = count("cache_mib")?;
-    let policy = text("policy")?;
-
-    let mut config = match given("config")? {
-        None => Config::default(),
-        Some(source) => match source.cast::<PyMapping>() {
-            Ok(mapping) => from_mapping(mapping, slots)?,
-            Err(_) => Config::load(text::path(&source)?).or_raise()?,
+    let source = match given {
+        None => Source::default(),
+        Some(given) => match (given.cast::<Config>(), given.cast::<PyMapping>()) {
+            (Ok(loaded), _) => return overrides.apply_to(loaded.get().0.clone()).or_raise(),
+            (_, Ok(mapping)) => Source { path: None, text: config_to_toml(mapping)? },
+            _ => Source::read(Some(&text::path(&given)?)).or_raise()?,
         },
     };
-    if let Some(total) = text("memory")? {
-        config.memory.total = Some(size("memory", &total)?);
-    }
-    if let Some(path) = given("disk_cache")? {
-        config.rows.disk_cache = Some(text::path(&path)?);
-    }
-    if let Some(bytes) = text("disk_cache_size")? {
-        config.rows.disk_cache_size = Some(size("disk_cache_size", &bytes)?);
-    }
-    if let Some(device) = text("device")? {
-        let name = if device == "cpu" { "host" } else { &device };
-        config.device = name.parse().or_raise()?;
-    }
-    if let Some(backend) = text("backend")? {
-        config.backend = backend.parse().or_raise()?;
-    }
-    if let Some(pipeline) = text("pipeline")? {
-        config.pipeline = Pipeline::load(pipeline).or_raise()?;
-    }
-    if is_set(SHARES_CORES)? && config.pipeline == Pipeline::default() {
-        config.pipeline = config.pipeline.without_spinning();
-    }
-    if let Some(slots) = slots {
-        config.experts.get_or_insert(ExpertConfig::new(0, MAX_CACHE_MIB)).slots = slots as usize;
-    }
-    if config.memory.total.is_some() {
-        config.experts.get_or_insert_default();
-    }
-    match &mut config.experts {
-        Some(experts) => {
-            experts.cache_mib = cache_mib.unwrap_or(experts.cache_mib);
-            experts.policy = policy.map_or(Ok(experts.policy), |name| name.parse()).or_raise()?;
-            if experts.layout != SlotLayout::Padded && is_set(PACKED)? {
-                experts.layout = SlotLayout::Packed;
-                experts.join_gate_up = true;
-            }
-        }
-        None if cache_mib.is_some() || policy.is_some() => {
-            return Err(ConfigError::new_err(
-                "cache_mib and policy concern experts, so give memory or slots too",
-            ));
-        }
-        None => {}
-    }
-    Ok(config)
-}
-
-fn from_mapping(mapping: &Bound<'_, PyMapping>, slots: Option<u64>) -> PyResult<Config> {
-    let mut table = table(mapping, 0, &mut Allowance::new("config"))?;
-    if let Some(Value::Table(experts)) = table.get_mut("experts") {
-        experts.entry("cache_mib").or_insert((MAX_CACHE_MIB as i64).into());
-        if let Some(slots) = slots {
-            experts.insert("slots".to_owned(), (slots as i64).into());
-        }
-    }
-    Config::from_toml(&table.to_string()).or_raise()
+    source.load(&overrides).or_raise()
 }
 
 fn table(mapping: &Bound<'_, PyMapping>, depth: usize, allowance: &mut Allowance) -> PyResult<Table> {

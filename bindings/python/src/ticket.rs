@@ -11,10 +11,10 @@ use pyo3::sync::OnceLockExt;
 use pyo3::types::PyList;
 use understage::{CancelToken, Completion, WaitError};
 
+use crate::destination::Destination;
 use crate::error::{OrRaise, StoppedError};
 use crate::lease::LeaseContext;
 use crate::process::ProcessOwned;
-use crate::rows::Destination;
 use crate::shared::Core;
 use crate::wakers::{CompletionFd, Wakers, coroutine};
 use crate::{Object, gil, input, lock};

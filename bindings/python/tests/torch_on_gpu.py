@@ -53,7 +53,9 @@ def test_slots_are_not_reused_before_the_stream_has_read_them(experts_file, bank
                     torch.cuda._sleep(DELAY)
                     for expert in lease.ids:
                         planes = lease.planes(expert).items()
-                        copies.append((expert, {k: torch.from_dlpack(v).clone() for k, v in planes}))
+                        copies.append(
+                            (expert, {k: torch.from_dlpack(v).clone() for k, v in planes})
+                        )
         assert len(copies) == 120
         for expert, planes in copies:
             assert np.array_equal(joined(planes, lambda each: each.cpu().numpy()), banks[1][expert])

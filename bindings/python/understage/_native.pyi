@@ -53,7 +53,7 @@ _Priority: TypeAlias = Literal["decode", "prefill"]
 _Stream: TypeAlias = object
 
 class _Settings(TypedDict, total=False):
-    config: _Path | Mapping[str, Any] | None
+    config: _Path | Mapping[str, Any] | _Config | None
     # Bytes, or a size such as "8GiB".
     memory: int | str | None
     # "host", "cpu", "cuda", "cuda:N", or a torch.device.
@@ -75,7 +75,44 @@ def open(
 ) -> Engine: ...
 def plan(checkpoint: _Path | Checkpoint, **settings: Unpack[_Settings]) -> MemoryPlan: ...
 def _config_to_toml(mapping: Mapping[str, Any]) -> str: ...
-def _parse_size(memory: int | str) -> int: ...
+
+@final
+class _Config:
+    def __new__(cls, **settings: Unpack[_Settings]) -> _Config: ...
+    @property
+    def memory(self) -> int | None: ...
+    @property
+    def device(self) -> str: ...
+    def refuse(self, keys: Sequence[str], reason: str) -> None: ...
+    def adapted(
+        self,
+        *,
+        device: str | None = None,
+        serves_tables: bool = True,
+        serves_experts: bool = True,
+        takes_arrays: bool = False,
+        is_pooled: bool = True,
+        max_slots: int | None = None,
+        wants_all_cores: bool = False,
+        rank: int | None = None,
+    ) -> _Config: ...
+
+def _divide_in_server(
+    checkpoint: Checkpoint, configs: Sequence[_Config], spare_bytes: int
+) -> list[_Config]: ...
+def _divide_in_process(
+    checkpoint: Checkpoint,
+    config: _Config,
+    *,
+    held_bytes: int,
+    dense_bytes: int,
+    working_bytes: int,
+    free_bytes: int | None,
+) -> tuple[_Config, str]: ...
+def _free_host_bytes() -> int | None: ...
+def _resident_bytes(process: int) -> int: ...
+def _private_bytes(process: int) -> int: ...
+def _describe_totals(engines: Sequence[Engine]) -> str: ...
 def decode_matrix(
     codes: _Tensor,
     scales: _Tensor,

@@ -148,8 +148,8 @@ class MemoryPlan:
     """The most host bytes that a plan may have on this machine now, if that is known."""
     refusal: str | None
     """Why the plan is over a budget or over that limit, if it is."""
-    slot_pools: tuple[SlotPool, ...] = ()
-    slot_arrays: tuple[SlotArray, ...] = ()
+    slot_pools: tuple[SlotPool, ...]
+    slot_arrays: tuple[SlotArray, ...]
     """What the `slot_memory` of `open` must hold, in its order."""
 
 
@@ -170,7 +170,7 @@ class EngineInfo:
     """The row cache's share of the host bytes."""
     warnings: tuple[str, ...]
     """Files that look partly downloaded, fallbacks taken, and placement that failed."""
-    slot_pools: tuple[SlotPool, ...] = ()
+    slot_pools: tuple[SlotPool, ...]
 
 
 @dataclass(frozen=True)
@@ -188,33 +188,33 @@ class Stats:
     """Misses that needed no read of their own."""
     experts_read: int
     keep_alive_reads: int
-    useful_bytes: int = 0
+    useful_bytes: int
     """The bytes of the rows and experts that were fetched, without padding or gaps."""
-    read_errors: int = 0
+    read_errors: int
     """Reads that failed for good."""
-    read_retries: int = 0
-    direct_io_fallbacks: int = 0
+    read_retries: int
+    direct_io_fallbacks: int
     """Files that went over to the page cache after the engine opened."""
-    failed_requests: int = 0
+    failed_requests: int
     """Admitted requests that ended in an error other than a cancellation."""
-    row_stall_ns: int = 0
+    row_stall_ns: int
     """How long callers have waited for rows, summed over the threads."""
-    expert_stall_ns: int = 0
+    expert_stall_ns: int
     """The same for experts, waves included."""
-    row_evictions: int = 0
-    expert_evictions: int = 0
-    row_hints_used: int = 0
+    row_evictions: int
+    expert_evictions: int
+    row_hints_used: int
     """Entries of the row cache that a hint read, and a request then used."""
-    row_hints_wasted: int = 0
-    expert_hints_used: int = 0
+    row_hints_wasted: int
+    expert_hints_used: int
     """Experts that a hint read, and an acquire then used."""
-    expert_hints_wasted: int = 0
-    hints_dropped: int = 0
+    expert_hints_wasted: int
+    hints_dropped: int
     """Hints that were dropped at the call: too many were waiting, or there is no row cache."""
-    rows_from_disk_cache: int = 0
-    disk_cache_bad_records: int = 0
-    disk_cache_bytes_written: int = 0
-    disk_cache_dropped: int = 0
+    rows_from_disk_cache: int
+    disk_cache_bad_records: int
+    disk_cache_bytes_written: int
+    disk_cache_dropped: int
     """N-grams that the disk cache could not write in time."""
 
 

@@ -1,8 +1,10 @@
 """What the tests of vLLM and SGLang share. tools/test-servers loads it before either server."""
 
 import os
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
 # A server reads these when it is imported. Without the first, vLLM points a socket at a public
 # address to learn its own.
@@ -29,3 +31,12 @@ def qwen_folders(tmp_path_factory):
 @pytest.fixture(scope="session")
 def engram_folders(tmp_path_factory):
     return checkpoints.save_engrams(tmp_path_factory.mktemp("engram"))
+
+
+def assert_pins_are_met(server):
+    """That the installed torch and transformers are ones that the server asks for."""
+    pins = [Requirement(line) for line in metadata.requires(server)]
+    pins = [pin for pin in pins if pin.name in ("torch", "transformers") and pin.marker is None]
+    assert len(pins) == 2
+    for pin in pins:
+        assert metadata.version(pin.name) in pin.specifier, pin

@@ -3,11 +3,11 @@
 //! The program's arguments are never changed. Each option also has an environment variable, which a flag overrides.
 
 use std::ffi::OsString;
-use std::path::Path;
 use std::{env, fs};
 
 use anyhow::{Result, anyhow, bail};
 use bytesize::MIB;
+use understage::unstable::sys::command::machine::has_gpu;
 
 use crate::terminal;
 
@@ -151,11 +151,4 @@ fn reserved_bytes(given: &Given) -> Result<u64> {
     // llama.cpp reports a projector that is missing.
     let projector = given.find(&PROJECTOR).and_then(|(_, path)| fs::metadata(path).ok());
     Ok(u64::from(cache_mib) * MIB + projector.map_or(0, |file| file.len()))
-}
-
-/// Whether the machine has a device file of NVIDIA's driver, of WSL's, or of any that can compute.
-fn has_gpu() -> bool {
-    let mut others = fs::read_dir("/dev/dri").into_iter().flatten().flatten();
-    ["/dev/nvidiactl", "/dev/dxg"].iter().any(|path| Path::new(path).exists())
-        || others.any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"renderD"))
 }

@@ -1,6 +1,5 @@
 //! `understage llama`: runs a llama.cpp program with the plug-in.
 
-mod child;
 mod flags;
 
 use std::ffi::OsString;
@@ -11,7 +10,8 @@ use std::{env, fs};
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
-use understage::Config;
+use understage::unstable::sys::command::child;
+use understage::unstable::{Overrides, Source};
 
 use crate::output::Output;
 use crate::terminal;
@@ -64,8 +64,9 @@ fn launch(arguments: &Arguments) -> Result<ExitStatus> {
     command.args(program_arguments).env("GGML_BACKEND_PATH", find_plugin()?);
     command.envs(flags::environment_for(program_arguments)?);
     if let Some(path) = &arguments.config {
-        Config::load(path)?;
-        command.env("UNDERSTAGE_CONFIG", absolute(path)?);
+        let source = Source::read(Some(path))?;
+        source.load(&Overrides::default())?;
+        command.env("UNDERSTAGE_CONFIG", absolute(path)?).env("UNDERSTAGE_CONFIG_TEXT", source.text);
     }
     command.envs(arguments.memory.map(|size| ("UNDERSTAGE_MEMORY", size.0.to_string())));
     let folder = tempfile::tempdir().context("cannot make a temporary folder")?;

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 # Fewer than a prompt needs, and barely more than a token does.
-FEW_SLOTS = "experts = { slots = 5 }"
+FEW_SLOTS = "experts = { slots = 5, sharing = 'layer' }"
 
 
 @dataclass

@@ -8,6 +8,7 @@
 //     -n N     tokens to generate (8)           -l FILE  a LoRA
 //     -a N     first abort a prompt, at the Nth time that the abort callback is asked
 //     -w       first warm up                    -e       look at every node, as llama-imatrix does
+//     -r       repack weights, as llama.cpp does by default, and take fixed tokens in place of the likeliest
 
 #include <llama.h>
 #include <pthread.h>
@@ -22,7 +23,7 @@
 __attribute__((weak)) void llama_set_warmup(struct llama_context *context, bool is_on);
 
 static int prompt_tokens = 40, new_tokens = 8, abort_at;
-static bool warms_up;
+static bool warms_up, repacks;
 
 struct run {
     struct llama_context *context;
@@ -71,6 +72,8 @@ static void *generate(void *argument) {
         for (int token = 1; token < run->vocabulary; token++) next = logits[token] > logits[next] ? token : next;
         // A random model would repeat one token, and with it the routing.
         next = (next + step) % run->vocabulary;
+        // Logits that differ a little might choose another token, and then could not be compared.
+        if (repacks) next = prompt[step % prompt_tokens];
         batch = llama_batch_get_one(&next, 1);
     }
     free(prompt);
@@ -81,13 +84,14 @@ int main(int count, char **arguments) {
     int contexts = 1;
     const char *lora = NULL;
     struct llama_context_params settings = llama_context_default_params();
-    for (int flag; (flag = getopt(count, arguments, "p:n:x:l:a:we")) != -1;) {
+    for (int flag; (flag = getopt(count, arguments, "p:n:x:l:a:wer")) != -1;) {
         if (flag == 'p') prompt_tokens = atoi(optarg);
         if (flag == 'n') new_tokens = atoi(optarg);
         if (flag == 'x') contexts = atoi(optarg);
         if (flag == 'l') lora = optarg;
         if (flag == 'a') abort_at = atoi(optarg);
         if (flag == 'w') warms_up = true;
+        if (flag == 'r') repacks = true;
         if (flag == 'e') settings.cb_eval = look_at_node;
     }
     settings.n_ctx = 256;
@@ -96,7 +100,7 @@ int main(int count, char **arguments) {
     llama_backend_init();
     struct llama_model_params loading = llama_model_default_params();
     // Repacked weights round differently.
-    loading.use_extra_bufts = false;
+    loading.use_extra_bufts = repacks;
     loading.n_gpu_layers = 0;
 
     struct run runs[MAX_RUNS] = {0};

@@ -1,5 +1,8 @@
 """Through evictions, the logits are stock llama.cpp's, bit for bit."""
 
+import subprocess
+
+import numpy as np
 import pytest
 
 import tiny_ggufs
@@ -16,7 +19,24 @@ def test_granite(compare, driver, granite, name):
     run = compare(driver, "-p", 30, "-n", 4, granite(name), config="", memory="800MiB")
     assert run.stats["expert_evictions"] > 0
     assert "understage: serving" in run.stderr
-    assert "experts were hits" in run.stderr
+    assert "experts were in memory" in run.stderr
+
+
+def log_probabilities(output, steps):
+    logits = np.frombuffer(output, np.float32).reshape(steps, -1).astype(np.float64)
+    return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_K_M"])
+def test_granite_against_the_default_repacking(launch, driver, granite, name):
+    """Served experts are not repacked, so they round differently. docs/llama-cpp.md has the bound."""
+    command = [str(part) for part in (driver, "-r", "-p", 30, "-n", 15, granite(name))]
+    stock = log_probabilities(subprocess.run(command, capture_output=True, check=True).stdout, 16)
+    run = launch(*command, config="", memory="800MiB")
+    assert run.stats["expert_evictions"] > 0
+    divergences = (np.exp(stock) * (stock - log_probabilities(run.stdout, 16))).sum(axis=1)
+    print(f"KL divergence: mean {divergences.mean():.5f}, largest {divergences.max():.5f}")
+    assert divergences.mean() <= 0.01
 
 
 @pytest.mark.parametrize("build", [qwen3, gpt_oss, step35, gemma4])
@@ -62,7 +82,16 @@ def test_only_some_layers(compare, driver, path):
 
 def test_contexts_of_two_models_compute_at_once(compare, driver, tmp_path):
     paths = [build().save(tmp_path / f"{build.__name__}.gguf") for build in (gpt_oss, gemma4)]
-    run = compare(driver, "-x", 2, "-n", 20, *paths, paths[0], config="experts.slots = 4")
+    run = compare(
+        driver,
+        "-x",
+        2,
+        "-n",
+        20,
+        *paths,
+        paths[0],
+        config="experts = { slots = 4, sharing = 'layer' }",
+    )
     assert run.stderr.count("understage: serving") == 3
 
 

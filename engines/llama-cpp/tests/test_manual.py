@@ -16,14 +16,15 @@ def in_a_folder_with_a_model(granite, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_command(binary, programs, tmp_path, monkeypatch):
-    [command] = {line for p in manual.PAGES for line in manual.commands(p, "understage llama")}
+@pytest.mark.parametrize("command", manual.commands("understage llama"))
+def test_the_command(binary, programs, tmp_path, monkeypatch, command):
     monkeypatch.setenv("PATH", f"{binary.parent}:{programs}", prepend=":")
     with server(shlex.split(command), tmp_path / "log") as complete:
         assert "Paris" in complete("The capital of France is")
 
 
-def test_the_python_example():
-    [example] = manual.blocks("docs/llama-cpp.md", "python")
+@pytest.mark.parametrize("examples", manual.editions("llama-cpp.md", "python"))
+def test_the_python_example(examples):
+    [example] = examples
     output = subprocess.check_output([sys.executable, "-c", example], text=True, timeout=900)
     assert "bytes_read" in output

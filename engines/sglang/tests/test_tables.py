@@ -16,6 +16,7 @@ from sglang.srt.models import qwen4_exp
 
 import host
 import manual
+import server_fixtures
 import understage
 from checkpoints import ENGRAM_FORMS, QWEN_FORMS, QWEN_TOKENS, assert_bytes, qwen_table
 
@@ -137,7 +138,7 @@ def test_two_ranks(ranks, qwen_folders, engram_folders, tmp_path):
 
 
 def test_the_commands_in_the_docs(qwen_folders):
-    page = "\n".join(manual.commands("docs/sglang.md", "sglang serve"))
+    page = "\n".join(manual.commands("sglang serve"))
     commands = re.findall(r"^sglang serve --model-path \S+ (.*)", page, re.MULTILINE)
     assert commands
     for flags in commands:
@@ -155,7 +156,7 @@ def test_the_figure_and_the_log(engram_folders, caplog):
         del served
         gc.collect()
     assert re.search(r"serving \d+ table rows with a cache of \d+ MiB, in \d+ MiB", caplog.text)
-    assert re.search(r"rows came from the cache; \d+ MiB were read; stalled", caplog.text)
+    assert re.search(r"Understage: [\d.]+ .iB were read; stalled", caplog.text)
 
 
 @pytest.mark.parametrize(
@@ -180,3 +181,7 @@ def test_another_version_or_a_name_that_has_moved(qwen_folders, monkeypatch):
     monkeypatch.setattr(sglang, "__version__", "1.1.0")
     with pytest.raises(understage.UnsupportedError, match=r"needs SGLang 1\.0, found 1\.1\.0"):
         host.load(server_args)
+
+
+def test_torch_and_transformers_are_those_that_it_pins():
+    server_fixtures.assert_pins_are_met("sglang")

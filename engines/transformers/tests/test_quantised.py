@@ -1,5 +1,6 @@
 """Each quantised form equals stock transformers on its dequantised weights."""
 
+import importlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -20,7 +21,7 @@ SLOTS = ({"engine_config": {"experts": {"slots": 2, "layout": "padded"}}}, {"slo
 
 @pytest.fixture(scope="module")
 def quantisers():
-    return pytest.importorskip("quantisers")
+    return importlib.import_module("quantisers")
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Served models compute what stock transformers does, bit for bit."""
 
 import gc
+import importlib
 import logging
 import re
 import types
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.full
 
 @pytest.fixture(scope="module")
 def torch():
-    return pytest.importorskip("torch")
+    return importlib.import_module("torch")
 
 
 @pytest.fixture(scope="module")

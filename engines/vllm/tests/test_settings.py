@@ -15,6 +15,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 import host
 import manual
+import server_fixtures
 import test_experts
 import test_qwen
 import understage
@@ -59,7 +60,7 @@ def test_a_draft_does_not_map_its_targets_tables(qwen, monkeypatch):
 
 
 def test_the_commands_in_the_docs(qwen):
-    page = "\n".join(manual.commands("docs/vllm.md", "vllm serve"))
+    page = "\n".join(manual.commands("vllm serve"))
     commands = re.findall(r"^vllm serve \S+ (.*)", page, re.MULTILINE)
     assert len(commands) >= 2
     for flags in commands:
@@ -144,15 +145,18 @@ def test_a_configuration_file(qwen, tmp_path):
         ({"memroy": 1}, r"unknown setting understage.memroy, expected one of \['memory'"),
         ({"memory": "lots"}, "memory is `lots`, expected bytes or a size"),
         ({"memory": True}, "understage.memory is True, expected bytes or a size"),
-        ({"memory": "1MiB"}, r"understage.memory is 1 MiB, expected more than the \d+ MiB"),
+        ({"memory": "1MiB"}, r"1.0 MiB is given, expected at least \d+ MiB"),
         ({"slots": 0}, "understage.slots is 0, expected a positive integer"),
         ({"experts": "no"}, "understage.experts is 'no', expected true or false"),
         ({"experts": False, "tables": False}, "nothing in .* is served"),
         ({"experts": False, "slots": 4}, "slots .* are for experts, and none is served"),
-        ({"tables": False, "disk_cache": "rows"}, "disk_cache is for tables, and none is served"),
-        ({"config": "absent.toml"}, "cannot read understage.config absent.toml"),
-        ({"config": {"device": "cuda"}}, "sets device, which the plug-in chooses"),
-        ({"config": {"rows": 3}}, "rows in understage.config is 3, expected a table"),
+        (
+            {"tables": False, "disk_cache": "rows"},
+            "disk_cache is set, but that is for tables, and none is served",
+        ),
+        ({"config": "absent.toml"}, "cannot read absent.toml"),
+        ({"config": {"device": "cuda"}}, "device is set, but the plug-in chooses"),
+        ({"config": {"rows": 3}}, "integer `3`, .* in `rows = 3`"),
         ({"config": {"io": {"raeder": "pread"}}}, "raeder"),
     ],
 )
@@ -221,3 +225,7 @@ def test_a_reload_is_refused(granite_folder):
     loaded = host.load(host.configure(granite_folder))
     with pytest.raises(understage.UnsupportedError, match="cannot reload"):
         loaded.loader.reload_model(loaded.config, loaded.config.model_config, loaded.model)
+
+
+def test_torch_and_transformers_are_those_that_it_pins():
+    server_fixtures.assert_pins_are_met("vllm")

@@ -6,9 +6,7 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use understage::unstable::Oracle;
 use understage::unstable::synth::{Blueprint, DeepSeek, Qwen};
-use understage::{
-    Buffer, Checkpoint, Config, Device, DirectIo, Dtype, Engine, ErrorKind, ExpertConfig, Stats,
-};
+use understage::{Buffer, Checkpoint, Config, Device, DirectIo, Dtype, Engine, ErrorKind, Stats};
 
 use crate::gather::{self, Text};
 use crate::input::{self, Trace};
@@ -52,7 +50,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         top_k: header.top_k as u32,
         ..DeepSeek::small()
     };
-    config.experts = Some(ExpertConfig::new(16, 32));
+    config.experts.get_or_insert_default().slots = Some(16);
     let deepseek = Model::open(&deepseek.blueprint(), &folder.path().join("deepseek.gguf"), config)?;
 
     terminal::print(format_args!("{}\n", serving::modes(&deepseek.engine)))?;

@@ -3,11 +3,12 @@
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
 use serde_json::json;
+use understage::unstable::Overrides;
 use understage::{Backend, Buffer, Checkpoint, Dtype, Engine, Gather, Sequence, Table};
 
 use crate::model::Model;
@@ -88,14 +89,16 @@ impl DtypeName {
 pub fn run(mut arguments: Arguments) -> Result<()> {
     // An output must not replace a file of the cache either.
     arguments.model.checkpoint = arguments.model.path()?;
-    let mut config = arguments.serving.config()?;
-    serving::leave_out_experts(&mut config);
-    config.backend = arguments.backend.unwrap_or(config.backend);
+    let Arguments { backend, disk_cache_size, .. } = arguments;
+    let flags = Overrides {
+        backend,
+        disk_cache: arguments.disk_cache.take(),
+        disk_cache_size,
+        ..Overrides::default()
+    };
+    let config = serving::without_experts(&arguments.serving.config(flags)?);
     // No output may replace the disk cache, wherever it was named.
-    arguments.disk_cache = arguments.disk_cache.or(config.rows.disk_cache);
-    config.rows.disk_cache = arguments.disk_cache.clone();
-    config.rows.disk_cache_size =
-        arguments.disk_cache_size.map(|size| size.0).or(config.rows.disk_cache_size);
+    arguments.disk_cache = config.rows.disk_cache.clone();
     let arguments = &arguments;
     let checkpoint = arguments.model.open()?;
     let Some(table) = checkpoint.tables().iter().find(|table| table.vocab_size() > 0) else {
@@ -144,25 +147,14 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         "p50_us": p50,
         "p99_us": p99,
         "open_seconds": open_seconds,
-        "rows_from_cache": stats.rows_from_cache,
-        "row_evictions": stats.row_evictions,
-        "row_stall_ns": stats.row_stall_ns,
-        "rows_from_disk_cache": stats.rows_from_disk_cache,
-        "disk_cache_bad_records": stats.disk_cache_bad_records,
-        "disk_cache_bytes_written": stats.disk_cache_bytes_written,
-        "disk_cache_dropped": stats.disk_cache_dropped,
     });
     let mut summary = format!(
-        "{count} tokens in {seconds:.3} s; each request p50 {p50:.0} us, p99 {p99:.0} us\n\
-         stalled for {:.3} s; {} rows from the cache, {} evictions",
-        Duration::from_nanos(stats.row_stall_ns).as_secs_f64(),
-        stats.rows_from_cache,
+        "{count} tokens in {seconds:.3} s; each request p50 {p50:.0} us, p99 {p99:.0} us; {} evictions",
         stats.row_evictions
     );
     if config.rows.disk_cache.is_some() {
         summary += &format!(
-            "\n{} rows from the disk cache, {} bad records; {} written to it, {} n-grams dropped",
-            stats.rows_from_disk_cache,
+            "\nthe disk cache had {} bad records; {} written to it, {} n-grams dropped",
             stats.disk_cache_bad_records,
             ByteSize(stats.disk_cache_bytes_written),
             stats.disk_cache_dropped

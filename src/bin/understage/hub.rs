@@ -1,22 +1,20 @@
 //! Finds a model in the Hugging Face cache by its id. Nothing is downloaded.
 
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
+use understage::unstable::hub_layout;
 
 /// The path of a checkpoint that is given as a path, or as `owner/name` with an optional `:PART` of a GGUF's name.
 /// Anything else is returned as it is, for the opening to refuse.
 pub fn resolve(given: &Path) -> Result<PathBuf> {
     let id = given.to_str().filter(|_| given.symlink_metadata().is_err()).unwrap_or_default();
     let (id, part) = id.split_once(':').unwrap_or((id, ""));
-    let (Some(cache), Some((owner, name))) = (cache_folder(), id.split_once('/')) else {
+    let Some(model) = id.split_once('/').and_then(|(owner, name)| hub_layout::model_folder(owner, name))
+    else {
         return Ok(given.to_owned());
     };
-    let model = cache.join(format!("models--{owner}--{name}"));
-    if !model.is_dir() {
-        return Ok(given.to_owned());
-    }
     let snapshot = snapshot(&model)?;
     let mut files = Vec::new();
     find_ggufs(&snapshot, part, &mut files)?;
@@ -35,21 +33,12 @@ pub fn resolve(given: &Path) -> Result<PathBuf> {
     }
 }
 
-fn cache_folder() -> Option<PathBuf> {
-    let under =
-        |variable, rest| Some(Path::new(&env::var_os(variable).filter(|path| !path.is_empty())?).join(rest));
-    under("HF_HUB_CACHE", "")
-        .or_else(|| under("HF_HOME", "hub"))
-        .or_else(|| under("XDG_CACHE_HOME", "huggingface/hub"))
-        .or_else(|| under("HOME", ".cache/huggingface/hub"))
-}
-
 /// The main branch's snapshot, or else the only one.
 fn snapshot(model: &Path) -> Result<PathBuf> {
-    let snapshots = model.join("snapshots");
-    if let Ok(revision) = fs::read_to_string(model.join("refs/main")) {
-        return Ok(snapshots.join(revision.trim()));
+    if let Some(main) = hub_layout::main_snapshot(model) {
+        return Ok(main);
     }
+    let snapshots = hub_layout::snapshots(model);
     match &entries(&snapshots)?[..] {
         [only] => Ok(only.clone()),
         all => bail!(

@@ -75,8 +75,7 @@ impl Output {
     pub fn commit(self) -> Result<()> {
         let context = || format!("cannot write {}", self.path.display());
         let file = self.writer.into_inner().map_err(IntoInnerError::into_error).with_context(context)?;
-        // A network file system may say only now that it is full.
-        nix::unistd::close(file).with_context(context)?;
+        understage::unstable::sys::command::close(file).with_context(context)?;
         terminal::check_interrupt()?;
         self.pending.map_or(Ok(()), |(temporary, target)| temporary.persist(target)).with_context(context)
     }

@@ -1,14 +1,11 @@
 //! `understage replay`: a routing trace through the expert slots.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
-use understage::{
-    Acquire, Buffer, Checkpoint, Engine, ExpertBank, ExpertConfig, LayerStats, Lease, Policy, Priority,
-    Sharing,
-};
+use serde_json::json;
+use understage::unstable::Overrides;
+use understage::{Acquire, Buffer, Checkpoint, Engine, ExpertBank, Lease, Policy, Priority, Sharing};
 
 use crate::hub;
 use crate::input::{self, Trace, TraceHeader};
@@ -25,10 +22,10 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     trace: PathBuf,
     /// Slots in each layer
-    #[arg(long, value_name = "N", required_unless_present_any = ["config", "memory"])]
+    #[arg(long, value_name = "N", required_unless_present_any = ["config", "memory", "cache_mib"])]
     slots: Option<usize>,
-    /// A ceiling on slots and staging together
-    #[arg(long, value_name = "M", required_unless_present_any = ["config", "memory"])]
+    /// MiB for slots and staging together; beside --slots, a ceiling
+    #[arg(long, value_name = "M")]
     cache_mib: Option<u64>,
     /// The eviction policy: forecast or lru
     #[arg(long, value_name = "NAME")]
@@ -50,21 +47,11 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let mut config = arguments.serving.config()?;
+    let Arguments { slots, cache_mib, host_cache_mib, policy, sharing, .. } = *arguments;
+    let flags = Overrides { slots, cache_mib, host_cache_mib, policy, sharing, ..Overrides::default() };
+    let mut config = arguments.serving.config(flags)?;
     config.rows.enabled = false;
-    let is_sized_by_flags = arguments.slots.is_some() && arguments.cache_mib.is_some();
-    ensure!(
-        is_sized_by_flags || config.experts.is_some() || config.memory.total.is_some(),
-        "give --memory, or --slots and --cache-mib, or an [experts] table in --config"
-    );
-    let from_flags = arguments.slots.map(|slots| ExpertConfig::new(slots, u64::MAX));
-    let mut experts = config.experts.or(from_flags).unwrap_or_default();
-    experts.slots = arguments.slots.unwrap_or(experts.slots);
-    experts.cache_mib = arguments.cache_mib.unwrap_or(experts.cache_mib);
-    experts.policy = arguments.policy.unwrap_or(experts.policy);
-    experts.sharing = arguments.sharing.unwrap_or(experts.sharing);
-    experts.host_cache_mib = arguments.host_cache_mib.unwrap_or(experts.host_cache_mib);
-    config.experts = Some(experts);
+    config.experts.get_or_insert_default();
 
     let path = hub::resolve(&arguments.checkpoint)?;
     let checkpoint = Checkpoint::open(&path)?;
@@ -107,30 +94,17 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let figures = json!({
         "requests": requests,
         "misses": misses,
-        "experts_read": stats.experts_read,
         "seconds": seconds,
-        "expert_evictions": stats.expert_evictions,
-        "expert_stall_ns": stats.expert_stall_ns,
-        "layer_stats": layer_stats.iter().map(layer_json).collect::<Value>(),
+        "layer_stats": layer_stats,
     });
     let mut summary = format!(
-        "{requests} experts in {seconds:.3} s; {misses} missed\n{slots}\nstalled for {:.3} s; {} evictions",
-        Duration::from_nanos(stats.expert_stall_ns).as_secs_f64(),
+        "{slots}\n{requests} experts in {seconds:.3} s; {misses} missed; {} evictions",
         stats.expert_evictions
     );
     if let Some(worst) = layer_stats.iter().max_by_key(|layer| layer.misses) {
         summary += &format!("; layer {} missed most, {} of {}", worst.layer, worst.misses, worst.requests);
     }
     arguments.serving.report(&engine, figures, &summary)
-}
-
-fn layer_json(stats: &LayerStats) -> Value {
-    json!({
-        "layer": stats.layer,
-        "chunk_experts": stats.chunk_experts,
-        "requests": stats.requests,
-        "misses": stats.misses,
-    })
 }
 
 pub fn trace_for(banks: &[ExpertBank], text: &str) -> Result<Trace> {

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
-use understage::{Checkpoint, Config, Device, Engine, ExpertConfig, OpenOptions, Pipeline, Stats};
+use understage::unstable::sys::process::peak_resident_bytes;
+use understage::unstable::{Adapter, Overrides, Source};
+use understage::{Checkpoint, Config, Device, Engine, OpenOptions};
 
 use crate::output::Output;
 use crate::profile::{Recorder, stages_json, stages_table};
 use crate::slots::Slots;
-use crate::system;
 use crate::{terminal, warnings};
 
 #[derive(clap::Args)]
@@ -36,14 +37,11 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn config(&self) -> Result<Config> {
-        let mut config = self.config.as_ref().map(Config::load).transpose()?.unwrap_or_default();
-        if let Some(path) = &self.pipeline {
-            config.pipeline = Pipeline::load(path)?;
-        }
-        config.device = self.device.unwrap_or(config.device);
-        config.memory.total = self.memory.map(|size| size.0).or(config.memory.total);
-        Ok(config)
+    /// `others` has the command's own flags.
+    pub fn config(&self, others: Overrides) -> Result<Config> {
+        let Self { memory, device, .. } = *self;
+        let overrides = Overrides { memory, device, pipeline: self.pipeline.clone(), ..others };
+        Ok(Source::read(self.config.as_deref())?.load(&overrides)?)
     }
 
     /// The files that these options name, and `others`. No output may replace one.
@@ -76,16 +74,15 @@ impl Options {
             figures["stages"] = stages_json(&stages);
         }
         if !self.json {
-            terminal::note(format_args!("{summary}\n{}; {}", describe_reads(&stats), modes(engine)));
+            let reads =
+                format!("{} reads, of which {} was useful", stats.reads, ByteSize(stats.useful_bytes));
+            terminal::note(format_args!("{summary}\n{stats}\n{reads}; {}", modes(engine)));
             return Ok(());
         }
-        figures["reads"] = stats.reads.into();
-        figures["bytes_read"] = stats.bytes_read.into();
-        figures["useful_bytes"] = stats.useful_bytes.into();
-        figures["read_retries"] = stats.read_retries.into();
-        figures["read_errors"] = stats.read_errors.into();
-        figures["direct_io_fallbacks"] = stats.direct_io_fallbacks.into();
-        figures["peak_rss_bytes"] = system::peak_rss_bytes().into();
+        for (name, count) in json!(stats).as_object().into_iter().flatten() {
+            figures[name] = count.clone();
+        }
+        figures["peak_rss_bytes"] = peak_resident_bytes(std::process::id()).into();
         figures["engine"] = json!({
             "pipeline": info.pipeline,
             "device": info.device.to_string(),
@@ -105,26 +102,9 @@ impl Options {
     }
 }
 
-fn describe_reads(stats: &Stats) -> String {
-    let read = ByteSize(stats.bytes_read);
-    let useful = ByteSize(stats.useful_bytes);
-    let mut text = format!("{} reads, {read}, of which {useful} useful", stats.reads);
-    let troubles = [
-        (stats.read_retries, "retried"),
-        (stats.read_errors, "failed"),
-        (stats.direct_io_fallbacks, "fallback(s) from direct I/O"),
-    ];
-    for (count, what) in troubles {
-        if count > 0 {
-            text += &format!(", {count} {what}");
-        }
-    }
-    text
-}
-
 /// With a memory figure they would be served unasked.
-pub fn leave_out_experts(config: &mut Config) {
-    config.experts.insert(ExpertConfig::default()).layers = Some(Vec::new());
+pub fn without_experts(config: &Config) -> Config {
+    Adapter { serves_experts: false, ..Adapter::default() }.apply_to(config)
 }
 
 pub fn open(checkpoint: &Checkpoint, config: &Config) -> understage::Result<Engine> {

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::value_parser;
 use understage::unstable::synth::{Blueprint, DeepSeek, Qwen};
+use understage::unstable::sys::command::machine::free_disk_bytes;
 
 use crate::output::folder_of;
 use crate::terminal;
@@ -119,12 +120,10 @@ pub fn write(blueprint: &Blueprint, out: &Path, sparse: bool) -> Result<()> {
         out.display()
     );
     let folder = folder_of(out);
-    let disk = nix::sys::statvfs::statvfs(folder).with_context(context)?;
     let needed = ByteSize(blueprint.bytes());
-    let free = ByteSize(disk.blocks_available() * disk.fragment_size());
-    // Some file systems report no size at all.
+    let free = ByteSize(free_disk_bytes(folder).unwrap_or(u64::MAX));
     ensure!(
-        sparse || needed <= free || disk.blocks() == 0,
+        sparse || needed <= free,
         "{} needs {needed}, but {free} are free; lower --size or use --sparse",
         out.display()
     );

@@ -2,23 +2,14 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
-use signal_hook::low_level;
+use understage::unstable::sys::command::interrupts;
+pub use understage::unstable::sys::command::interrupts::defer as defer_interrupts;
 
 /// A message may quote a name of any length.
 const MAX_MESSAGE_BYTES: usize = 4000;
-/// A second signal ends the process if it comes this long after the first. One that comes sooner is taken
-/// for a key pressed twice.
-const FORCE_EXIT_AFTER_MS: u64 = 3000;
-
-/// 0 until a signal comes. Then 1 plus the milliseconds from installing the handlers to the first signal.
-static INTERRUPTED_AT: AtomicU64 = AtomicU64::new(0);
 
 /// Writes lines to standard output. Unlike `println!`, a closed pipe is an error and not a panic.
 pub fn print(text: impl Display) -> Result<()> {
@@ -68,44 +59,7 @@ pub fn progress(total: u64, unit: &str) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
-/// Makes Ctrl-C, a hang-up or `kill` an error from [`check_interrupt`], and a limit on file size an
-/// error from the write, so that partial files are removed.
-pub fn defer_interrupts() -> Result<()> {
-    static START: OnceLock<Instant> = OnceLock::new();
-    let start = Instant::now();
-    if START.set(start).is_err() {
-        return Ok(());
-    }
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
-        // Under nohup, a hang-up must stay ignored.
-        if signal == SIGHUP && is_ignored(signal) {
-            continue;
-        }
-        let handle = move || {
-            let now = 1 + start.elapsed().as_millis() as u64;
-            let first = INTERRUPTED_AT.compare_exchange(0, now, Ordering::Relaxed, Ordering::Relaxed);
-            if first.is_err_and(|first| now > first + FORCE_EXIT_AFTER_MS) {
-                let _ = low_level::emulate_default_handler(signal);
-            }
-        };
-        // SAFETY: reading the clock, an atomic and the default action are all allowed in a handler.
-        unsafe { low_level::register(signal, handle) }?;
-    }
-    // SAFETY: the handler does nothing.
-    unsafe { low_level::register(SIGXFSZ, || {}) }?;
-    Ok(())
-}
-
-fn is_ignored(signal: i32) -> bool {
-    // SAFETY: all zeros is a valid `sigaction`, and without a new one the call changes nothing.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &raw mut action) == 0
-            && action.sa_sigaction == libc::SIG_IGN
-    }
-}
-
 pub fn check_interrupt() -> Result<()> {
-    ensure!(INTERRUPTED_AT.load(Ordering::Relaxed) == 0, "interrupted");
+    ensure!(!interrupts::has_come(), "interrupted");
     Ok(())
 }

@@ -1,16 +1,15 @@
 //! The library's warnings, on standard error.
 
 use std::collections::BTreeSet;
-use std::fmt::{self, Write};
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context as _, Result};
-use tracing::field::Field;
 use tracing::subscriber::set_global_default;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::registry::Registry;
+use understage::unstable::log::message_of;
 
 use crate::profile::Recorder;
 use crate::terminal;
@@ -38,16 +37,8 @@ struct Printer;
 
 impl<S: Subscriber> Layer<S> for Printer {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        if !matches!(*event.metadata().level(), Level::WARN | Level::ERROR) {
-            return;
+        if *event.metadata().level() <= Level::WARN {
+            print(&message_of(event));
         }
-        let mut text = String::new();
-        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
-            let _ = match field.name() {
-                "message" => write!(text, "{value:?} "),
-                name => write!(text, "{name}={value:?} "),
-            };
-        });
-        print(text.trim_end());
     }
 }

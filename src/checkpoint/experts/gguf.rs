@@ -68,6 +68,25 @@ pub(in crate::checkpoint) fn add_banks(gguf: &Gguf, contents: &mut Contents) -> 
     Ok(())
 }
 
+/// What the name of a GGUF tensor that holds all of a layer's experts says about it.
+#[derive(Debug, Clone, Copy)]
+pub struct GgufExperts {
+    /// The model's number for the layer.
+    pub layer: u32,
+    /// Whether they are its chunk experts.
+    pub chunk_experts: bool,
+    /// `gate`, `up`, `gate_up` or `down`.
+    pub plane: &'static str,
+}
+
+impl GgufExperts {
+    /// `None` for any other tensor.
+    pub fn named(tensor: &str) -> Option<Self> {
+        let (id, projection, None) = parse(tensor)? else { return None };
+        Some(Self { layer: id.layer, chunk_experts: id.chunks, plane: projection.name() })
+    }
+}
+
 /// The bank and the projection that a tensor's name gives, and its expert unless it holds them all.
 fn parse(tensor: &str) -> Option<(BankId, Projection, Option<u32>)> {
     let (layer, rest) = tensor.strip_prefix("blk.")?.strip_suffix(".weight")?.split_once(".ffn_")?;

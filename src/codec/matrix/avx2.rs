@@ -1,8 +1,8 @@
-//! The look-ups of [`super::palettes`], in AVX2.
+//! The look-ups of [`super::look_up`], in AVX2.
 
 use std::arch::x86_64::*;
 
-use super::palettes::{FP8_STEP, NIBBLE_STEP, Palette};
+use super::palette::{FP8_STEP, NIBBLE_STEP, Palette};
 use crate::codec::x86::{expand_step_avx2, has_nan_avx2};
 
 /// 16 BF16 values, split so that one instruction looks up each byte.
@@ -33,7 +33,7 @@ impl Table {
 pub(super) fn decode_fp8<'a>(
     codes: &[u8],
     block_steps: usize,
-    palettes: impl Iterator<Item = &'a Palette>,
+    palettes: impl Iterator<Item = &'a Palette<Table>>,
     out: &mut [u8],
 ) -> bool {
     let mut steps = codes.as_chunks::<FP8_STEP>().0.iter().zip(out.as_chunks_mut::<{ 2 * FP8_STEP }>().0);
@@ -60,7 +60,7 @@ pub(super) fn decode_fp8<'a>(
 pub(super) fn decode_nibbles<'a>(
     codes: &[u8],
     block_steps: usize,
-    palettes: impl Iterator<Item = &'a Palette>,
+    palettes: impl Iterator<Item = &'a Palette<Table>>,
     out: &mut [u8],
 ) {
     let mut steps =

@@ -1,8 +1,8 @@
-//! The look-ups of [`super::palettes`], in NEON.
+//! The look-ups of [`super::look_up`], in NEON.
 
 use std::arch::aarch64::*;
 
-use super::palettes::{FP8_STEP, NIBBLE_STEP, Palette};
+use super::palette::{FP8_STEP, NIBBLE_STEP, Palette};
 pub(super) use crate::codec::neon::Table;
 use crate::codec::neon::{LANES, expand_step, has_nan, store_bf16};
 
@@ -12,7 +12,7 @@ use crate::codec::neon::{LANES, expand_step, has_nan, store_bf16};
 pub(super) fn decode_fp8<'a>(
     codes: &[u8],
     block_steps: usize,
-    palettes: impl Iterator<Item = &'a Palette>,
+    palettes: impl Iterator<Item = &'a Palette<Table>>,
     out: &mut [u8],
 ) -> bool {
     let mut vectors = codes.as_chunks().0.iter().zip(out.as_chunks_mut().0);
@@ -35,7 +35,7 @@ pub(super) fn decode_fp8<'a>(
 pub(super) fn decode_nibbles<'a>(
     codes: &[u8],
     block_steps: usize,
-    palettes: impl Iterator<Item = &'a Palette>,
+    palettes: impl Iterator<Item = &'a Palette<Table>>,
     out: &mut [u8],
 ) {
     let mut steps = codes.as_chunks::<{ NIBBLE_STEP / 2 }>().0.iter().zip(out.as_chunks_mut().0);

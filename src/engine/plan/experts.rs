@@ -3,19 +3,16 @@
 use bytesize::MIB;
 
 use super::Served;
+use super::shares::{HINT_SHARE, STAGING_SHARE};
 use super::slot_group::SlotGroup;
 use crate::checkpoint::ExpertBank;
-use crate::config::{Device, ExpertConfig, Policy, Sharing, SlotLayout};
+use crate::config::{Device, ExpertConfig, Policy, SlotLayout};
 use crate::error::{Result, ensure};
 use crate::io::Alignment;
 use crate::io::plan::ExpertLayout;
 use crate::memory::slots::Spare;
 use crate::policy::BankShape;
 
-/// At most about one slot in this many is kept spare for hints.
-const HINT_SHARE: usize = 16;
-/// Staging beyond one token's experts takes at most one byte in this many, when the slots could use them too.
-const STAGING_SHARE: usize = 16;
 /// The slots of each layer are chosen to one part in this many, because a pool's need not be a whole number.
 const SLOT_FRACTIONS: usize = 1024;
 
@@ -49,9 +46,7 @@ impl ExpertPlan {
     ) -> Result<Self> {
         let banks = served.banks;
         let is_padded = match config.layout {
-            SlotLayout::Auto => {
-                device == Device::Host && config.given_slots().is_none() && !config.join_gate_up
-            }
+            SlotLayout::Auto => device == Device::Host && config.slots.is_none() && !config.join_gate_up,
             layout => layout == SlotLayout::Padded,
         };
         let groups =
@@ -75,18 +70,21 @@ impl ExpertPlan {
             groups,
             group_of,
             is_padded,
-            has_spare: is_padded || config.sharing == Sharing::Pool,
+            has_spare: is_padded || config.is_pooled(),
             top_k,
             loads: if is_padded { 0 } else { top_k },
             cached,
             load_bytes,
             forecast: (config.policy == Policy::Forecast).then(|| banks.iter().map(shape_of).collect()),
         };
-        match config.given_slots() {
-            Some(slots) => plan.give_each_layer(slots, banks),
+        match config.slots {
+            Some(slots) => plan.give_each_layer(slots.min(config.max_slots.unwrap_or(slots)), banks),
             None => plan.share_out(0),
         }
         plan.check_ceiling(config)?;
+        if config.slots.is_none() && config.cache_mib.is_some() {
+            plan.fill(config, banks, |_| true);
+        }
         Ok(plan)
     }
 
@@ -94,6 +92,7 @@ impl ExpertPlan {
     fn give_each_layer(&mut self, slots: usize, banks: &[ExpertBank]) {
         for group in &mut self.groups {
             group.capacity = group.banks.iter().map(|&bank| slots.min(banks[bank].experts() as usize)).sum();
+            group.spare = Spare::default();
             if self.has_spare && group.capacity < group.experts {
                 group.spare.for_misses = group.top_k;
                 if self.is_padded {
@@ -127,7 +126,7 @@ impl ExpertPlan {
 
     fn check_ceiling(&self, config: &ExpertConfig) -> Result<()> {
         let layers = self.group_of.iter().flatten().count();
-        let slots = match config.given_slots() {
+        let slots = match config.slots {
             Some(slots) => format!("{slots} slots in each of {layers} layers"),
             None => "the fewest slots".to_owned(),
         };
@@ -140,7 +139,7 @@ impl ExpertPlan {
             Capacity,
             "experts.cache_mib is {}, but {slots}{spare} take {} bytes, and staging for {} experts takes {}; \
              raise it to {} or use fewer slots",
-            config.cache_mib,
+            config.cache_mib.unwrap_or_default(),
             self.slot_bytes(),
             self.loads,
             self.staging_bytes(),
@@ -150,16 +149,30 @@ impl ExpertPlan {
     }
 
     fn is_under_ceiling(&self, config: &ExpertConfig) -> bool {
-        self.slot_bytes().saturating_add(self.staging_bytes()) as u64 <= config.cache_mib.saturating_mul(MIB)
+        let bytes = self.slot_bytes().saturating_add(self.staging_bytes()) as u64;
+        config.cache_mib.is_none_or(|mib| bytes <= mib.saturating_mul(MIB))
     }
 
     /// Adds staging, and slots if their number is open, for as long as the plan `fits`.
-    pub fn grow(&mut self, config: &ExpertConfig, fits: impl Fn(&Self) -> bool) {
+    pub fn grow(&mut self, config: &ExpertConfig, banks: &[ExpertBank], fits: impl Fn(&Self) -> bool) {
+        // `experts.cache_mib` alone has been filled already, because a figure must not lessen it.
+        if config.slots.is_some() || config.cache_mib.is_none() {
+            self.fill(config, banks, fits);
+        }
+    }
+
+    fn fill(&mut self, config: &ExpertConfig, banks: &[ExpertBank], fits: impl Fn(&Self) -> bool) {
         let fits = |plan: &Self| plan.is_under_ceiling(config) && fits(plan);
         // Enough for two waves, or for a small batch's misses, beside the hints for the next layer.
         let max_loads = if self.is_padded { 0 } else { (4 * self.top_k).max(8) };
-        if config.given_slots().is_some() {
+        if config.slots.is_some() {
             return self.grow_staging(max_loads, fits);
+        }
+        if let Some(max_slots) = config.max_slots {
+            self.give_each_layer(max_slots, banks);
+            if fits(self) {
+                return self.grow_staging(max_loads, fits);
+            }
         }
         self.grow_slots(fits);
         let affordable = self.slot_bytes() / STAGING_SHARE / self.load_bytes;

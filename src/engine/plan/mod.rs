@@ -1,12 +1,16 @@
 //! Sizes everything that an engine will allocate, before any of it is.
 
+mod budget;
 mod disk_cache;
 mod experts;
 mod planner;
 mod rows;
 mod served;
+mod shares;
 mod slot_group;
 
+use budget::Need;
+pub use budget::{Application, Budget, Footprint};
 pub(super) use disk_cache::DiskCachePlan;
 pub(super) use experts::{ExpertPlan, shape_of};
 use planner::{Ledgers, Planner};
@@ -14,13 +18,26 @@ pub(super) use rows::{BatchPlan, RowPlan};
 pub(super) use served::Served;
 pub(super) use slot_group::{SLOT_ARRAY_ALIGNMENT, SlotGroup};
 
-use super::{MemoryPlan, SlotArray, SlotPool};
-use crate::config::{Config, SlotLayout};
+use super::{MemoryPlan, Platform, SlotArray, SlotPool};
+use crate::checkpoint::Checkpoint;
+use crate::config::{Config, DirectIo, SlotLayout};
 use crate::device::Accelerator;
-use crate::error::Result;
-use crate::io::Alignment;
+use crate::error::{ErrorKind, Result};
+use crate::io::{Alignment, Files};
 use crate::memory::HostMemory;
 use crate::memory::budget::{Ledger, Limit};
+use crate::sys::available::{Available, available_host_memory};
+
+/// The most host bytes that an engine may take on this machine now, if that can be found. It is 88% of what the
+/// machine, or the process's cgroup, has available.
+pub fn usable_host_bytes() -> Option<u64> {
+    available_host_memory().map(|available| shares::usable(available.bytes))
+}
+
+fn usable_part(Available { bytes, source }: Available) -> Limit {
+    let name = format!("{}% of the {bytes} bytes available ({source})", shares::USABLE_PERCENT);
+    Limit { bytes: shares::usable(bytes), name }
+}
 
 /// Who allocates the expert slots. The application's memory is in neither of a plan's ledgers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,6 +53,7 @@ pub(super) struct Plan {
     pub device: Ledger,
     /// The share of the machine's memory that may be used, if it is known.
     available: Option<Limit>,
+    need: Need,
 }
 
 impl Plan {
@@ -52,11 +70,32 @@ impl Plan {
             None => ExpertPlan::default(),
         };
         let planner = Planner { served, config, alignment, slot_owner };
-        let available = memory.available().map(Limit::share_of);
-        planner.grow_experts(&rows, &mut experts)?;
-        planner.grow_rows(&mut rows, &experts, available.as_ref());
+        let available = memory.available().map(usable_part);
+        let need = planner.grow(&mut rows, &mut experts, available.as_ref())?;
         let Ledgers { host, device, .. } = planner.ledgers(&rows, &experts);
-        Ok(Self { rows, experts, host, device, available })
+        Ok(Self { rows, experts, host, device, available, need })
+    }
+
+    /// The plan that an engine would make. It keeps no file open, and opens no device.
+    pub fn without_opening<'a>(
+        checkpoint: &'a Checkpoint,
+        config: &Config,
+        platform: &Platform,
+    ) -> Result<(Served<'a>, Self)> {
+        config.validate()?;
+        let served = Served::new(checkpoint, config)?;
+        // The files on one drive share an alignment.
+        let drives = served.file_on_each_drive(checkpoint);
+        let open =
+            |mode| Files::open(&*platform.storage, checkpoint, drives.iter().copied(), mode, &mut Vec::new());
+        // What a model would need is worth knowing also where it cannot be served.
+        let files = match open(config.io.direct) {
+            Err(error) if error.kind() == ErrorKind::DirectIo => open(DirectIo::Off)?,
+            opened => opened?,
+        };
+        let alignment = files.widened_to(config.io.min_read as usize).alignment();
+        let plan = Self::new(&served, config, alignment, SlotOwner::Engine, &*platform.memory)?;
+        Ok((served, plan))
     }
 
     /// Checks every limit but the accelerator's free memory, which is known only once that has been opened.
@@ -112,5 +151,25 @@ impl Plan {
             slot_arrays,
             slot_pools,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plan_may_take_88_percent_and_no_byte_more() {
+        let limit = usable_part(Available { bytes: 1_000_000, source: "MemAvailable".into() });
+        let mut plan = Ledger::default();
+        plan.add("pinned tables", 880_000);
+        assert!(plan.check("host", Some(&limit)).is_ok());
+        plan.add("row lists", 1);
+        assert_eq!(
+            plan.check("host", Some(&limit)).unwrap_err().to_string(),
+            "the plan needs 880001 bytes of host memory (pinned tables 859.4 KiB, row lists 1 B), \
+             but 88% of the 1000000 bytes available (MemAvailable) is 880000 bytes"
+        );
+        assert!(plan.check("host", None).is_ok());
     }
 }

@@ -1,22 +1,15 @@
 //! Adds up what rows and experts need, and divides between them the memory that the settings leave open.
 
-use bytesize::{ByteSize, GIB, MIB};
-
+use super::budget::Need;
+use super::shares::{self, DEFAULT_ROW_CACHE_BYTES, DEFAULT_SCALE_BYTES};
 use super::{DiskCachePlan, ExpertPlan, RowPlan, Served, SlotGroup, SlotOwner};
 use crate::actor::{Urgency, Workspace};
 use crate::config::{Backend, Config, Device, Role};
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::io::Alignment;
 use crate::memory::budget::{Ledger, Limit};
 use crate::memory::row_cache::RowCache;
 use crate::policy::Forecast;
-
-/// What small planes may take when no budget says how much there is to spend.
-const UNBUDGETED_PLANE_BYTES: u64 = 64 << 20;
-const DEFAULT_ROW_CACHE_BYTES: u64 = 256 << 20;
-/// Beside experts that could use it too, the row cache gets one byte in this many, up to its default size. A
-/// token's rows are a few small reads, whereas its experts are hundreds of megabytes.
-const ROW_CACHE_SHARE: u64 = 32;
 
 /// What a plan is made for.
 pub(super) struct Planner<'a> {
@@ -24,6 +17,30 @@ pub(super) struct Planner<'a> {
     pub config: &'a Config,
     pub alignment: Alignment,
     pub slot_owner: SlotOwner,
+}
+
+/// The most that a plan may take. Where the settings give no figure, the defaults are such limits too.
+struct Limits {
+    total: u64,
+    host: u64,
+    device: u64,
+    scales: u64,
+    row_cache: u64,
+}
+
+impl Limits {
+    fn new(served: &Served<'_>, config: &Config) -> Self {
+        let memory = &config.memory;
+        // A cache that is larger than the tables would never fill.
+        let whole_tables = served.table_bytes().clamp(RowCache::MIN_BYTES as u64, RowCache::MAX_BYTES);
+        Self {
+            total: memory.total.unwrap_or(u64::MAX),
+            host: memory.host_budget.unwrap_or(u64::MAX),
+            device: memory.device_budget.unwrap_or(u64::MAX),
+            scales: memory.total.or(memory.host_budget).unwrap_or(DEFAULT_SCALE_BYTES),
+            row_cache: if memory.total.is_some() { whole_tables } else { DEFAULT_ROW_CACHE_BYTES },
+        }
+    }
 }
 
 /// A plan's memory by purpose.
@@ -57,9 +74,7 @@ impl Planner<'_> {
         host.add("expert staging", experts.staging_bytes());
         host.add("expert host cache", experts.cached * experts.load_bytes);
         host.add("routing history", experts.forecast.as_deref().map_or(0, Forecast::bytes));
-        if config.memory.total.is_some() {
-            host.add("slot bookkeeping", experts.groups.iter().map(SlotGroup::bookkeeping_bytes).sum());
-        }
+        host.add("slot bookkeeping", experts.groups.iter().map(SlotGroup::bookkeeping_bytes).sum());
         let supplied = if self.slot_owner == SlotOwner::Engine { 0 } else { experts.slot_bytes() };
         if config.device == Device::Host {
             host.add("expert slots", experts.slot_bytes() - supplied);
@@ -84,73 +99,41 @@ impl Planner<'_> {
         config.rows.cache_mib.is_none() && config.backend == Backend::Disk && !self.served.tables.is_empty()
     }
 
-    /// A cache that is larger than the tables would never fill.
-    fn max_row_cache_bytes(&self) -> u64 {
-        match self.config.memory.total {
-            Some(_) => self.served.table_bytes().clamp(RowCache::MIN_BYTES as u64, RowCache::MAX_BYTES),
-            None => DEFAULT_ROW_CACHE_BYTES,
-        }
-    }
-
-    /// Refuses a `memory.total` that the smallest plan does not fit, and otherwise gives the experts their share.
-    pub fn grow_experts(&self, rows: &RowPlan, experts: &mut ExpertPlan) -> Result<()> {
-        let memory = &self.config.memory;
-        let Some(total) = memory.total else {
-            self.served.experts.iter().for_each(|config| experts.grow(config, |_| true));
-            return Ok(());
-        };
+    /// Grows the smallest plan into the memory that the settings leave open: first the experts, then the tables'
+    /// scales, then the row cache. It refuses a `memory.total` that the smallest plan does not fit.
+    pub fn grow(
+        &self,
+        rows: &mut RowPlan,
+        experts: &mut ExpertPlan,
+        available: Option<&Limit>,
+    ) -> Result<Need> {
+        let limits = Limits::new(self.served, self.config);
         let smallest = self.ledgers(rows, experts);
-        ensure!(
-            smallest.total() <= total,
-            Capacity,
-            "memory is {}, expected at least {} for this model with these settings ({})",
-            ByteSize(total),
-            rounded_up(smallest.total()),
-            [&smallest.host, &smallest.device].map(Ledger::describe).concat().join(", ")
-        );
-        let share = ((total - smallest.total()) / ROW_CACHE_SHARE).min(DEFAULT_ROW_CACHE_BYTES);
-        let for_rows = if self.chooses_row_cache() { share.min(self.max_row_cache_bytes()) } else { 0 };
-        // The slots do not depend on who allocates them, so that an application can size its own from a plan.
-        let planner = Planner { slot_owner: SlotOwner::Engine, ..*self };
-        let fits = |experts: &ExpertPlan| {
-            let ledgers = planner.ledgers(rows, experts);
-            ledgers.total() <= total - for_rows
-                && memory.host_budget.is_none_or(|budget| ledgers.host.total() <= budget)
-                && memory.device_budget.is_none_or(|budget| ledgers.device.total() <= budget)
-        };
-        self.served.experts.iter().for_each(|config| experts.grow(config, fits));
-        Ok(())
-    }
+        let parts = [&smallest.host, &smallest.device].map(Ledger::describe).concat();
+        let need = Need::new(self.served, smallest.total(), parts);
+        let row_cache_limit = if self.chooses_row_cache() { limits.row_cache } else { 0 };
 
-    /// Gives what is left of the host's memory to the small planes, and then to the row cache.
-    pub fn grow_rows(&self, rows: &mut RowPlan, experts: &ExpertPlan, available: Option<&Limit>) {
-        let memory = &self.config.memory;
+        let for_experts = limits.total - shares::for_rows(need.left_of(limits.total)?).min(row_cache_limit);
+        // The slots do not depend on who allocates them, so that an application can size its own from a plan.
+        let as_owner = Planner { slot_owner: SlotOwner::Engine, ..*self };
+        let fits = |experts: &ExpertPlan| {
+            let ledgers = as_owner.ledgers(rows, experts);
+            ledgers.total() <= for_experts
+                && ledgers.host.total() <= limits.host
+                && ledgers.device.total() <= limits.device
+        };
+        self.served.experts.iter().for_each(|config| experts.grow(config, self.served.banks, fits));
+
+        let host_limit = available.map_or(limits.host, |available| available.bytes.min(limits.host));
         let room = |rows: &RowPlan| {
             let ledgers = self.ledgers(rows, experts);
-            let host_limits = [memory.host_budget, available.map(|limit| limit.bytes)].into_iter().flatten();
-            let on_host = host_limits.map(|limit| limit.saturating_sub(ledgers.host.total()));
-            on_host
-                .chain(memory.total.map(|total| total.saturating_sub(ledgers.total())))
-                .min()
-                .unwrap_or(u64::MAX)
+            host_limit.saturating_sub(ledgers.host.total()).min(limits.total.saturating_sub(ledgers.total()))
         };
-        let mut for_planes = room(rows);
-        if memory.host_budget.is_none() && memory.total.is_none() {
-            for_planes = for_planes.min(UNBUDGETED_PLANE_BYTES);
-        }
-        rows.hold_small_planes(self.served.tables, for_planes as usize, self.alignment);
-        let for_cache = room(rows).min(self.max_row_cache_bytes()) as usize;
-        if self.chooses_row_cache() && for_cache >= RowCache::MIN_BYTES {
+        rows.hold_small_planes(self.served.tables, room(rows).min(limits.scales) as usize, self.alignment);
+        let for_cache = room(rows).min(row_cache_limit) as usize;
+        if for_cache >= RowCache::MIN_BYTES {
             rows.cache_bytes = for_cache;
         }
-    }
-}
-
-/// A size that is enough for `bytes`, as a person would type it.
-fn rounded_up(bytes: u64) -> String {
-    if bytes <= 10 * GIB {
-        format!("{} MiB", bytes.div_ceil(MIB))
-    } else {
-        format!("{:.1} GiB", (bytes as f64 / GIB as f64 * 10.0).ceil() / 10.0)
+        Ok(need)
     }
 }

@@ -49,6 +49,12 @@ impl<'a> Served<'a> {
         self.tables.iter().map(|table| table.rows() * table.row_bytes(Dtype::Raw) as u64).sum()
     }
 
+    /// The stored experts of all the served banks.
+    pub fn expert_bytes(&self) -> u64 {
+        let banks = self.bank_indices().map(|index| &self.banks[index]);
+        banks.map(|bank| u64::from(bank.experts()) * bank.expert_bytes() as u64).sum()
+    }
+
     pub fn files(&self) -> impl Iterator<Item = usize> {
         let planes = self.tables.iter().flat_map(|table| &table.planes);
         let shards = planes.flat_map(|plane| &plane.shards).map(|(_, extent)| extent);

@@ -1,7 +1,7 @@
 //! Banks that draw on the same slots, and what those slots take.
 
 use crate::checkpoint::{ExpertBank, Plane};
-use crate::config::{ExpertConfig, Sharing};
+use crate::config::ExpertConfig;
 use crate::error::{Result, ensure};
 use crate::io::Alignment;
 use crate::io::plan::ExpertLayout;
@@ -56,9 +56,7 @@ impl SlotGroup {
             let bank = &banks[index];
             let can_share = |group: &Self| {
                 let first = group.banks[0];
-                config.sharing == Sharing::Pool
-                    && (first < routed) == (index < routed)
-                    && are_alike(&banks[first], bank)
+                config.is_pooled() && (first < routed) == (index < routed) && are_alike(&banks[first], bank)
             };
             let position = groups.iter().position(can_share).unwrap_or(groups.len());
             if position == groups.len() {
@@ -81,7 +79,8 @@ impl SlotGroup {
             let group = &mut groups[position];
             group.banks.push(index);
             group.experts += bank.experts() as usize;
-            group.top_k = group.top_k.max(config.slots.min(bank.top_k().unwrap_or(1) as usize));
+            let top_k = bank.top_k().unwrap_or(1) as usize;
+            group.top_k = group.top_k.max(config.slots.map_or(top_k, |slots| slots.min(top_k)));
             group.is_whole_sectors &= ExpertLayout::is_whole_sectors(bank, alignment);
         }
         Ok(groups)

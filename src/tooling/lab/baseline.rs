@@ -4,16 +4,15 @@
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use nix::sys::resource::{UsageWho, getrusage};
-
 use super::Drive;
 use super::mapped::Mapped;
-use super::queue::{Queue, Span};
 use crate::checkpoint::{Checkpoint, Table};
 use crate::codec::{DecoderKind, Dtype, Isa};
 use crate::error::{Result, error};
 use crate::hash::Sequence;
 use crate::sys::Mapping;
+use crate::sys::command::bare_ring::{Queue, Span};
+use crate::sys::command::random_mapping::major_faults;
 
 const FREETOKEN_DEPTH: usize = 64;
 const FREETOKEN_BLOCK: usize = 4096;
@@ -132,10 +131,6 @@ impl<'a> Baseline<'a> {
     pub fn reads(&self) -> u64 {
         self.reads
     }
-}
-
-fn major_faults() -> u64 {
-    getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.major_page_faults() as u64)
 }
 
 impl<'a> Rows<'a> {

@@ -8,14 +8,13 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
-
-use super::queue::{Queue, Span};
 use crate::checkpoint::{Checkpoint, Extent, SourceFile};
 use crate::error::{Error, Result, error};
 use crate::hash::constants::split_mix;
 use crate::io::{DirectFile, Storage, SystemStorage};
 use crate::sys::Mapping;
+use crate::sys::command::bare_ring::{Queue, Span};
+use crate::sys::page_cache::drop_cached;
 
 /// Random reads of one size, at a fixed queue depth.
 #[derive(Debug, Clone, Copy)]
@@ -121,9 +120,9 @@ impl Drive {
     /// Empties the page cache of these files, except for pages that some process has mapped.
     pub fn drop_cache(&self) {
         for file in self.used().map(|index| &self.files[index]) {
-            // Dirty pages would stay. Both calls are only advice, which some file systems refuse.
+            // Some file systems refuse to flush a file that is open only for reading.
             let _ = file.sync_data();
-            let _ = posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+            drop_cached(file, 0, 0);
         }
     }
 

@@ -3,14 +3,13 @@
 
 mod baseline;
 mod drive;
-pub mod machine;
+mod machine;
 mod mapped;
 mod misses;
-mod queue;
 mod stages;
 
 pub use baseline::{Baseline, Method};
 pub use drive::{Drive, Load};
+pub use machine::{GpuFacts, chosen_node, first_gpu};
 pub use misses::MissCounter;
-pub use queue::io_uring_refusal;
 pub use stages::Fp8Rows;

@@ -124,7 +124,10 @@ impl Rig {
     }
 
     pub fn expert_config(&self, slots: usize) -> Config {
-        Config { experts: Some(ExpertConfig::new(slots, 256)), ..self.config() }
+        Config {
+            experts: Some(ExpertConfig { slots: Some(slots), ..ExpertConfig::default() }),
+            ..self.config()
+        }
     }
 
     /// Opens an engine, in the stand-in's context if there is one.

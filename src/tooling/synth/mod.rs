@@ -140,8 +140,7 @@ impl Blueprint {
             file.set_len(pieces.iter().map(Piece::len).sum())?;
             // Leave nothing cached, so that the first reads of it are real ones.
             file.sync_data()?;
-            let _ =
-                nix::fcntl::posix_fadvise(&file, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+            crate::sys::page_cache::drop_cached(&file, 0, 0);
         }
         Ok(())
     }

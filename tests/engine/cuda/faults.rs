@@ -210,7 +210,8 @@ fn what_the_driver_refuses_has_a_fallback() {
     let config = small(&model, Pipeline::fused());
     let engine = model.engine(&config);
     let mut claims = Claims::default();
-    let warnings: Vec<_> = engine.info().warnings.iter().filter(|warning| warning.contains("CUDA")).collect();
+    let warnings: Vec<_> =
+        engine.info().warnings.into_iter().filter(|warning| warning.contains("CUDA")).collect();
     let causes: &[_] = match &*refused {
         "page-locking" => &["cuMemHostRegister"],
         "events" => &["cuEventCreate"],

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from .._errors import StoppedError
-from .._native import Engine
+from .._native import Engine, _describe_totals
 
 
 def in_mib(size: int) -> str:
@@ -25,23 +25,6 @@ def describe_tables(engine: Engine) -> str:
     return f"{rows} table rows with a cache of {in_mib(engine.info.cache_bytes)}"
 
 
-def describe_totals(*engines: Engine) -> str:
-    """Hits, bytes read and time stalled, over all the engines."""
-    totals = [engine.stats() for engine in engines]
-    parts = []
-    if requests := sum(stats.expert_requests for stats in totals):
-        hits = requests - sum(stats.expert_misses for stats in totals)
-        parts.append(f"{hits} of {requests} experts were in memory")
-    if any(engine.info.cache_bytes for engine in engines):
-        parts.append(f"{sum(stats.rows_from_cache for stats in totals)} rows came from the cache")
-    if rows := sum(stats.rows_from_disk_cache for stats in totals):
-        parts.append(f"{rows} rows came from the disk cache")
-    parts.append(f"{in_mib(sum(stats.bytes_read for stats in totals))} were read")
-    stalled_ns = sum(stats.expert_stall_ns + stats.row_stall_ns for stats in totals)
-    parts.append(f"stalled for {stalled_ns / 1e9:.1f} s")
-    return "; ".join(parts)
-
-
 def log_start_and_end(
     log: logging.Logger, model: object, served: str, engines: Sequence[Engine]
 ) -> None:
@@ -53,7 +36,7 @@ def log_start_and_end(
 
     def finish() -> None:
         with suppress(StoppedError):
-            log.info("Understage: %s", describe_totals(*engines))
+            log.info("Understage: %s", _describe_totals(engines))
         # A worker exits without dropping its objects, and a disk cache has yet to be written out.
         if multiprocessing.util.is_exiting():
             for engine in engines:

@@ -9,16 +9,11 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._errors import CapacityError, CheckpointError, UnsupportedError
-from .._native import Checkpoint, Engine, Ticket
-from .reports import in_mib
-from .settings import Settings
+from .._errors import CheckpointError, UnsupportedError
+from .._native import Checkpoint, Engine, Ticket, _Config
 
 ENGRAM_FP8 = "e4m3_e8m0_32_row264"
 ENGRAM_FP4 = "e2m1_e8m0_32"
-# Beside experts, the row cache gets the share that a single engine would give it.
-_ROW_CACHE_SHARE = 32
-_MAX_ROW_CACHE_MIB = 256
 
 
 class TableShare:
@@ -85,44 +80,22 @@ class TableShare:
             )
 
 
-def serve_tables(
-    model: torch.nn.Module, checkpoint: Checkpoint, settings: Settings, has_experts: bool = False
-) -> Engine:
-    """Gives an engine on the host to every module that has a `share`."""
+def claim_tables(model: torch.nn.Module, checkpoint: Checkpoint) -> list[TableShare]:
+    """The `share` of every module that has one. Each then needs its `engine`."""
     candidates = (getattr(module, "share", None) for module in model.modules())
     shares = [share for share in candidates if isinstance(share, TableShare)]
-    _claim_all(type(model).__name__, shares, checkpoint)
-    engine = _open(checkpoint, settings, has_experts)
-    for share in shares:
-        share.engine = engine
-    return engine
-
-
-def _claim_all(model: str, shares: Sequence[TableShare], checkpoint: Checkpoint) -> None:
     for share in shares:
         share.find(checkpoint)
     for index, table in enumerate(checkpoint.tables):
         if all(share.index != index for share in shares):
-            raise UnsupportedError(f"{model} has not claimed the table of layer {table.layer}")
-
-
-def _open(checkpoint: Checkpoint, settings: Settings, has_experts: bool) -> Engine:
-    config: dict[str, Any] = {**settings.config, "experts": None}
-    options: dict[str, Any] = {
-        key: value
-        for key in ("disk_cache", "disk_cache_size")
-        if (value := getattr(settings, key)) is not None
-    }
-    if settings.memory is not None and has_experts:
-        cache_mib = min((settings.memory // _ROW_CACHE_SHARE) >> 20, _MAX_ROW_CACHE_MIB)
-        config["rows"] = {"cache_mib": cache_mib, **config["rows"]}
-        needed = sum(_native.plan(checkpoint, config=config, **options).host.values())
-        if needed >= settings.memory:
-            raise CapacityError(
-                f"understage.memory is {in_mib(settings.memory)}, expected more than the "
-                f"{in_mib(needed)} that the tables alone take"
+            raise UnsupportedError(
+                f"{type(model).__name__} has not claimed the table of layer {table.layer}"
             )
-    elif settings.memory is not None:
-        config["experts"] = {"layers": []}
-        options["memory"] = settings.memory
-    return _native.open(checkpoint, config=config, **options)
+    return shares
+
+
+def serve_tables(shares: Sequence[TableShare], checkpoint: Checkpoint, config: _Config) -> Engine:
+    engine = _native.open(checkpoint, config=config)
+    for share in shares:
+        share.engine = engine
+    return engine

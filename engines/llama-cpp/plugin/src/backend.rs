@@ -7,40 +7,20 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::{Context, Result};
 use understage::{Dtype, Engine, Rows};
 
-use crate::chain::{Chain, Scratch};
-use crate::device::{self, word};
-use crate::ggml::{ABORTED, AbortCallback, Cpu, FAILED, Handle, Node, Program, SUCCESS, Tensor, ggml};
+use crate::chain::Chain;
+use crate::ggml::{ABORTED, AbortCallback, FAILED, Handle, Node, Program, SUCCESS, Tensor, ggml};
 use crate::models::{self, Role};
+use crate::names::{name, word};
+use crate::workspace::{Aborted, Workspace};
 use crate::{engines, guard, guard_and_report, loading, messages, report};
 
 static GUID: [u8; 16] = *b"understage.ggml\0";
 static CONTEXTS: AtomicU64 = AtomicU64::new(0);
 
-pub struct Backend {
-    pub cpu: Cpu,
-    pub scratch: Scratch,
-    abort: Option<(AbortCallback, *mut c_void)>,
-}
-
-/// The error of a computation that the application has stopped.
-#[derive(Debug)]
-struct Aborted;
-
-impl std::fmt::Display for Aborted {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("aborted")
-    }
-}
-
-impl std::error::Error for Aborted {}
+/// What ggml's backend points to.
+struct Backend(Workspace);
 
 impl Backend {
-    pub fn check_abort(&self) -> Result<()> {
-        // SAFETY: llama.cpp gave the two together.
-        let is_aborted = self.abort.is_some_and(|(callback, data)| unsafe { callback(data) });
-        if is_aborted { Err(Aborted.into()) } else { Ok(()) }
-    }
-
     /// # Safety
     ///
     /// The nodes are a split that ggml wants computed now.
@@ -59,12 +39,12 @@ impl Backend {
                             let chain = Chain::at_start_of(rest, served.model, layer)?;
                             length = chain.length();
                             // SAFETY: as above.
-                            unsafe { chain.compute(self, model) }?;
+                            unsafe { chain.compute(&mut self.0, model) }?;
                         }
                     }
                 }
                 // SAFETY: as above.
-                None if node.is_to_be_computed() => unsafe { self.cpu.run(&Program::of(node)) }?,
+                None if node.is_to_be_computed() => unsafe { self.0.cpu.run(&Program::of(node)) }?,
                 None => {}
             }
             rest = &rest[length..];
@@ -78,7 +58,7 @@ impl Backend {
     ///
     /// The node's sources have been computed.
     unsafe fn get_rows(&mut self, node: Node<'_>, engine: &Engine, table: usize) -> Result<()> {
-        self.check_abort()?;
+        self.0.check_abort()?;
         let (whole, ids) = node.source(0).zip(node.source(1)).context("a look-up has no ids")?;
         // SAFETY: the caller's promise.
         let ids = unsafe { ids.read_ids() };
@@ -96,7 +76,7 @@ impl Backend {
         look_up.sources[1] = program.add(Tensor::ids([ids.len(), 1], positions.as_ptr()));
         program.add_step(look_up);
         // SAFETY: a table has two dimensions, so its ids have one. Only the table and the ids' values have changed.
-        unsafe { self.cpu.run(&program) }
+        unsafe { self.0.cpu.run(&program) }
     }
 }
 
@@ -127,11 +107,11 @@ pub extern "C" fn new(device: Handle, _parameters: *const c_void) -> Handle {
         loading::end();
         // The new context is about to take memory, so the slots are sized again when it has.
         engines::close();
-        let state = Box::new(Backend { cpu: Cpu::new()?, scratch: Scratch::default(), abort: None });
+        let state = Box::new(Backend(Workspace::new()?));
         let mut backend = vec![0; words()].into_boxed_slice();
         backend[0] = GUID.as_ptr() as usize;
         let table = &mut backend[1..];
-        table[0] = word!(device::name);
+        table[0] = word!(name);
         table[1] = word!(free);
         table[ggml().layout.graph_compute] = word!(compute);
         backend[words() - 2] = device as usize;
@@ -153,7 +133,7 @@ unsafe extern "C" fn free(backend: Handle) {
 
 pub unsafe extern "C" fn set_threads(backend: Handle, threads: c_int) {
     // SAFETY: llama.cpp passes our backend.
-    unsafe { &mut *state(backend) }.cpu.set_threads(threads);
+    unsafe { &mut *state(backend) }.0.cpu.set_threads(threads);
 }
 
 pub unsafe extern "C" fn set_abort_callback(
@@ -162,7 +142,7 @@ pub unsafe extern "C" fn set_abort_callback(
     data: *mut c_void,
 ) {
     // SAFETY: llama.cpp passes our backend.
-    unsafe { &mut *state(backend) }.abort = callback.map(|callback| (callback, data));
+    unsafe { &mut *state(backend) }.0.abort = callback.map(|callback| (callback, data));
 }
 
 unsafe extern "C" fn compute(backend: Handle, graph: Handle) -> c_int {

@@ -9,9 +9,9 @@ use std::sync::{Mutex, OnceLock};
 use anyhow::{Result, ensure};
 
 use crate::ggml::{self, ACCELERATOR_DEVICE, Cpu, Handle, Node, SUCCESS, Tensor, ggml};
+use crate::names::{NAME, name, word};
 use crate::{backend, claims, guard, loading, lock, messages, models, report};
 
-pub const NAME: &CStr = c"Understage";
 const DESCRIPTION: &CStr = c"experts and tables from SSD";
 
 /// Positions in a buffer's table.
@@ -36,14 +36,6 @@ static OBJECTS: OnceLock<Objects> = OnceLock::new();
 fn objects() -> &'static Objects {
     OBJECTS.get().expect("the registry has been made")
 }
-
-/// A function as a word of a table.
-macro_rules! word {
-    ($function:expr) => {
-        $function as *const () as usize
-    };
-}
-pub(crate) use word;
 
 /// It is the same at every call, so ggml registers it once.
 pub fn registry() -> Result<Handle> {
@@ -105,10 +97,6 @@ fn make_objects(find_cpu_function: FindFunction) -> Objects {
         buffer_type: buffer_type.as_ptr() as usize,
         find_cpu_function,
     }
-}
-
-pub extern "C" fn name(_: Handle) -> *const c_char {
-    NAME.as_ptr()
 }
 
 extern "C" fn description(_: Handle) -> *const c_char {

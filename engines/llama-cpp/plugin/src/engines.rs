@@ -6,19 +6,17 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bytesize::ByteSize;
+use understage::unstable::sys::mapped_files::{FileMapping, Resident};
+use understage::unstable::sys::process::{free_bytes, resident_bytes};
+use understage::unstable::{Application, Budget, Footprint};
 use understage::{Checkpoint, Config, Engine};
 
-use crate::budget::Budget;
 use crate::look_ahead::Router;
-use crate::models::{Model, ModelId, models};
-use crate::process::{self, Resident};
+use crate::models::{Model, ModelId, mapping_of, models};
 use crate::settings::Settings;
 use crate::{messages, report};
-
-/// A table's rows are so small that a cache of this size serves it about as well as a larger one.
-const MAX_TABLE_WEIGHT: u64 = 256 << 20;
 
 pub struct OpenModel {
     pub engine: Arc<Engine>,
@@ -73,38 +71,50 @@ fn open_all(working_bytes: u64) -> Result<Open> {
     let settings = Settings::current();
     let models = models();
     let used: Vec<(&ModelId, &Model)> = models.all.iter().filter(|(_, model)| model.is_used).collect();
-    let mut mappings = process::file_mappings()?;
+    let mut mappings = FileMapping::all();
     mappings.retain(|mapping| used.iter().any(|(_, model)| model.owns(mapping)));
-    mappings.iter().for_each(process::Mapping::release);
+    // SAFETY: these have just been listed, and a model's buffers are freed, under our lock, before its mappings.
+    mappings.iter().for_each(|mapping| unsafe { mapping.release() });
     let mut dense = Vec::new();
     for (_, model) in &used {
         for range in model.served_ranges() {
-            process::mapping_of(&mappings, range.start)?.uncache(&range);
+            mapping_of(&mappings, range.start)?.uncache(&range);
         }
-        dense
-            .extend(model.dense_ranges().filter(|range| process::mapping_of(&mappings, range.start).is_ok()));
+        dense.extend(model.dense_ranges().filter(|range| mapping_of(&mappings, range.start).is_ok()));
     }
 
-    let budget = Budget::new(&settings, dense.iter().map(|range| range.len() as u64).sum(), working_bytes)?;
+    let dense_bytes = dense.iter().map(|range| range.len() as u64).sum();
+    let footprint = footprint(&settings, dense_bytes, working_bytes)?;
     let checkpoints: Vec<Checkpoint> =
         used.iter().map(|(_, model)| model.checkpoint(&mappings)).collect::<Result<_>>()?;
-    let weights: Vec<u64> = used
-        .iter()
-        .map(|(_, model)| model.expert_bytes() + model.table_bytes().min(MAX_TABLE_WEIGHT))
-        .collect();
     let mut configs: Vec<Config> =
         checkpoints.iter().map(|checkpoint| settings.config_for(checkpoint)).collect();
     give_disk_cache_to_one(&mut configs, used.iter().map(|(_, model)| model.ngram_rows(&mappings)));
-    let configs = share_out(&settings, &budget, &checkpoints, configs, &weights)?;
+    // A trace holds one model's routing.
+    let with_experts = configs.iter_mut().zip(&used).filter(|(_, (_, model))| model.expert_bytes() > 0);
+    with_experts.skip(1).for_each(|(config, _)| config.experts.get_or_insert_default().record = None);
+    let engines: Vec<_> = checkpoints.iter().zip(configs).collect();
+    let budget = Budget::divide(Application::Process(footprint), &engines)?;
 
     let mut opened = BTreeMap::new();
-    for ((&(&id, model), checkpoint), config) in used.iter().zip(&checkpoints).zip(&configs) {
+    for ((&(&id, model), checkpoint), config) in used.iter().zip(&checkpoints).zip(&budget.configs) {
         let engine = Arc::new(Engine::open(checkpoint, config)?);
-        messages::say(describe(model, &engine, config.memory.total.map(|_| &budget)));
+        messages::say(describe(model, &engine, &budget));
         report::add_engine(engine.clone());
         opened.insert(id, OpenModel { engine, routers: model.routers() });
     }
     Ok(Open { models: opened, _dense_weights: Resident::new(dense) })
+}
+
+/// The dense weights must not be resident yet. `working_bytes` have been allocated but are not resident.
+pub fn footprint(settings: &Settings, dense_bytes: u64, working_bytes: u64) -> Result<Footprint> {
+    Ok(Footprint {
+        held_bytes: resident_bytes(std::process::id()).context("the process's memory cannot be found")?,
+        dense_bytes,
+        working_bytes: working_bytes + settings.reserved_bytes,
+        has_growing_context: false,
+        free_bytes: free_bytes(),
+    })
 }
 
 /// A disk cache holds one model's rows. It goes to the first that has an n-gram table or, if none has, to the very
@@ -126,60 +136,7 @@ fn give_disk_cache_to_one(configs: &mut [Config], ngram_rows: impl Iterator<Item
     }
 }
 
-/// Gives each model the least that it needs, and divides the rest by `weights`.
-fn share_out(
-    settings: &Settings,
-    budget: &Budget,
-    checkpoints: &[Checkpoint],
-    mut configs: Vec<Config>,
-    weights: &[u64],
-) -> Result<Vec<Config>> {
-    // A trace holds one model's routing.
-    configs
-        .iter_mut()
-        .filter_map(|config| config.experts.as_mut())
-        .skip(1)
-        .for_each(|experts| experts.record = None);
-    if settings.has_explicit_slots() {
-        return Ok(configs);
-    }
-    let minimums: Vec<u64> = checkpoints
-        .iter()
-        .zip(&configs)
-        .map(|(checkpoint, config)| min_bytes(checkpoint, config))
-        .collect::<Result<_>>()?;
-    let needed = minimums.iter().sum();
-    ensure!(
-        needed <= budget.for_engines(),
-        "there is too little memory: {budget}; give at least {} MiB, or a smaller context",
-        budget.min_mib(needed)
-    );
-    let rest = (budget.for_engines() - needed) as f64;
-    let all_weights = weights.iter().sum::<u64>() as f64;
-    for ((config, minimum), &weight) in configs.iter_mut().zip(minimums).zip(weights) {
-        config.memory.total = Some(minimum + (rest * weight as f64 / all_weights) as u64);
-    }
-    Ok(configs)
-}
-
-/// The least `memory` that the engine takes, to the next MiB.
-fn min_bytes(checkpoint: &Checkpoint, config: &Config) -> Result<u64> {
-    let mut config = config.clone();
-    let mut plan = |mib: u64| {
-        config.memory.total = Some(mib << 20);
-        Engine::plan(checkpoint, &config)
-    };
-    let mut too_little = 0;
-    let mut enough = 1 << 30;
-    plan(enough)?;
-    while enough - too_little > 1 {
-        let middle = too_little.midpoint(enough);
-        if plan(middle).is_ok() { enough = middle } else { too_little = middle }
-    }
-    Ok(enough << 20)
-}
-
-fn describe(model: &Model, engine: &Engine, budget: Option<&Budget>) -> String {
+fn describe(model: &Model, engine: &Engine, budget: &Budget) -> String {
     let mut served = Vec::new();
     let pools = &engine.info().slot_pools;
     if !pools.is_empty() {
@@ -192,6 +149,5 @@ fn describe(model: &Model, engine: &Engine, budget: Option<&Budget>) -> String {
         let [all, held] = [model.table_bytes(), engine.info().cache_bytes].map(ByteSize);
         served.push(format!("a table of {all} through a cache of {held}"));
     }
-    let sizing = budget.map_or("the sizes are as configured".into(), Budget::to_string);
-    format!("serving {}; {sizing}", served.join(", and "))
+    format!("serving {}; {budget}", served.join(", and "))
 }

@@ -8,7 +8,6 @@
 //!    ggml's own CPU code compute on them. So the results are llama.cpp's, bit for bit.
 
 mod backend;
-mod budget;
 mod chain;
 mod claims;
 mod device;
@@ -18,9 +17,10 @@ mod loading;
 mod look_ahead;
 mod messages;
 mod models;
-mod process;
+mod names;
 mod report;
 mod settings;
+mod workspace;
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -70,9 +70,8 @@ pub unsafe extern "C" fn understage_ggml_configure(
     config_text: *const c_char,
 ) -> bool {
     // SAFETY: the caller's promise.
-    let [memory, config_path, config_text] =
-        [memory, config_path, config_text].map(|text| unsafe { CStr::from_ptr(text) });
-    let outcome = guard(|| Settings::adopt_given(memory, config_path, config_text));
+    let given = [memory, config_path, config_text].map(|text| unsafe { CStr::from_ptr(text) });
+    let outcome = guard(|| Settings::adopt_given(given));
     guard_and_report(engines::close);
     outcome.inspect_err(report::note_refusal).is_ok()
 }

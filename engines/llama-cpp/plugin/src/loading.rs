@@ -4,14 +4,17 @@
 //! the mappings.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
+use understage::unstable::sys::mapped_files::FileMapping;
+use understage::unstable::sys::process::open_files_starting_with;
 
 use crate::ggml::{Node, Op};
 use crate::models::{self, ModelId, Name};
 use crate::settings::Settings;
-use crate::{budget, engines, messages, process, report};
+use crate::{engines, messages, report};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Load {
@@ -41,7 +44,7 @@ pub fn takes(op: Op, weight: Node<'_>) -> bool {
     }
     let settings = Settings::current();
     let is_wanted = match Name::parse(weight.name()) {
-        Some(Name::Experts { layer, .. }) => op == Op::ExpertProduct && settings.serves_layer(layer),
+        Some(Name::Experts(experts)) => op == Op::ExpertProduct && settings.serves_layer(experts.layer),
         Some(Name::Table) => op == Op::GetRows && settings.config.rows.enabled,
         None => false,
     };
@@ -50,12 +53,26 @@ pub fn takes(op: Op, weight: Node<'_>) -> bool {
     }
     if LOAD.get() != Load::Taking {
         // The loader has all of the model's files open.
-        let bytes = process::open_gguf_bytes();
+        let bytes = open_gguf_bytes();
         // Beside a served model, there is no memory to spare.
-        let fits = bytes > 0 && !models::is_any_loaded() && budget::fits(&settings, bytes);
+        let fits = bytes > 0 && !models::is_any_loaded() && is_better_left(&settings, bytes);
         LOAD.set(if fits { Load::Fits(bytes) } else { Load::Taking });
     }
     LOAD.get() == Load::Taking
+}
+
+/// The size of all the GGUF files that are open, or 0 if that cannot be found.
+fn open_gguf_bytes() -> u64 {
+    let sizes = open_files_starting_with(b"GGUF")
+        .filter_map(|(path, file)| Some((path, file.metadata().ok()?.len())));
+    sizes.collect::<BTreeMap<_, _>>().values().sum()
+}
+
+/// Whether a model that is about to be loaded is better left to llama.cpp.
+fn is_better_left(settings: &Settings, model_bytes: u64) -> bool {
+    !settings.has_explicit_sizes()
+        && engines::footprint(settings, model_bytes, 0)
+            .is_ok_and(|own| own.fits(settings.config.memory.total))
 }
 
 /// The loader asks this before it maps each file.
@@ -87,7 +104,7 @@ pub fn add_buffer(buffer: usize, start: usize) -> Result<()> {
     // `--override-tensor` can send us weights that were never offered.
     let model = if let Load::Mapping(model) = LOAD.get() { model } else { models::add_model() };
     LOAD.set(Load::Mapping(model));
-    let mapping = process::mapping_of(&process::file_mappings()?, start)?.clone();
+    let mapping = models::mapping_of(&FileMapping::all(), start)?.clone();
     // The loader has turned read-ahead off, which would slow down the weights that it repacks or sends to a GPU.
     mapping.allow_read_ahead();
     models::add_buffer(model, buffer, mapping);

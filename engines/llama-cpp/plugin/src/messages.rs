@@ -1,13 +1,10 @@
 //! What the plug-in tells the user. It goes to standard error, like llama.cpp's own log.
 
-use std::fmt::{self, Display, Write as _};
+use std::fmt::Display;
 use std::io::{self, Write};
 
-use tracing::field::Field;
-use tracing::{Event, Subscriber};
-use tracing_subscriber::filter::LevelFilter;
-use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
-use tracing_subscriber::registry::Registry;
+use tracing::Level;
+use understage::unstable::log::Forwarder;
 
 pub fn say(text: impl Display) {
     // One write, so that it is not mixed with another thread's.
@@ -20,18 +17,9 @@ pub fn error(error: &anyhow::Error) {
 
 /// Prints the engines' warnings from now on. This library has its own copy of `tracing`, so nothing else is affected.
 pub fn subscribe() {
-    let _ =
-        tracing::subscriber::set_global_default(Registry::default().with(Printer).with(LevelFilter::WARN));
-}
-
-struct Printer;
-
-impl<S: Subscriber> Layer<S> for Printer {
-    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let mut text = String::from("warning:");
-        event.record(&mut |_: &Field, value: &dyn fmt::Debug| {
-            let _ = write!(text, " {value:?}");
-        });
-        say(text);
-    }
+    let _ = tracing::subscriber::set_global_default(Forwarder(|level, message| {
+        if level <= Level::WARN {
+            say(format_args!("warning: {message}"));
+        }
+    }));
 }

@@ -6,12 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, Result, ensure};
+use understage::unstable::GgufExperts;
+use understage::unstable::sys::mapped_files::FileMapping;
 use understage::{Checkpoint, RawBank, RawCheckpoint, RawPlane, RawTable};
 
 use crate::ggml::{Node, Op};
 use crate::lock;
 use crate::look_ahead::Router;
-use crate::process::{self, Mapping};
 
 /// Grovemoe's layers have a second set of experts, which is served as a layer with this added to its number.
 const CHUNK_LAYERS: u32 = 1 << 16;
@@ -22,22 +23,15 @@ const MAX_DISK_CACHE_GROUP: usize = 64;
 pub struct ModelId(u64);
 
 /// What the name of a weight that we can serve says about it.
-pub enum Name<'a> {
-    Experts { layer: u32, is_chunk: bool, plane: &'a str },
+pub enum Name {
+    Experts(GgufExperts),
     Table,
 }
 
-impl<'a> Name<'a> {
-    pub fn parse(name: &'a str) -> Option<Self> {
-        let stem = name.strip_suffix(".weight")?;
-        if stem == "per_layer_token_embd" {
-            return Some(Self::Table);
-        }
-        let (layer, rest) = stem.strip_prefix("blk.")?.split_once(".ffn_")?;
-        let (plane, kind) = rest.rsplit_once('_')?;
-        let is_served =
-            ["gate", "up", "gate_up", "down"].contains(&plane) && ["exps", "chexps"].contains(&kind);
-        is_served.then_some(Self::Experts { layer: layer.parse().ok()?, is_chunk: kind == "chexps", plane })
+impl Name {
+    pub fn parse(name: &str) -> Option<Self> {
+        let table = (name == "per_layer_token_embd.weight").then_some(Self::Table);
+        table.or_else(|| GgufExperts::named(name).map(Self::Experts))
     }
 }
 
@@ -73,7 +67,7 @@ struct Layer {
 pub struct Model {
     buffers: BTreeSet<usize>,
     /// As they were when they were made. The loader then unmaps their unused ends.
-    mappings: Vec<Mapping>,
+    mappings: Vec<FileMapping>,
     layers: BTreeMap<u32, Layer>,
     tables: Vec<Weight>,
     /// The start and end of each other weight that the CPU reads from the mappings for every token.
@@ -99,13 +93,18 @@ pub fn add_model() -> ModelId {
     ModelId(NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
-pub fn add_buffer(model: ModelId, buffer: usize, mapping: Mapping) {
+pub fn add_buffer(model: ModelId, buffer: usize, mapping: FileMapping) {
     let mut models = models();
     let model = models.all.entry(model).or_default();
     model.buffers.insert(buffer);
     if !model.mappings.contains(&mapping) {
         model.mappings.push(mapping);
     }
+}
+
+pub fn mapping_of(mappings: &[FileMapping], address: usize) -> Result<&FileMapping> {
+    let found = mappings.iter().find(|mapping| mapping.addresses.contains(&address));
+    found.context("the model's weights are not mapped from a file")
 }
 
 pub fn is_any_loaded() -> bool {
@@ -133,8 +132,8 @@ pub fn add_weight(buffer: usize, tensor: Node<'_>) -> Result<()> {
         Ok(Weight { name: name.into(), bytes: tensor.bytes(), count: tensor.extent(dimension) })
     };
     let role = match Name::parse(tensor.name()).filter(|_| tensor.owner() == tensor) {
-        Some(Name::Experts { layer, is_chunk, plane }) => {
-            let layer = if is_chunk { layer + CHUNK_LAYERS } else { layer };
+        Some(Name::Experts(GgufExperts { layer, chunk_experts, plane })) => {
+            let layer = if chunk_experts { layer + CHUNK_LAYERS } else { layer };
             let weight = weight(plane, 2)?;
             let planes = &mut model.layers.entry(layer).or_default().planes;
             planes.push(weight);
@@ -212,7 +211,7 @@ impl Model {
     }
 
     /// Whether `mapping` is what remains of one of its own.
-    pub fn owns(&self, mapping: &Mapping) -> bool {
+    pub fn owns(&self, mapping: &FileMapping) -> bool {
         self.mappings.iter().any(|own| own.includes(mapping))
     }
 
@@ -221,8 +220,8 @@ impl Model {
     }
 
     /// How many rows one n-gram has in its table, if the file that holds that says so.
-    pub fn ngram_rows(&self, mappings: &[Mapping]) -> Option<usize> {
-        let mapping = process::mapping_of(mappings, self.tables.first()?.bytes.start).ok()?;
+    pub fn ngram_rows(&self, mappings: &[FileMapping]) -> Option<usize> {
+        let mapping = mapping_of(mappings, self.tables.first()?.bytes.start).ok()?;
         let checkpoint = Checkpoint::open(&mapping.path).ok()?;
         let table = checkpoint.tables().first()?;
         // A token ends one n-gram for each token of history.
@@ -230,9 +229,9 @@ impl Model {
     }
 
     /// Describes the served weights by where they lie in their files. So whatever llama.cpp can load is served.
-    pub fn checkpoint(&self, mappings: &[Mapping]) -> Result<Checkpoint> {
+    pub fn checkpoint(&self, mappings: &[FileMapping]) -> Result<Checkpoint> {
         let place = |weight: &Weight| -> Result<_> {
-            let mapping = process::mapping_of(mappings, weight.bytes.start)?;
+            let mapping = mapping_of(mappings, weight.bytes.start)?;
             Ok((&mapping.path, mapping.offset_of(weight.bytes.start), weight.bytes.len() / weight.count))
         };
         let mut checkpoint = RawCheckpoint::new();

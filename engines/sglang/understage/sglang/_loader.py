@@ -19,7 +19,7 @@ from .._adapters.hosts import refuse
 from .._adapters.large_files import table_tensors, without_large_mappings
 from .._adapters.reports import describe_tables, log_start_and_end
 from .._adapters.settings import read_settings
-from .._adapters.tables import serve_tables
+from .._adapters.tables import claim_tables, serve_tables
 from .._errors import UnsupportedError
 from .._native import Checkpoint, Engine
 from ._host import FILE_ITERATORS, SGLANG
@@ -73,8 +73,9 @@ class Loader(DefaultModelLoader):
         with self._part.replacing(model_config.hf_text_config):
             model = super().construct_model(model_config=model_config, device_config=device_config)
         parallel = get_parallel()
-        settings = self._settings.for_rank(parallel.tp_rank, parallel.tp_size)
-        self.engine = serve_tables(model, checkpoint, settings)
+        rank = parallel.tp_rank if parallel.tp_size > 1 else None
+        config = self._settings.config.adapted(serves_experts=False, rank=rank)
+        self.engine = serve_tables(claim_tables(model, checkpoint), checkpoint, config)
         log_start_and_end(LOG, model, describe_tables(self.engine), [self.engine])
         return model
 

@@ -17,12 +17,12 @@ import torch.distributed as dist
 import transformers
 
 from .. import _native
-from .._adapters.reports import describe_experts, describe_tables, describe_totals, in_mib
-from .._errors import ConfigError, StoppedError, UnsupportedError
-from .._native import Checkpoint, Engine
-from ._budget import Budget, is_sized, within
-from ._experts import MAX_THREADS, serve_experts
+from .._adapters.reports import describe_experts, describe_tables, in_mib
+from .._errors import CapacityError, ConfigError, StoppedError, UnsupportedError
+from .._native import Checkpoint, Engine, _Config, _describe_totals
+from ._experts import serve_experts
 from ._files import HUB_OPTIONS, check, fetch
+from ._memory import divide
 from ._skeleton import Skeleton, load_skeleton
 from ._tables import serve_table, torch_device
 
@@ -63,7 +63,7 @@ def load(
     Args:
         memory: For the whole process, in bytes or such as "8GiB". The default is what is free.
         slots: Experts kept in memory for each layer, instead of as many as fit.
-        cache_mib: A ceiling on the slots and their staging.
+        cache_mib: MiB for the slots and their staging. Beside `slots`, it is a ceiling.
         policy: Which expert is evicted: "forecast" or "lru".
         device: Where the model and the slots go. The default is `engine_config`'s, or the CPU.
         engine_config: The `config` of `understage.open`, for every other setting.
@@ -87,29 +87,45 @@ def load(
 
     if str(device) == "cuda" and torch.cuda.is_available():
         device = f"cuda:{torch.cuda.current_device()}"
-    given: dict[str, Any] = {"config": engine_config, "device": device, "policy": policy}
-    given.update(slots=slots, cache_mib=cache_mib)
-    place = _place(checkpoint, given)
+    given = _Config(
+        config=engine_config,
+        memory=figure,
+        device=None if device is None else str(device),
+        policy=policy,
+        slots=slots,
+        cache_mib=cache_mib,
+    )
+    place = torch_device(given.device)
     if max_memory and place.type != "cpu":
         raise ConfigError(f"load does not take max_memory on {place}; give memory")
-    given["_shares_cores"] = place.type == "cpu"
     ranks = 1 if group is None else dist.get_world_size(group)
+    own_experts = -(-max((bank.experts for bank in checkpoint.expert_banks), default=1) // ranks)
 
-    def choose(skeleton: Skeleton) -> tuple[dict[str, Any], Budget | None]:
-        """The engine's settings. It is called before and after the dense weights are loaded."""
-        settings = {**given, "_packed": cache_mib is not None or _needs_arrays(skeleton)}
-        if figure is None and is_sized(checkpoint, settings):
-            return settings, None
-        unloaded = _unloaded_bytes(skeleton.model)
-        budget = Budget.now(figure, place, unloaded, _scratch_bytes(skeleton), held_elsewhere)
-        return within(budget, checkpoint, settings, ranks), budget
+    def choose(skeleton: Skeleton) -> tuple[_Config, str]:
+        """It is called before the dense weights are loaded, to refuse early, and again after."""
+
+        def divided(takes_arrays: bool) -> tuple[_Config, str]:
+            adapted = given.adapted(
+                takes_arrays=takes_arrays,
+                max_slots=own_experts,
+                wants_all_cores=place.type == "cpu",
+            )
+            return divide(checkpoint, adapted, skeleton, place, held_elsewhere)
+
+        chosen = divided(_needs_arrays(skeleton))
+        if _holds_all(checkpoint, chosen[0], own_experts):
+            # There is no miss to make cheap, and arrays are quicker to compute on.
+            with suppress(CapacityError, ConfigError):
+                packed = divided(takes_arrays=True)
+                return packed if _holds_all(checkpoint, packed[0], own_experts) else chosen
+        return chosen
 
     # A kernel from the Hub would replace a whole layer, and look for the experts' weights.
     options.update(config=config, device_map=place, use_kernels=False)
     skeleton = load_skeleton(
         _model_class(config), folder, checkpoint, scheme, bit_equal, choose, **options
     )
-    settings, budget = choose(skeleton)
+    settings, division = choose(skeleton)
     engine = _open(checkpoint, settings)
     model = skeleton.model
     serve_experts(model, skeleton.banks, engine, group)
@@ -118,7 +134,7 @@ def load(
     model._understage_engine = engine
     model.save_pretrained = _refuse_to_save
     model.set_experts_implementation = _refuse_to_switch
-    _log_choice(name_or_path, engine, budget)
+    _log_choice(name_or_path, engine, division)
     weakref.finalize(model, _log_totals, engine)
     return model
 
@@ -136,8 +152,8 @@ def _figure(memory: int | str | None, max_memory: Mapping[Any, Any] | None) -> i
     limits = {key: size for key, size in (max_memory or {}).items() if key != "disk"}
     if limits.keys() - {"cpu"}:
         raise ConfigError(f'max_memory is for {list(limits)}, expected only "cpu"; give memory')
-    sizes = [size for size in (memory, limits.get("cpu")) if size is not None]
-    return min(map(_native._parse_size, sizes), default=None)
+    sizes = [_Config(memory=size).memory for size in (memory, limits.get("cpu"))]
+    return min((size for size in sizes if size is not None), default=None)
 
 
 def _unquantised_config(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -176,10 +192,9 @@ def _model_class(config: transformers.PreTrainedConfig) -> Any:
     raise UnsupportedError(f"transformers has no class of {config.model_type} that generates text")
 
 
-def _place(checkpoint: Checkpoint, given: dict[str, Any]) -> torch.device:
-    # The figure only makes the settings complete, so that any fault that is left is the user's.
-    planned = _native.plan(checkpoint, **given, memory=1 << 50)
-    return torch_device(planned.device_name)
+def _holds_all(checkpoint: Checkpoint, config: _Config, own_experts: int) -> bool:
+    pools = _native.plan(checkpoint, config=config).slot_pools
+    return all(pool.slots - pool.spare_slots >= own_experts * len(pool.layers) for pool in pools)
 
 
 def _needs_arrays(skeleton: Skeleton) -> bool:
@@ -199,25 +214,13 @@ def _needs_arrays(skeleton: Skeleton) -> bool:
     )
 
 
-def _unloaded_bytes(model: torch.nn.Module) -> int:
-    tied = getattr(model, "all_tied_weights_keys", {})
-    weights = model.state_dict().items()
-    return sum(tensor.nbytes for name, tensor in weights if tensor.is_meta and name not in tied)
-
-
-def _scratch_bytes(skeleton: Skeleton) -> int:
-    projections = [each for claim in skeleton.banks for each in (claim.first, claim.down)]
-    dtype = skeleton.model.dtype
-    return MAX_THREADS * max((each.scratch_bytes(dtype) for each in projections), default=0)
-
-
-def _open(checkpoint: Checkpoint, settings: dict[str, Any]) -> Engine:
+def _open(checkpoint: Checkpoint, config: _Config) -> Engine:
     """Opens an engine, and shows each of its warnings once to a user who has not set up logging."""
     # `logging` prints a warning itself only if it finds no handler at all.
     handler = logging.NullHandler()
     _LOG.addHandler(handler)
     try:
-        engine = _native.open(checkpoint, **settings)
+        engine = _native.open(checkpoint, config=config)
     finally:
         _LOG.removeHandler(handler)
     for warning in (*checkpoint.notes, *engine.info.warnings):
@@ -229,27 +232,20 @@ def _open(checkpoint: Checkpoint, settings: dict[str, Any]) -> Engine:
     return engine
 
 
-def _log_choice(name: object, engine: Engine, budget: Budget | None) -> None:
+def _log_choice(name: object, engine: Engine, division: str) -> None:
     info = engine.info
     parts = []
     if engine.checkpoint.expert_banks:
         parts.append(describe_experts(engine))
     if engine.checkpoint.tables:
         parts.append(describe_tables(engine))
-    line = (
-        f"{name}: serving {' and '.join(parts)}, in {in_mib(info.host_bytes + info.device_bytes)}"
-    )
-    if budget is not None:
-        line += (
-            f" of {in_mib(budget.total)}; the program and the dense weights take "
-            f"{in_mib(budget.taken)}, and {in_mib(budget.working)} is kept for the context"
-        )
-    _LOG.info("%s", line)
+    held = in_mib(info.host_bytes + info.device_bytes)
+    _LOG.info("%s: serving %s, in %s; %s", name, " and ".join(parts), held, division)
 
 
 def _log_totals(engine: Engine) -> None:
     with suppress(StoppedError):
-        _LOG.info("%s", describe_totals(engine))
+        _LOG.info("%s", _describe_totals([engine]))
 
 
 def _refuse_to_save(*_arguments: Any, **_options: Any) -> NoReturn:

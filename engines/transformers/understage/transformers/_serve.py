@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from .._errors import Error, UnsupportedError
-from .._native import _parse_size
+from .._native import _Config, _private_bytes
 
 # What transformers' server imports.
 _PACKAGES = ("fastapi", "openai", "pydantic", "typer", "uvicorn")
@@ -22,8 +22,6 @@ if missing := [name for name in _PACKAGES if find_spec(name) is None]:
 from transformers.cli.serve import Serve  # noqa: E402
 from transformers.cli.serving import model_manager, utils  # noqa: E402
 
-from ._budget import process_bytes  # noqa: E402
-from ._command import show_logs  # noqa: E402
 from ._files import check  # noqa: E402
 from ._load import load  # noqa: E402
 
@@ -45,11 +43,10 @@ class _Loader(model_manager.ModelLoader):
 
     def _load_model(self, model_id: str, **_progress: Any) -> Any:
         """It runs in the model's process."""
-        show_logs()
         model_manager.GenerateRunner = partial(_Runner, self._parallel)
         name, revision, _ = utils.parse_model_id(model_id)
         # The two processes share their libraries, so only the other's own pages count.
-        for_http = process_bytes(os.getppid(), "RssAnon")
+        for_http = _private_bytes(os.getppid())
         return load(name, **self._options, revision=revision, _held_elsewhere=for_http)
 
 
@@ -64,8 +61,7 @@ class _Server(Serve):
 
 
 def serve(name: str, options: dict[str, Any], port: int, parallel: int) -> None:
-    if options["memory"] is not None:
-        _parse_size(options["memory"])
+    _Config(memory=options["memory"])
     repository, revision, _ = utils.parse_model_id(name)
     check(repository, {"revision": revision})
     try:

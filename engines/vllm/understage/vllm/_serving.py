@@ -14,16 +14,16 @@ from vllm.distributed import get_tp_group
 
 from .._adapters.reports import describe_experts, describe_tables, log_start_and_end
 from .._adapters.settings import Settings
-from .._adapters.tables import serve_tables
+from .._adapters.tables import claim_tables, serve_tables
 from .._errors import ConfigError, UnsupportedError
-from .._native import Checkpoint, Engine
+from .._native import Checkpoint, Engine, _Config, _divide_in_server
 from .._records import ExpertsRole, ExternalTensor
 from . import _modes
 from ._banks import read_banks
 from ._claims import Claims
 from ._host import VLLM
 from ._modes import LEAVE_EXPERTS, LEAVE_TABLES, LOG
-from ._slots import open_for_experts
+from ._slots import config_for_experts, open_for_experts, spare_bytes
 
 # The part of the plug-in that serves each architecture's tables.
 _TABLE_PARTS = {
@@ -40,7 +40,8 @@ class Serving:
         self.expert_engine: Engine | None = None
         self._vllm_config = vllm_config
         group = get_tp_group()
-        self._settings = settings.for_rank(group.rank_in_group, group.world_size)
+        self._rank = group.rank_in_group if group.world_size > 1 else None
+        self._config = settings.config
         self._folder = folder
         self._checkpoint = Checkpoint(folder)
         self._tables = self._prepare_tables() if settings.tables else None
@@ -105,8 +106,22 @@ class Serving:
             for layer in layers:
                 layer.claims = self._claims
         if self._tables is not None:
-            has_experts = self._experts is not None
-            self.table_engine = serve_tables(model, checkpoint, self._settings, has_experts)
+            self._shares = claim_tables(model, checkpoint)
+        # So that too little memory is refused before the weights are loaded.
+        self._divide_memory(model)
+
+    def _divide_memory(self, model: torch.nn.Module) -> list[_Config]:
+        """The settings of each engine that is needed: the tables', and then the experts'."""
+        checkpoint, vllm_config = self._checkpoint, self._vllm_config
+        configs = []
+        if self._tables is not None:
+            configs.append(self._config.adapted(serves_experts=False, rank=self._rank))
+        if self._experts is not None:
+            own = max(layer.local_num_experts for layer in self._experts.layers_of(model))
+            configs.append(
+                config_for_experts(checkpoint, self._config, vllm_config, own, self._rank)
+            )
+        return _divide_in_server(checkpoint, configs, spare_bytes(vllm_config))
 
     def served_tensors(self) -> Iterator[ExternalTensor]:
         for tensor in self._checkpoint.external_tensors():
@@ -130,18 +145,13 @@ class Serving:
     def start(self, model: torch.nn.Module) -> None:
         """Takes the model once its dense weights are loaded, which shows what memory is left."""
         parts = []
-        if self.table_engine is not None:
+        configs = self._divide_memory(model)
+        if self._tables is not None:
+            self.table_engine = serve_tables(self._shares, self._checkpoint, configs[0])
             parts.append(describe_tables(self.table_engine))
         if self._experts is not None:
             self._claims.finish()
-            layers = self._experts.layers_of(model)
-            self.expert_engine = open_for_experts(
-                self._checkpoint,
-                self._settings,
-                self._vllm_config,
-                own_experts=max(layer.local_num_experts for layer in layers),
-                taken=0 if self.table_engine is None else self.table_engine.info.host_bytes,
-            )
+            self.expert_engine = open_for_experts(self._checkpoint, configs[-1])
             self._experts.serve(model, self.expert_engine)
             parts.append(describe_experts(self.expert_engine))
 

@@ -19,10 +19,10 @@ use clap::{ValueEnum, value_parser};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::system;
 use crate::{serving, terminal};
 use subject::{Subject, TableFolder};
 use texts::TEXT_TOKENS;
+use understage::unstable::sys::command::machine;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -154,7 +154,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 }
 
 fn measure_all(arguments: &Arguments) -> Result<Value> {
-    let config = arguments.serving.config()?;
+    let config = arguments.serving.config(Default::default())?;
     let workloads = chosen(&arguments.workload);
     if arguments.fio {
         limit::check_fio()?;
@@ -180,7 +180,7 @@ fn measure_all(arguments: &Arguments) -> Result<Value> {
         }
     }
     let mut result =
-        json!({ "machine": system::machine(), "rounds": arguments.rounds, "families": families });
+        json!({ "machine": describe_machine(), "rounds": arguments.rounds, "families": families });
     if workloads.contains(&Workload::Fp8) {
         result["fp8"] = arguments.measure("fp8", || micro::fp8(config.rows.decoder))?;
     }
@@ -254,4 +254,9 @@ fn measure(
     result["runs"] = runs.into();
     result["mixed"] = mixed.into();
     Ok(result)
+}
+
+fn describe_machine() -> Value {
+    let cores = std::thread::available_parallelism().ok();
+    json!({ "processor": machine::processor(), "cores": cores, "kernel": machine::kernel() })
 }

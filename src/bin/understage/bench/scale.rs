@@ -3,12 +3,13 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use understage::Dtype;
+use understage::unstable::sys::command::release_free_heap;
+use understage::unstable::sys::process::resident_bytes;
 
 use super::Text;
 use super::figures::{medians, number};
 use super::subject::{Caller, Subject};
 use super::texts::{PREFILL_TOKENS, Requests};
-use crate::system;
 
 const MAX_TOKENS: usize = 4096;
 
@@ -50,11 +51,7 @@ fn prefill(subject: &Subject, count: usize, chunk: usize, cache_mib: u64) -> Res
     let mut config = subject.config.clone();
     config.rows.cache_mib = Some(cache_mib);
     // What earlier runs have freed must not count as this one's.
-    #[cfg(target_env = "gnu")]
-    // SAFETY: this only hands free pages back to the kernel.
-    unsafe {
-        libc::malloc_trim(0)
-    };
+    release_free_heap();
     let engine = subject.cold_engine(&config)?;
     let requests = Requests::chunks(&tokens, chunk);
     let mut caller = Caller::new(&engine, subject, chunk)?;
@@ -62,7 +59,8 @@ fn prefill(subject: &Subject, count: usize, chunk: usize, cache_mib: u64) -> Res
     let mut rss_bytes = 0;
     for index in 0..requests.count() {
         seconds += caller.gather(&engine, &requests.get(index))?.as_secs_f64();
-        rss_bytes = rss_bytes.max(system::rss_bytes().context("/proc/self/status has no VmRSS")?);
+        rss_bytes =
+            rss_bytes.max(resident_bytes(std::process::id()).context("the resident memory cannot be found")?);
     }
     Ok(json!({
         "tokens": count,

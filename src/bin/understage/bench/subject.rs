@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use understage::unstable::lab::{Drive, io_uring_refusal};
+use understage::unstable::lab::Drive;
 use understage::unstable::synth::{DeepSeek, Qwen};
+use understage::unstable::sys::command::machine::{file_system, io_uring_refusal};
 use understage::{Backend, Buffer, Checkpoint, Config, Device, DirectIo, Dtype, Engine, Gather, Sequence};
 
 use super::texts::{self, TEXT_VOCABULARY};
@@ -63,7 +63,7 @@ impl TableFolder {
 }
 
 fn is_in_memory(path: &Path) -> bool {
-    statfs(path).is_ok_and(|status| status.filesystem_type() == TMPFS_MAGIC)
+    file_system(path).is_some_and(|(kind, _)| kind == "tmpfs")
 }
 
 /// A checkpoint to measure, and the configuration to serve it with.
@@ -91,7 +91,7 @@ impl Subject {
                 notes.push(format!("{}: {text}", name(family)));
             }
         };
-        crate::serving::leave_out_experts(&mut config);
+        config = crate::serving::without_experts(&config);
         if drive.alignment().is_err() && config.io.direct == DirectIo::Auto {
             config.io.direct = DirectIo::Off;
         }
@@ -199,7 +199,7 @@ impl Caller {
     pub fn new(engine: &Engine, subject: &Subject, tokens: usize) -> Result<Self> {
         let len = tokens * subject.token_bytes(Dtype::Bf16);
         let buffer =
-            if engine.info().device == Device::Host { touched(len).into() } else { engine.buffer(len)? };
+            if engine.device() == Device::Host { touched(len).into() } else { engine.buffer(len)? };
         Ok(Self { buffer: Some(buffer) })
     }
 

@@ -21,7 +21,7 @@ pub struct Arguments {
     /// A checkpoint or its id in the Hugging Face cache, a large file, or a folder in which to write one for a few seconds
     #[arg(default_value = ".")]
     path: PathBuf,
-    /// Advise for this much memory in all, such as 8GiB
+    /// Advise on this memory figure, such as 8GiB
     #[arg(long, value_name = "SIZE")]
     memory: Option<ByteSize>,
     /// Write the configuration here, instead of printing it
@@ -48,7 +48,7 @@ struct Check {
     summary: String,
     fix: Option<String>,
     facts: Value,
-    /// A line of the configuration, and the reason for it.
+    /// A line of the configuration, and the reason for it. Only `io` keys suit every engine and every model.
     #[serde(skip)]
     setting: Option<(String, &'static str)>,
 }
@@ -90,14 +90,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let path = hub::resolve(&arguments.path)?;
     let output = arguments.out.as_deref().map(|out| Output::create(out, &[&path])).transpose()?;
     let storage = Storage::open(&path)?;
-    let gpu = understage::unstable::lab::machine::first_gpu();
+    let gpu = understage::unstable::lab::first_gpu();
     let mut checks = vec![system::io_uring()];
     checks.extend(storage.checks()?);
     checks.extend([
         system::locked_memory(),
         system::huge_pages(),
-        system::cgroup(arguments.memory.is_none()),
-        system::numa(storage.drive_folder().as_deref(), gpu.as_ref().ok())?,
+        system::cgroup(),
+        system::numa(&storage.place, gpu.as_ref().ok())?,
         system::cuda(&gpu),
     ]);
     checks.extend(storage.download());
@@ -122,14 +122,4 @@ fn configuration(checks: &[Check]) -> String {
     let settings = checks.iter().filter_map(|check| check.setting.as_ref());
     let lines: String = settings.map(|(line, reason)| format!("{line:28}# {reason}\n")).collect();
     format!("# Fitted by `understage doctor`. Every other setting keeps its default.\n{lines}")
-}
-
-/// A line of sysfs or procfs.
-fn read_line(path: impl AsRef<std::path::Path>) -> Option<String> {
-    std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
-}
-
-/// The word in brackets, as in `always [madvise] never`.
-fn selected(choices: &str) -> &str {
-    choices.split(['[', ']']).nth(1).unwrap_or(choices)
 }

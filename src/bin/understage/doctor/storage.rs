@@ -1,6 +1,5 @@
 //! The checks of a file system, and of the drive under it.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -9,10 +8,11 @@ use bytesize::ByteSize;
 use serde_json::json;
 use tempfile::TempDir;
 use understage::Checkpoint;
-use understage::unstable::lab::{Drive, Load, io_uring_refusal, machine};
+use understage::unstable::lab::{Drive, Load};
 use understage::unstable::synth::DeepSeek;
+use understage::unstable::sys::command::machine::{self, io_uring_refusal};
 
-use super::{Check, read_line, selected};
+use super::Check;
 use crate::{synth, terminal};
 
 const SCRATCH_BYTES: u64 = 128 << 20;
@@ -27,7 +27,7 @@ const IDLE: Duration = Duration::from_millis(250);
 
 pub struct Storage {
     /// The path of a file that is read, or of the folder if there is none, with links resolved.
-    place: PathBuf,
+    pub place: PathBuf,
     /// The files to read, or why there are none.
     drive: Result<Drive, String>,
     pub checkpoint: Option<Checkpoint>,
@@ -71,13 +71,8 @@ impl Storage {
         Some(check.warn("Holes are served as zeros. Finish the download, or download the bad files again."))
     }
 
-    pub fn drive_folder(&self) -> Option<PathBuf> {
-        machine::drive_folder(self.place.metadata().ok()?.dev())
-    }
-
     pub fn checks(&self) -> Result<[Check; 4]> {
-        let mounts = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
-        let file_system = file_system(&String::from_utf8_lossy(&mounts), &self.place);
+        let file_system = file_system(machine::file_system(&self.place));
         let direct_io = self.drive.as_ref().map_or_else(|why| Check::unknown("direct_io", why), direct_io);
         let (limits, wake_up) = match self.measurable() {
             Ok((drive, sector)) => (self.limits(drive, sector)?, wake_up(drive)?),
@@ -104,9 +99,9 @@ impl Storage {
     fn limits(&self, drive: &Drive, sector: usize) -> Result<Check> {
         terminal::check_interrupt()?;
         let read_us = median_us(drive.single_reads(200, Duration::ZERO)?);
-        let queue = |name: &str| read_line(self.drive_folder()?.join("queue").join(name));
-        let scheduler = queue("scheduler").map(|choices| selected(&choices).to_owned());
-        let mut facts = json!({ "read_p50_us": read_us, "scheduler": scheduler });
+        let scheduler = machine::io_scheduler(&self.place);
+        let mut facts =
+            json!({ "read_p50_us": read_us, "scheduler": scheduler.as_ref().map(|(name, _)| name) });
         let single = format!("one read takes {read_us:.0} us");
         if io_uring_refusal().is_some() {
             return Ok(
@@ -140,8 +135,7 @@ impl Storage {
         }
         Ok(if best < 20_000.0 {
             check.warn("A Qwen token needs up to 16 reads, and an Engram token 48. Use a local NVMe drive, or backend \"pinned\".")
-        } else if scheduler.as_deref().is_some_and(|scheduler| scheduler != "none") {
-            let switch = self.drive_folder().unwrap_or_default().join("queue/scheduler");
+        } else if let Some((_, switch)) = scheduler.filter(|(name, _)| name != "none") {
             check.note(format!(
                 "An I/O scheduler costs CPU on each read. On an SSD, write `none` to {}.",
                 switch.display()
@@ -184,22 +178,12 @@ fn direct_io(drive: &Drive) -> Check {
     }
 }
 
-/// `mounts` is the text of /proc/self/mountinfo.
-fn file_system(mounts: &str, place: &Path) -> Check {
-    let escaped = place.to_string_lossy().replace('\\', "\\134").replace(' ', "\\040").replace('\t', "\\011");
-    let mounts = mounts.lines().filter_map(|line| {
-        let (place, system) = line.split_once(" - ")?;
-        Some((place.split(' ').nth(4)?, system.split(' ').next()?))
-    });
-    // Of several mounts on one point, the last is on top.
-    let mount = mounts
-        .filter(|(point, _)| Path::new(&escaped).starts_with(point))
-        .max_by_key(|(point, _)| point.len());
-    let Some((point, kind)) = mount else {
-        return Check::unknown("file_system", "/proc/self/mountinfo does not list it");
+fn file_system(mount: Option<(String, PathBuf)>) -> Check {
+    let Some((kind, point)) = mount else {
+        return Check::unknown("file_system", "the kernel does not list its mount");
     };
-    let check = Check::new("file_system", format!("{kind} at {point}"), json!({ "type": kind }));
-    match kind.split('.').next().unwrap_or(kind) {
+    let check = Check::new("file_system", format!("{kind} at {}", point.display()), json!({ "type": kind }));
+    match kind.split('.').next().unwrap_or(&kind) {
         "zfs" => check.warn(
             "ZFS fetches a whole record, 128 KiB by default, for each row. Use ext4 or XFS, or copy the \
              checkpoint into a dataset with recordsize=4K.",
@@ -245,14 +229,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_deepest_and_latest_mount_decides() {
-        let mounts = "20 1 8:1 / / rw - ext4 /dev/sda1 rw\n\
-                      21 20 8:2 / /my\\040models rw shared:1 - xfs /dev/sda2 rw\n\
-                      22 21 0:9 / /my\\040models rw - zfs tank/models rw\n";
-        let on_zfs = file_system(mounts, Path::new("/my models/qwen"));
-        assert!(on_zfs.facts["type"] == "zfs" && on_zfs.fix.unwrap().contains("recordsize"));
-        let beside = file_system(mounts, Path::new("/my models2/qwen"));
-        assert!(beside.facts["type"] == "ext4" && beside.fix.is_none());
+    fn zfs_is_warned_of() {
+        let on = |kind: &str| file_system(Some((kind.into(), "/models".into())));
+        assert!(on("zfs").fix.unwrap().contains("recordsize"));
+        assert!(on("ext4").fix.is_none());
     }
 
     #[test]

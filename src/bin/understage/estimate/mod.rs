@@ -10,9 +10,11 @@ use serde::Serialize;
 use serde_json::json;
 use speed::Speed;
 use understage::unstable::lab::MissCounter;
-use understage::{Checkpoint, Config, Engine, ExpertBank, SlotPool};
+use understage::unstable::{Application, Overrides, Source};
+use understage::{Checkpoint, ExpertBank, SlotPool};
 
 use crate::input::{self, Trace};
+use crate::planning::Planned;
 use crate::slots::Slots;
 use crate::{hub, replay, serving, terminal, warnings};
 
@@ -23,7 +25,7 @@ const ASSUMPTION: &str = "every expert is equally likely for every token; real r
 pub struct Arguments {
     /// A Hugging Face folder, a GGUF file, or the id of a model in the Hugging Face cache
     checkpoint: PathBuf,
-    /// The memory for the experts, such as 8GiB; give several sizes to compare them
+    /// The memory figure, such as 8GiB; give several sizes to compare them
     #[arg(long, value_name = "SIZE[,SIZE...]", value_delimiter = ',', required = true)]
     memory: Vec<ByteSize>,
     /// Count the misses of this routing, as `experts.record` writes it
@@ -66,13 +68,13 @@ impl Cost {
 
 /// The plan for one size.
 struct Sizing {
-    config: Config,
-    pools: Vec<SlotPool>,
+    memory_bytes: u64,
+    planned: Planned,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let mut config = arguments.config.as_ref().map(Config::load).transpose()?.unwrap_or_default();
-    config.rows.enabled = false;
+    let source = Source::read(arguments.config.as_deref())?;
+    let config = source.load(&Overrides::default())?;
     let path = hub::resolve(&arguments.checkpoint)?;
     let checkpoint = Checkpoint::open(&path)?;
     checkpoint.warnings().iter().for_each(|warning| warnings::print(warning));
@@ -88,10 +90,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     );
 
     let mut sizings = Vec::new();
-    for size in &arguments.memory {
-        config.memory.total = Some(size.0);
-        sizings
-            .push(Sizing { pools: Engine::plan(&checkpoint, &config)?.slot_pools, config: config.clone() });
+    for &size in &arguments.memory {
+        let mut config = source.load(&Overrides { memory: Some(size), ..Overrides::default() })?;
+        // Only under an engine do the tables take a part of the figure. Otherwise it is `replay`'s.
+        config.rows.enabled &= matches!(Application::typical(&checkpoint), Application::Process(_));
+        sizings.push(Sizing { memory_bytes: size.0, planned: Planned::new(&checkpoint, &config)? });
     }
     let first_served = banks.iter().find(|bank| sizings[0].pool_of(bank).is_some());
     terminal::defer_interrupts()?;
@@ -111,27 +114,34 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
     print_table(&estimates)?;
     terminal::print(format_args!(
-        "\nThis disk reads experts at {}/s. Computing takes time on top, and the dense weights take {} more memory.",
-        ByteSize(speed.bytes_per_second() as u64),
-        ByteSize(checkpoint.dense_bytes())
+        "\nThis disk reads experts at {}/s. Computing takes time on top.",
+        ByteSize(speed.bytes_per_second() as u64)
     ))?;
+    let budget = &sizings[0].planned.budget;
+    if budget.application_bytes() > 0 {
+        terminal::print(format_args!("The memory is for the whole process: {budget}."))?;
+    }
     assumption.map_or(Ok(()), |assumption| terminal::print(format_args!("It assumes that {assumption}.")))
 }
 
 impl Sizing {
     fn pool_of(&self, bank: &ExpertBank) -> Option<&SlotPool> {
-        self.pools.iter().find(|pool| !pool.chunk_experts && pool.layers.contains(&bank.layer()))
+        self.planned
+            .plan
+            .slot_pools
+            .iter()
+            .find(|pool| !pool.chunk_experts && pool.layers.contains(&bank.layer()))
     }
 
     fn estimate(&self, checkpoint: &Checkpoint, trace: Option<&Trace>, speed: &Speed) -> Result<Estimate> {
         let banks = checkpoint.expert_banks();
         let is_served: Vec<bool> = banks.iter().map(|bank| self.pool_of(bank).is_some()).collect();
-        let slots = Slots::new(checkpoint, &self.pools);
+        let slots = Slots::new(checkpoint, &self.planned.plan.slot_pools);
         let mut cost = Cost::default();
         let mut requests = 0;
         let mut misses = 0;
         if let Some(trace) = trace {
-            let mut counter = MissCounter::new(checkpoint, &self.config)?;
+            let mut counter = MissCounter::new(checkpoint, self.planned.config())?;
             for (index, ids) in trace.acquires().filter(|(index, ids)| is_served[*index] && !ids.is_empty()) {
                 terminal::check_interrupt()?;
                 let (requested, missed) = counter.acquire(index, ids)?;
@@ -146,7 +156,7 @@ impl Sizing {
         }
         let tokens = trace.map_or(1, Trace::steps) as f64;
         Ok(Estimate {
-            memory_bytes: self.config.memory.total.unwrap_or(0),
+            memory_bytes: self.memory_bytes,
             slots,
             tokens_per_second: tokens / cost.seconds,
             bytes_per_token: cost.bytes / tokens,

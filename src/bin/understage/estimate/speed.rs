@@ -50,7 +50,8 @@ impl Speed {
         let expert_bytes = bank.expert_bytes();
         let max_misses = bank.top_k().unwrap_or(1).min(bank.experts() / 2) as usize;
         let misses = (MAX_MISSED_BYTES / expert_bytes).max(2).min(max_misses).max(1);
-        let mut experts = ExpertConfig::new(misses, 1 << 20);
+        let mut experts = ExpertConfig::default();
+        experts.slots = Some(misses);
         experts.layers = Some(vec![bank.layer()]);
         experts.layout = SlotLayout::Padded;
         experts.policy = Policy::Lru;

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::grouping::Runs;
+use super::grouping::ambiguous_number;
 use super::scanner::{Piece, Scanner, number};
 
 /// What may stand before the values, as a column's heading or a variable's name.
@@ -31,7 +31,7 @@ fn list<T>(text: &str, key: &str, expected: &str, parse: impl Fn(&str) -> Option
     let is_member = matches!(piece, Some(Piece::Object(_)));
     if let Some(Piece::Object(object)) = piece {
         let refusal = || scanner.fault(format_args!("found an object without \"{key}\", expected a list"));
-        let start = scanner.start + member(object, key).ok_or_else(refusal)?;
+        let start = scanner.start() + member(object, key).ok_or_else(refusal)?;
         if scanner.next()?.is_some() {
             return Err(scanner.fault(SEVERAL));
         }
@@ -46,7 +46,7 @@ fn list<T>(text: &str, key: &str, expected: &str, parse: impl Fn(&str) -> Option
     }
 
     let mut values = Vec::new();
-    let mut all_runs = [',', ' '].map(|separator| Runs::new(text, separator));
+    let start = scanner.start();
     let mut depth = 0;
     let mut ended = false;
     while let Some(current) = piece {
@@ -61,9 +61,6 @@ fn list<T>(text: &str, key: &str, expected: &str, parse: impl Fn(&str) -> Option
             Piece::Word(word) | Piece::Object(word) => {
                 let refusal = || scanner.fault(format_args!("found `{word:.40}`, expected {expected}"));
                 values.push(parse(word).ok_or_else(refusal)?);
-                for runs in &mut all_runs {
-                    runs.add(scanner.start..scanner.start + word.len());
-                }
             }
         }
         if is_member && depth == 0 {
@@ -71,7 +68,14 @@ fn list<T>(text: &str, key: &str, expected: &str, parse: impl Fn(&str) -> Option
         }
         piece = scanner.next()?;
     }
-    all_runs.into_iter().find_map(Runs::ambiguous).map_or(Ok(values), |run| Err(scanner.two_readings(run)))
+    // With any opening quote.
+    let start = text[..start].trim_end_matches(['"', '\'']).len();
+    let Some(found) = ambiguous_number(&text[start..scanner.start()]) else { return Ok(values) };
+    let offset = found.as_ptr().addr() - text.as_ptr().addr();
+    Err(scanner.fault_at(
+        offset,
+        format_args!("found `{found}`, which may be one number or two; remove the separator, or put a comma and a space between two"),
+    ))
 }
 
 /// Where the values start, after any of [`LABELS`] and its `:` or `=`.

@@ -106,7 +106,7 @@ impl Trace {
             let layer = step.map_or(0, |step| step.len);
             let item = match piece {
                 Piece::Open => {
-                    lists.push(List { start: scanner.start, ..List::default() });
+                    lists.push(List { start: scanner.start(), ..List::default() });
                     continue;
                 }
                 Piece::Word(word) | Piece::Object(word) => {

@@ -1,6 +1,5 @@
 //! `understage inspect`: what a checkpoint serves, and what that would cost.
 
-mod budgets;
 mod contents;
 mod external;
 mod plan;
@@ -12,11 +11,11 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use serde::Serialize;
 use serde_json::Value;
-use understage::{Config, Device};
+use understage::Device;
+use understage::unstable::{Overrides, Source};
 
 use crate::model::Model;
 use crate::{terminal, warnings};
-use budgets::Budgets;
 use plan::Plan;
 
 #[derive(clap::Args)]
@@ -26,7 +25,7 @@ pub struct Arguments {
     /// Plan for a deployment's TOML file, instead of the defaults
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Plan for this much memory in all, such as 8GiB
+    /// Plan for this much memory, such as 8GiB; for a whole model, that is for the whole process
     #[arg(long, value_name = "SIZE")]
     memory: Option<ByteSize>,
     /// Plan for host, cuda or cuda:N; no device is opened
@@ -48,19 +47,16 @@ struct Report<'a> {
     notes: &'a [String],
     warnings: &'a [String],
     plan: Plan,
-    budgets: Budgets,
     external_tensors: Vec<external::Listed<'a>>,
     companion_tensors: &'a [String],
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let mut config = arguments.config.as_ref().map(Config::load).transpose()?.unwrap_or_default();
-    config.device = arguments.device.unwrap_or(config.device);
-    config.memory.total = arguments.memory.map(|size| size.0).or(config.memory.total);
+    let flags = Overrides { memory: arguments.memory, device: arguments.device, ..Overrides::default() };
+    let config = Source::read(arguments.config.as_deref())?.load(&flags)?;
     let checkpoint = arguments.model.open()?;
     checkpoint.warnings().iter().for_each(|warning| warnings::print(warning));
     let plan = Plan::new(&checkpoint, &config);
-    let budgets = Budgets::new(&checkpoint, &config);
     if arguments.json {
         return terminal::print(serde_json::to_string(&Report {
             family: checkpoint.family(),
@@ -72,7 +68,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             notes: checkpoint.notes(),
             warnings: checkpoint.warnings(),
             plan,
-            budgets,
             external_tensors: external::list(&checkpoint),
             companion_tensors: checkpoint.companion_tensors(),
         })?);
@@ -91,9 +86,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     row("dense", format_args!("{}, which the application loads itself", ByteSize(checkpoint.dense_bytes())))?;
     let settings = arguments.config.as_ref().map_or("the defaults".into(), |path| path.to_string_lossy());
     let memory = config.memory.total.map(|total| format!(" and {} of memory", ByteSize(total)));
-    plan.print(&format!("{settings}{}", memory.unwrap_or_default()), checkpoint.dense_bytes())?;
-    // These are for choosing by hand.
-    if config.memory.total.is_none() { budgets.print() } else { Ok(()) }
+    plan.print(&format!("{settings}{}", memory.unwrap_or_default()))
 }
 
 /// Prints one line, even if a name in it holds a line break.

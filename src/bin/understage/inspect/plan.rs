@@ -3,15 +3,20 @@
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde::Serialize;
-use understage::{Checkpoint, Config, Engine};
+use understage::{Checkpoint, Config};
 
 use super::row;
+use crate::planning::{Planned, total};
 use crate::slots::Slots;
 
 #[derive(Default, Serialize)]
 pub struct Plan {
     pub host_bytes: u64,
     pub device_bytes: u64,
+    /// What the program, its dense weights and its context take of the figure.
+    application_bytes: u64,
+    #[serde(skip)]
+    division: String,
     host: Vec<Item>,
     device: Vec<Item>,
     experts: Slots,
@@ -29,8 +34,10 @@ struct Item {
 impl Plan {
     pub fn new(checkpoint: &Checkpoint, config: &Config) -> Self {
         let items = |list: &[_]| list.iter().map(|&(purpose, bytes)| Item { purpose, bytes }).collect();
-        match Engine::plan(checkpoint, config) {
-            Ok(plan) => Self {
+        match Planned::new(checkpoint, config) {
+            Ok(Planned { budget, plan }) => Self {
+                application_bytes: budget.application_bytes(),
+                division: budget.to_string(),
                 host_bytes: total(&plan.host),
                 device_bytes: total(&plan.device),
                 host: items(&plan.host),
@@ -43,10 +50,13 @@ impl Plan {
         }
     }
 
-    pub fn print(&self, subject: &str, dense_bytes: u64) -> Result<()> {
+    pub fn print(&self, subject: &str) -> Result<()> {
         let usable =
             self.usable_host_bytes.map(|bytes| format!("; this machine has room for {}", ByteSize(bytes)));
         row("plan", format_args!("for {subject}{}", usable.unwrap_or_default()))?;
+        if self.application_bytes > 0 {
+            row("", &self.division)?;
+        }
         for (memory, bytes, items) in
             [("host", self.host_bytes, &self.host), ("device", self.device_bytes, &self.device)]
         {
@@ -59,7 +69,7 @@ impl Plan {
         if !self.experts.is_empty() {
             row("", &self.experts)?;
         }
-        let room = self.usable_host_bytes.unwrap_or(u64::MAX).saturating_sub(dense_bytes);
+        let room = self.usable_host_bytes.unwrap_or(u64::MAX).saturating_sub(self.application_bytes);
         match &self.refusal {
             Some(refusal) => row("", format_args!("refused: {refusal}")),
             None if self.host.is_empty() => {
@@ -68,15 +78,11 @@ impl Plan {
             None if self.host_bytes > room => row(
                 "",
                 format_args!(
-                    "the dense weights leave room for only {}; pushing them out is slow",
+                    "beside the program and its dense weights, this machine has room for only {}",
                     ByteSize(room)
                 ),
             ),
             None => Ok(()),
         }
     }
-}
-
-pub fn total(items: &[(&str, u64)]) -> u64 {
-    items.iter().fold(0, |total, (_, bytes)| total.saturating_add(*bytes))
 }

@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 use understage::{Acquire, Buffer, Lease, Priority};
 
 use super::{Chain, Member, Operand};
-use crate::backend::Backend;
 use crate::engines::OpenModel;
 use crate::ggml::{Cpu, Op, Program, Tensor};
+use crate::workspace::{Scratch, Workspace};
 
 /// A batch with more tokens than this is taken for a prompt.
 const MAX_DECODE_TOKENS: usize = 24;
@@ -15,15 +15,6 @@ const MAX_DECODE_TOKENS: usize = 24;
 const MIN_BORROWING_TOKENS: usize = 128;
 /// Several experts share one graph, up to this many pairs. That bounds the scratch memory.
 const MAX_GROUP_PAIRS: usize = 32;
-
-/// Memory that is kept from one chain to the next.
-#[derive(Default)]
-pub struct Scratch {
-    /// A copy of each input. ggml may give an input's memory to one of the chain's results.
-    inputs: Vec<Vec<f32>>,
-    /// The rows of the experts that are being computed.
-    rows: Vec<f32>,
-}
 
 /// One expert's share of a chain.
 struct Work<'a> {
@@ -44,12 +35,12 @@ impl Chain<'_> {
     /// # Safety
     ///
     /// ggml wants the chain computed now, and the nodes before it have been.
-    pub unsafe fn compute(&self, backend: &mut Backend, model: &OpenModel) -> Result<()> {
-        backend.check_abort()?;
+    pub unsafe fn compute(&self, workspace: &mut Workspace, model: &OpenModel) -> Result<()> {
+        workspace.check_abort()?;
         // SAFETY: the caller's promise. The id -1 becomes `Acquire::NONE`.
         let ids: Vec<u32> = unsafe { self.ids.read_ids() }.into_iter().map(|id| id as u32).collect();
         // SAFETY: as above.
-        unsafe { self.prepare(backend) }?;
+        unsafe { self.prepare(workspace) }?;
         let outputs = self.outputs();
         let mut pairs: Vec<usize> = (0..ids.len()).collect();
         pairs.sort_by_key(|&pair| ids[pair]);
@@ -71,7 +62,7 @@ impl Chain<'_> {
         let acquire = if tokens >= MIN_BORROWING_TOKENS { acquire.borrow_pool() } else { acquire };
         let waves = model.engine.waves(&acquire)?;
         if is_decode {
-            self.look_ahead(backend, model)?;
+            self.look_ahead(workspace, model)?;
         }
         let places = self.places();
         for lease in waves {
@@ -80,11 +71,11 @@ impl Chain<'_> {
                 lease.ids().iter().map(|&id| work(&lease, id, pairs_of(id))).collect::<Result<_>>()?;
             let mut rest = &all[..];
             while !rest.is_empty() {
-                backend.check_abort()?;
+                workspace.check_abort()?;
                 let (group, later) = rest.split_at(group_length(rest));
                 // SAFETY: as above.
                 unsafe {
-                    self.compute_group(&mut backend.cpu, &mut backend.scratch, group, &places, &outputs)
+                    self.compute_group(&mut workspace.cpu, &mut workspace.scratch, group, &places, &outputs)
                 }?;
                 rest = later;
             }
@@ -106,15 +97,15 @@ impl Chain<'_> {
     /// # Safety
     ///
     /// As for [`Self::compute`].
-    unsafe fn prepare(&self, backend: &mut Backend) -> Result<()> {
-        let copies = &mut backend.scratch.inputs;
+    unsafe fn prepare(&self, workspace: &mut Workspace) -> Result<()> {
+        let copies = &mut workspace.scratch.inputs;
         copies.resize_with(copies.len().max(self.inputs.len()), Vec::new);
         copies.iter_mut().for_each(Vec::clear);
         for member in &self.members {
             match *member {
                 Member::Aside(node) if node.is_to_be_computed() => {
                     // SAFETY: its sources are earlier nodes, and none of them is a step.
-                    unsafe { backend.cpu.run(&Program::of(node)) }?
+                    unsafe { workspace.cpu.run(&Program::of(node)) }?
                 }
                 Member::Aside(_) => {}
                 Member::Step(step) => {
@@ -132,14 +123,14 @@ impl Chain<'_> {
         Ok(())
     }
 
-    fn look_ahead(&self, backend: &mut Backend, model: &OpenModel) -> Result<()> {
+    fn look_ahead(&self, workspace: &mut Workspace, model: &OpenModel) -> Result<()> {
         let input = self.inputs[0];
         let next = model.routers.range(self.layer + 1..).next();
         // An input that has been weighted for each expert is not what a router sees.
         if let Some((&layer, router)) = next.filter(|_| input.extent(1) == 1) {
             let top_k = self.ids.extent(0);
             let mut guesses =
-                router.guess(&mut backend.cpu, &backend.scratch.inputs[0], input.extent(0), top_k)?;
+                router.guess(&mut workspace.cpu, &workspace.scratch.inputs[0], input.extent(0), top_k)?;
             // A router may also score experts that have no weights.
             let bank = model.engine.checkpoint().expert_banks().iter().find(|bank| bank.layer() == layer);
             guesses.retain(|&id| bank.is_some_and(|bank| id < bank.experts()));

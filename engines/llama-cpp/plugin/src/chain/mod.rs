@@ -6,7 +6,6 @@
 mod compute;
 
 use anyhow::{Context, Result, ensure};
-pub use compute::Scratch;
 
 use crate::ggml::{Node, Op};
 use crate::models::{self, ModelId, Role};

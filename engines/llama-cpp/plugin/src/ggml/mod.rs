@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use anyhow::{Result, ensure};
 pub use cpu::{AbortCallback, Cpu, Program};
 pub use tensor::{Node, Op, Tensor};
+use understage::unstable::sys::process::symbol;
 use versions::Layout;
 
 /// A pointer to one of ggml's objects.
@@ -86,8 +87,8 @@ pub struct Ggml {
 }
 
 static GGML: OnceLock<Ggml> = OnceLock::new();
-/// The handle from `dlopen` through which ggml's functions are found.
-pub static LIBRARY: AtomicPtr<c_void> = AtomicPtr::new(libc::RTLD_DEFAULT);
+/// The handle from `dlopen` through which ggml's functions are found, or null for the whole process.
+pub static LIBRARY: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 
 /// Finds ggml in this process, and refuses a version that has not been tested.
 pub fn find() -> Result<()> {
@@ -113,7 +114,7 @@ pub fn ggml() -> &'static Ggml {
 unsafe fn function<F>(name: &str) -> Result<F> {
     let name = CStr::from_bytes_with_nul(name.as_bytes())?;
     // SAFETY: the handle is open, and the name is a C string.
-    let address = unsafe { libc::dlsym(LIBRARY.load(Ordering::Acquire), name.as_ptr()) };
+    let address = unsafe { symbol(LIBRARY.load(Ordering::Acquire), name) };
     ensure!(
         !address.is_null(),
         "this program does not export {name:?}; the plug-in needs a llama.cpp that was built with shared libraries"

@@ -1,0 +1,130 @@
+//! What the adapters for engines ask of the core, beyond the package's public names.
+
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use understage::Sharing;
+use understage::unstable::sys::process;
+use understage::unstable::{Adapter, Application, Budget, Footprint};
+
+use crate::checkpoint::Checkpoint;
+use crate::engine::Engine;
+use crate::error::OrRaise;
+use crate::gil;
+use crate::settings::{self, Config};
+
+#[pymethods]
+impl Config {
+    /// It takes the settings of `open`.
+    #[new]
+    #[pyo3(signature = (**settings))]
+    fn new(settings: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
+        settings::config(settings).map(Self)
+    }
+
+    #[getter]
+    fn memory(&self) -> Option<u64> {
+        self.0.memory.total
+    }
+
+    #[getter]
+    fn device(&self) -> String {
+        self.0.device.to_string()
+    }
+
+    fn refuse(&self, keys: Vec<String>, reason: &str) -> PyResult<()> {
+        Adapter::refuse(&self.0, &keys.iter().map(String::as_str).collect::<Vec<_>>(), reason).or_raise()
+    }
+
+    /// The same, with an adapter's choices.
+    #[pyo3(signature = (
+        *, device=None, serves_tables=true, serves_experts=true, takes_arrays=false, is_pooled=true,
+        max_slots=None, wants_all_cores=false, rank=None
+    ))]
+    fn adapted(
+        &self,
+        device: Option<&str>,
+        serves_tables: bool,
+        serves_experts: bool,
+        takes_arrays: bool,
+        is_pooled: bool,
+        max_slots: Option<usize>,
+        wants_all_cores: bool,
+        rank: Option<usize>,
+    ) -> PyResult<Self> {
+        let adapter = Adapter {
+            device: device.map(str::parse).transpose().or_raise()?,
+            serves_tables,
+            serves_experts,
+            takes_arrays,
+            sharing: if is_pooled { Sharing::Pool } else { Sharing::Layer },
+            max_slots,
+            wants_all_cores,
+            rank,
+        };
+        Ok(Self(adapter.apply_to(&self.0)))
+    }
+}
+
+/// Divides a server's figure among one checkpoint's engines.
+#[pyfunction]
+fn _divide_in_server(
+    checkpoint: &Bound<'_, Checkpoint>,
+    configs: Vec<PyRef<'_, Config>>,
+    spare_bytes: u64,
+) -> PyResult<Vec<Config>> {
+    let engines: Vec<_> = configs.iter().map(|config| (&checkpoint.get().0, config.0.clone())).collect();
+    let divide = || Budget::divide(Application::Server(spare_bytes), &engines);
+    Ok(gil::released(checkpoint.py(), divide).or_raise()?.configs.into_iter().map(Config).collect())
+}
+
+/// The engine's part of a whole process's figure, and words for the rest. The context grows as it is used.
+#[pyfunction]
+#[pyo3(signature = (checkpoint, config, *, held_bytes, dense_bytes, working_bytes, free_bytes))]
+fn _divide_in_process(
+    checkpoint: &Bound<'_, Checkpoint>,
+    config: &Config,
+    held_bytes: u64,
+    dense_bytes: u64,
+    working_bytes: u64,
+    free_bytes: Option<u64>,
+) -> PyResult<(Config, String)> {
+    let footprint =
+        Footprint { held_bytes, dense_bytes, working_bytes, has_growing_context: true, free_bytes };
+    let engines = [(&checkpoint.get().0, config.0.clone())];
+    let divide = || Budget::divide(Application::Process(footprint), &engines);
+    let budget = gil::released(checkpoint.py(), divide).or_raise()?;
+    Ok((Config(budget.configs[0].clone()), budget.to_string()))
+}
+
+#[pyfunction]
+fn _free_host_bytes() -> Option<u64> {
+    process::free_bytes()
+}
+
+#[pyfunction]
+fn _resident_bytes(process: u32) -> u64 {
+    process::resident_bytes(process).unwrap_or(0)
+}
+
+#[pyfunction]
+fn _private_bytes(process: u32) -> u64 {
+    process::private_bytes(process).unwrap_or(0)
+}
+
+/// The summary of these engines' statistics together.
+#[pyfunction]
+fn _describe_totals(py: Python<'_>, engines: Vec<PyRef<'_, Engine>>) -> PyResult<String> {
+    let totals = engines.iter().map(|engine| Ok(engine.core_to_describe(py)?.stats()));
+    Ok(totals.sum::<PyResult<understage::Stats>>()?.to_string())
+}
+
+pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Config>()?;
+    module.add_function(wrap_pyfunction!(settings::config_to_toml, module)?)?;
+    module.add_function(wrap_pyfunction!(_divide_in_server, module)?)?;
+    module.add_function(wrap_pyfunction!(_divide_in_process, module)?)?;
+    module.add_function(wrap_pyfunction!(_free_host_bytes, module)?)?;
+    module.add_function(wrap_pyfunction!(_resident_bytes, module)?)?;
+    module.add_function(wrap_pyfunction!(_private_bytes, module)?)?;
+    module.add_function(wrap_pyfunction!(_describe_totals, module)?)
+}

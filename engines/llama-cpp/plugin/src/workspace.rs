@@ -1,0 +1,46 @@
+//! What a backend computes with.
+
+use std::ffi::c_void;
+
+use anyhow::Result;
+
+use crate::ggml::{AbortCallback, Cpu};
+
+pub struct Workspace {
+    pub cpu: Cpu,
+    pub scratch: Scratch,
+    pub abort: Option<(AbortCallback, *mut c_void)>,
+}
+
+/// Memory that is kept from one chain to the next.
+#[derive(Default)]
+pub struct Scratch {
+    /// A copy of each input. ggml may give an input's memory to one of the chain's results.
+    pub inputs: Vec<Vec<f32>>,
+    /// The rows of the experts that are being computed.
+    pub rows: Vec<f32>,
+}
+
+/// The error of a computation that the application has stopped.
+#[derive(Debug)]
+pub struct Aborted;
+
+impl std::fmt::Display for Aborted {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("aborted")
+    }
+}
+
+impl std::error::Error for Aborted {}
+
+impl Workspace {
+    pub fn new() -> Result<Self> {
+        Ok(Self { cpu: Cpu::new()?, scratch: Scratch::default(), abort: None })
+    }
+
+    pub fn check_abort(&self) -> Result<()> {
+        // SAFETY: llama.cpp gave the two together.
+        let is_aborted = self.abort.is_some_and(|(callback, data)| unsafe { callback(data) });
+        if is_aborted { Err(Aborted.into()) } else { Ok(()) }
+    }
+}

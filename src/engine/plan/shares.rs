@@ -1,0 +1,41 @@
+//! Every share and margin by which memory is divided. docs/sizing.md states them for users.
+
+use bytesize::MIB;
+
+/// The percentage of the free memory that may be taken. The rest is for other programs' next allocations, and for
+/// the kernel's estimate being wrong.
+pub(super) const USABLE_PERCENT: u64 = 88;
+
+/// Headroom for a process's later allocations: 32 MiB plus 1/64 of the figure.
+pub(super) const MARGIN_BYTES: u64 = 32 * MIB;
+pub(super) const MARGIN_SHARE: u64 = 64;
+/// A context that is allocated as it grows gets 1/16 of what the program and the dense weights leave.
+pub(super) const GROWING_CONTEXT_SHARE: u64 = 16;
+/// A program holds a little more on some runs than on others, so the least figure adds 1/16 of what it holds.
+pub(super) const VARIATION_SHARE: u64 = 16;
+/// A model is left to its engine if it fits with 256 MiB plus 1/8 of its size to spare, for its context.
+pub(super) const FITTING_SPARE_BYTES: u64 = 256 * MIB;
+pub(super) const FITTING_SPARE_SHARE: u64 = 8;
+/// With no figure, a server's experts get 1/2 of its spare memory. Its own cache of contexts takes the rest.
+pub(super) const SERVER_SHARE: u64 = 2;
+
+/// Beside experts that could use it too, the row cache gets 1/32, up to its default size. A token's rows are a
+/// few small reads, whereas its experts are hundreds of megabytes.
+pub(super) const ROW_CACHE_SHARE: u64 = 32;
+pub(super) const DEFAULT_ROW_CACHE_BYTES: u64 = 256 * MIB;
+/// What a table's scales may take when no setting says how much there is to spend.
+pub(super) const DEFAULT_SCALE_BYTES: u64 = 64 * MIB;
+
+/// At most about 1/16 of the slots are kept spare for hints.
+pub(super) const HINT_SHARE: usize = 16;
+/// Staging beyond one token's experts takes at most 1/16 of what the slots could have.
+pub(super) const STAGING_SHARE: usize = 16;
+
+pub(super) fn usable(free_bytes: u64) -> u64 {
+    (u128::from(free_bytes) * u128::from(USABLE_PERCENT) / 100) as u64
+}
+
+/// The row cache's part of `bytes`, if experts could use them all.
+pub(super) fn for_rows(bytes: u64) -> u64 {
+    (bytes / ROW_CACHE_SHARE).min(DEFAULT_ROW_CACHE_BYTES)
+}
