@@ -73,6 +73,13 @@ impl Error {
         Self::new(ErrorKind::Checkpoint, format_args!("{}: {fault}", path.display())).at(path)
     }
 
+    /// A system call on a file failed. `action` is what could not be done, such as "open".
+    pub(crate) fn cannot(action: &str, path: &Path, cause: &io::Error) -> Self {
+        Self::new(ErrorKind::Io, format_args!("cannot {action} {}: {cause}", path.display()))
+            .at(path)
+            .caused_by(cause)
+    }
+
     /// Records the file that the message is about.
     pub(crate) fn at(mut self, path: &Path) -> Self {
         self.path = Some(path.into());

@@ -83,6 +83,7 @@ mod time;
 mod tooling;
 #[cfg(test)]
 mod vectors;
+mod workers;
 
 pub use checkpoint::{
     Checkpoint, ExpertBank, ExternalTensor, Plane, RawBank, RawCheckpoint, RawPlane, RawTable, Table,

@@ -11,6 +11,7 @@ const LAYERS: &[&str] = &[
     "reserve",
     "time",
     "sys",
+    "workers",
     "text",
     "hub_layout",
     "codec",

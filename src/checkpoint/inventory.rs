@@ -2,13 +2,15 @@
 //! the checkpoint to open, or to hold anything that is served.
 
 use std::collections::BTreeSet;
+use std::io::ErrorKind::PermissionDenied;
 use std::path::{Path, PathBuf};
 
 use serde::de::IgnoredAny;
+use walkdir::{DirEntry, WalkDir};
 
 use super::folder::{self, INDEX, SINGLE_FILE, json};
 use super::gguf;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result};
 
 /// The most files and folders in a checkpoint's folder.
 const MAX_ENTRIES: usize = 1 << 17;
@@ -26,9 +28,7 @@ pub(crate) struct Inventory {
 
 impl Inventory {
     pub fn of(path: &Path) -> Result<Self> {
-        path.symlink_metadata().map_err(|cause| {
-            error!(Io, "cannot open {}: {cause}", path.display()).at(path).caused_by(&cause)
-        })?;
+        path.symlink_metadata().map_err(|cause| Error::cannot("open", path, &cause))?;
         if path.is_dir() {
             return Self::of_folder(path);
         }
@@ -114,30 +114,17 @@ fn is_shard_in(folder: &Path, path: &Path) -> bool {
 
 /// Everything at any depth that is not hidden and not a folder. Links to folders are not followed.
 fn files_under(root: &Path) -> Result<Vec<PathBuf>> {
+    let is_visible = |entry: &DirEntry| !entry.file_name().as_encoded_bytes().starts_with(b".");
     let mut files = Vec::new();
-    let mut unlisted = vec![root.to_owned()];
-    let mut entries = 0;
-    while let Some(folder) = unlisted.pop() {
-        let failed =
-            |cause| error!(Io, "cannot list {}: {cause}", folder.display()).at(&folder).caused_by(&cause);
-        let listing = match folder.read_dir() {
-            Ok(listing) => listing,
-            // Such as lost+found, where the checkpoint has a volume to itself.
-            Err(cause) if folder != root && cause.kind() == std::io::ErrorKind::PermissionDenied => continue,
-            Err(cause) => return Err(failed(cause)),
-        };
-        for entry in listing {
-            let entry = entry.map_err(failed)?;
-            entries += 1;
-            check_count(root, entries)?;
-            if entry.file_name().as_encoded_bytes().starts_with(b".") {
-                continue;
+    for (entry, count) in WalkDir::new(root).min_depth(1).into_iter().filter_entry(is_visible).zip(1..) {
+        check_count(root, count)?;
+        match entry.map_err(|cause| (cause.path().unwrap_or(root).to_owned(), cause.into_io_error())) {
+            Ok(entry) => files.extend(Some(entry.into_path()).filter(|path| !path.is_dir())),
+            // It passes over such as lost+found, where the checkpoint has a volume to itself.
+            Err((folder, Some(cause))) if folder == root || cause.kind() != PermissionDenied => {
+                return Err(Error::cannot("list", &folder, &cause));
             }
-            if entry.file_type().map_err(failed)?.is_dir() {
-                unlisted.push(entry.path());
-            } else if !entry.path().is_dir() {
-                files.push(entry.path());
-            }
+            Err(_) => {}
         }
     }
     Ok(files)

@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::evidence::{HeaderEvidence, status_changes};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result};
 use crate::sys::file::{Access, FileStatus, is_pipe, is_socket, open_read_only, read_exact_at};
 
 /// Where a tensor's bytes lie.
@@ -32,7 +32,7 @@ pub(crate) struct SourceFile {
 
 impl SourceFile {
     pub fn open(path: &Path) -> Result<(Self, File)> {
-        let failed = |cause| error!(Io, "cannot open {}: {cause}", path.display()).at(path).caused_by(&cause);
+        let failed = |cause| Error::cannot("open", path, &cause);
         let resolved = path.canonicalize().map_err(|cause| match path.read_link() {
             Ok(target) => {
                 let fault =
@@ -175,7 +175,7 @@ impl SourceFile {
     }
 
     pub fn io_error(&self, cause: io::Error) -> Error {
-        error!(Io, "cannot read {}: {cause}", self.path.display()).at(&self.path).caused_by(&cause)
+        Error::cannot("read", &self.path, &cause)
     }
 }
 

@@ -190,12 +190,6 @@ impl Config {
             Config,
             "experts.host_cache_mib stands behind a GPU's slots, but device is \"host\"; give that memory to experts.slots"
         );
-        let is_sized = experts.sized_by().is_some();
-        ensure!(
-            is_sized || self.memory.total.is_some() || experts.layers.as_ref().is_some_and(Vec::is_empty),
-            Config,
-            "{SIZE_THE_EXPERTS}"
-        );
         if experts.layout == SlotLayout::Padded {
             let device = self.device;
             ensure!(

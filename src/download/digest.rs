@@ -3,23 +3,22 @@
 use std::cmp::Reverse;
 use std::fs::File;
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 use std::thread;
-use std::time::Duration;
+use std::time::Instant;
 
-use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
+use crossbeam::channel::{Receiver, Sender, unbounded};
 use sha2::{Digest, Sha256};
 
 use crate::checkpoint::SourceFile;
-use crate::error::{Error, Result, error};
-use crate::lock::lock;
+use crate::error::{Result, error};
 use crate::sys::Mapping;
 use crate::sys::errno::is_direct_io_refusal;
 use crate::sys::file::{Access, disable_direct_io, read_at};
 use crate::sys::page_cache::drop_cached;
 use crate::sys::thread::spawn_scoped;
 use crate::text::hex;
+use crate::workers::{self, Advance, PROGRESS_INTERVAL};
 
 /// One file's SHA-256 can use only one core. This many cores keep up with the fastest drives.
 const MAX_FILES_AT_ONCE: usize = 8;
@@ -27,7 +26,6 @@ const MAX_FILES_AT_ONCE: usize = 8;
 const CHUNK_BYTES: usize = 4 << 20;
 /// For each file that is being hashed.
 const BUFFERS: usize = 4;
-const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Each file's digest, or why it could not be read. `progress` is called on this thread with the bytes that
 /// are done: at the start, at intervals and at the end. An error from it stops the work.
@@ -40,59 +38,24 @@ pub(super) fn hash_files(
     // The largest go first, so that the threads finish together.
     let mut jobs: Vec<_> = sources.iter().zip(&digests).collect();
     jobs.sort_by_key(|(source, _)| Reverse(source.size()));
-    let jobs = Mutex::new(jobs.into_iter());
-    let shared = Shared::default();
-    let next_job = || if shared.is_stopped() { None } else { lock(&jobs).next() };
-    let cores = thread::available_parallelism().map_or(1, usize::from);
-
-    thread::scope(|scope| {
-        let _stop = StopOnDrop(&shared);
-        // Nothing is sent. The channel closes when the last thread has dropped its sender.
-        let (running, all_ended) = bounded::<()>(0);
-        for _ in 0..cores.min(MAX_FILES_AT_ONCE).min(sources.len()) {
-            let mut memory = Mapping::new(BUFFERS * CHUNK_BYTES)?;
-            let running = running.clone();
-            let shared = &shared;
-            let work = move || {
-                while let Some((source, digest)) = next_job() {
-                    digest.get_or_init(|| hash_file(source, memory.bytes_mut(), shared));
-                }
-                drop(running);
-            };
-            spawn_scoped(scope, "us-sha256", work).map_err(no_thread)?;
+    let threads =
+        thread::available_parallelism().map_or(1, usize::from).min(MAX_FILES_AT_ONCE).min(jobs.len());
+    let memory = (0..threads).map(|_| Mapping::new(BUFFERS * CHUNK_BYTES)).collect::<Result<_>>()?;
+    let hash = |mut memory: Mapping, (source, digest): (&&SourceFile, &OnceLock<_>), advance: Advance<'_>| {
+        digest.get_or_init(|| hash_file(source, memory.bytes_mut(), advance));
+        advance(0).map(|()| memory)
+    };
+    let (mut done, mut reported_at) = (0, Instant::now());
+    workers::run("the hashing", memory, jobs.into_iter(), hash, &mut |bytes| {
+        done += bytes as u64;
+        if reported_at.elapsed() < PROGRESS_INTERVAL {
+            return Ok(());
         }
-        drop(running);
-        while all_ended.recv_timeout(PROGRESS_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-            progress(shared.bytes_done.load(Ordering::Relaxed))?;
-        }
-        progress(shared.bytes_done.load(Ordering::Relaxed))
+        reported_at = Instant::now();
+        progress(done)
     })?;
+    progress(done)?;
     Ok(digests.into_iter().map(|digest| digest.into_inner().expect("every job was done")).collect())
-}
-
-fn no_thread(cause: io::Error) -> Error {
-    error!(Io, "cannot start a thread to hash files: {cause}").caused_by(&cause)
-}
-
-#[derive(Default)]
-struct Shared {
-    bytes_done: AtomicU64,
-    is_stopped: AtomicBool,
-}
-
-impl Shared {
-    fn is_stopped(&self) -> bool {
-        self.is_stopped.load(Ordering::Relaxed)
-    }
-}
-
-/// Stops the threads when their caller leaves early, by an error or by a panic.
-struct StopOnDrop<'a>(&'a Shared);
-
-impl Drop for StopOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.is_stopped.store(true, Ordering::Relaxed);
-    }
 }
 
 /// A buffer, of which the first `len` bytes have been read.
@@ -102,7 +65,7 @@ struct Chunk<'a> {
 }
 
 /// Hashes on this thread, while another reads ahead into `memory`.
-fn hash_file(source: &SourceFile, memory: &mut [u8], shared: &Shared) -> Result<String> {
+fn hash_file(source: &SourceFile, memory: &mut [u8], advance: Advance<'_>) -> Result<String> {
     let mut reader = Reader::open(source)?;
     let mut hasher = Sha256::new();
     thread::scope(|scope| -> Result<()> {
@@ -113,14 +76,11 @@ fn hash_file(source: &SourceFile, memory: &mut [u8], shared: &Shared) -> Result<
         }
         let reader = &mut reader;
         spawn_scoped(scope, "us-read-ahead", move || reader.run(&empty_buffers, &hand_over))
-            .map_err(no_thread)?;
+            .map_err(|cause| error!(Io, "cannot start a thread to read ahead: {cause}").caused_by(&cause))?;
         for chunk in chunks {
-            if shared.is_stopped() {
-                return Err(error!(Cancelled, "the hashing of {} was stopped", source.path.display()));
-            }
             let Chunk { buffer, len } = chunk.map_err(|cause| source.io_error(cause))?;
             hasher.update(&buffer[..len]);
-            shared.bytes_done.fetch_add(len as u64, Ordering::Relaxed);
+            advance(len)?;
             let _ = give_back.send(buffer);
         }
         Ok(())

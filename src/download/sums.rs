@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 
 use super::record::{Origin, Record, parse_sha256};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result};
 use crate::text;
 
 const MAX_BYTES: u64 = 16 << 20;
@@ -46,9 +46,9 @@ struct Line {
 impl Sums {
     /// A digest with no name is taken to be that of `subject`.
     pub fn read(path: &Path, subject: Option<&Path>) -> Result<Self> {
-        let text = text::read(path, MAX_BYTES).and_then(text::decode).map_err(|cause| {
-            error!(Io, "cannot read {}: {cause}", path.display()).at(path).caused_by(&cause)
-        })?;
+        let text = text::read(path, MAX_BYTES)
+            .and_then(text::decode)
+            .map_err(|cause| Error::cannot("read", path, &cause))?;
         let mut lines = Vec::new();
         for (number, line) in (1..).zip(text.lines().map(str::trim)) {
             if line.is_empty() || line.starts_with('#') {

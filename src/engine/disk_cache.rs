@@ -8,7 +8,7 @@ use super::plan::DiskCachePlan;
 use crate::actor::{CacheIndex, CacheRecords};
 use crate::checkpoint::Checkpoint;
 use crate::disk_cache::{BLOCK, CacheCounters, CacheFile, Fingerprint, Store, Writer};
-use crate::error::{Result, error};
+use crate::error::{Error, Result};
 use crate::io::Files;
 use crate::memory::Buffer;
 use crate::runtime::CacheThread;
@@ -63,9 +63,7 @@ pub(super) fn open(
     let opened =
         CacheFile::open(path, (*layout, *size), fingerprint, storage, config.io.direct, allocator.warnings)?;
     let Some(file) = opened else { return Ok(None) };
-    let descriptor = file.file.try_clone();
-    let descriptor = descriptor
-        .map_err(|cause| error!(Io, "cannot open {}: {cause}", path.display()).at(path).caused_by(&cause))?;
+    let descriptor = file.file.try_clone().map_err(|cause| Error::cannot("open", path, &cause))?;
     let alignment = match file.alignment {
         1 => 1,
         direct => direct.max(BLOCK.min(config.io.min_read as usize)),

@@ -1,7 +1,6 @@
 //! The engine's calls for experts.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use super::waiting::Admitted;
 use super::{Completion, Engine, Lease, Ticket};

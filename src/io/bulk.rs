@@ -1,18 +1,11 @@
 //! Reads whole planes of a table into memory, on a few threads that end with the call.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, OnceLock};
-use std::thread;
-
-use crossbeam::channel::{Sender, unbounded};
-
 use super::plan::Run;
 use super::{Alignment, Files, Read};
 use crate::checkpoint::RowPlane;
-use crate::error::{Error, Result, error, panic_message};
-use crate::lock::lock;
+use crate::error::Result;
 use crate::memory::{Buffer, HostMemory};
-use crate::sys::thread::spawn_scoped;
+use crate::workers::{self, Advance};
 
 /// Enough that the disk always has reads while the others copy.
 const THREADS: usize = 8;
@@ -49,8 +42,7 @@ impl<'a> BulkRead<'a> {
         len.div_ceil(self.piece_bytes()).min(THREADS)
     }
 
-    /// Fills `out`. `progress` is called on this thread with the length of each piece that is done. The first
-    /// error or panic stops the fill, also if it comes from `progress`.
+    /// Fills `out`. `progress` is as in [`workers::run`].
     pub fn run(
         &self,
         out: &mut [u8],
@@ -63,33 +55,12 @@ impl<'a> BulkRead<'a> {
             let pages = memory.allocate(self.bounce_bytes(out.len(), files.alignment()))?;
             bounce_buffers.push(Buffer::from_pages(pages, None));
         }
-        let first_rows = (0u64..).step_by(self.piece_rows);
-        let pieces = Mutex::new(out.chunks_mut(self.piece_bytes()).zip(first_rows));
-        let first_error = OnceLock::new();
-        let next_piece = || if first_error.get().is_some() { None } else { lock(&pieces).next() };
-        let fill_pieces = |mut bounce: Buffer, done: Sender<usize>| {
-            keep_first_error(&first_error, || {
-                while let Some((piece, first_row)) = next_piece() {
-                    bounce = self.read_piece(piece, first_row, bounce, files)?;
-                    let _ = done.send(piece.len());
-                }
-                Ok(())
-            });
+        let pieces = out.chunks_mut(self.piece_bytes()).zip((0u64..).step_by(self.piece_rows));
+        let fill = |bounce, (piece, first_row): (&mut [u8], u64), advance: Advance<'_>| {
+            let bounce = self.read_piece(piece, first_row, bounce, files)?;
+            advance(piece.len()).map(|()| bounce)
         };
-        thread::scope(|scope| {
-            let (done, done_lengths) = unbounded();
-            for bounce in bounce_buffers {
-                let done = done.clone();
-                if let Err(cause) = spawn_scoped(scope, "us-fill", || fill_pieces(bounce, done)) {
-                    let _ = first_error
-                        .set(error!(Io, "cannot start a thread to fill a table: {cause}").caused_by(&cause));
-                }
-            }
-            // The channel closes when the threads have dropped their senders too.
-            drop(done);
-            keep_first_error(&first_error, || done_lengths.iter().try_for_each(progress));
-        });
-        first_error.into_inner().map_or(Ok(()), Err)
+        workers::run("the table's fill", bounce_buffers, pieces, fill, progress)
     }
 
     /// Reads each plane of the piece's rows into `bounce`, and copies it to its place in each row.
@@ -130,15 +101,5 @@ impl<'a> BulkRead<'a> {
             column += plane.bytes;
         }
         Ok(bounce)
-    }
-}
-
-/// Runs `work`. If it fails or panics, that goes into `first_error`, unless an error is there already.
-fn keep_first_error(first_error: &OnceLock<Error>, work: impl FnOnce() -> Result<()>) {
-    let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        Err(error!(Stopped, "a panic stopped the table's fill: {}", panic_message(&*panic)))
-    });
-    if let Err(error) = outcome {
-        let _ = first_error.set(error);
     }
 }

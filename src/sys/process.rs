@@ -7,25 +7,14 @@ use std::path::PathBuf;
 use super::file::{descriptors, read_exact_at};
 use super::proc::{counter, read};
 
-/// The memory that a process has resident, or `None` if that cannot be found.
-pub fn resident_bytes(process: u32) -> Option<u64> {
-    status_bytes(process, "VmRSS:")
-}
-
-/// The part of that which is not from files, and so is not shared with another process of the same program.
-pub fn private_bytes(process: u32) -> Option<u64> {
-    status_bytes(process, "RssAnon:")
+/// The memory that it has resident, or `None` if that cannot be found.
+pub fn resident_bytes() -> Option<u64> {
+    Some(counter(&read("/proc/self/status"), "VmRSS:")? << 10)
 }
 
 /// The most that it has had resident.
-pub fn peak_resident_bytes(process: u32) -> Option<u64> {
-    status_bytes(process, "VmHWM:")
-}
-
-fn status_bytes(process: u32, key: &str) -> Option<u64> {
-    // A container may have the host's /proc, in which this process has another number.
-    let name = if process == std::process::id() { "self".to_owned() } else { process.to_string() };
-    Some(counter(&read(format!("/proc/{name}/status")), key)? << 10)
+pub fn peak_resident_bytes() -> Option<u64> {
+    Some(counter(&read("/proc/self/status"), "VmHWM:")? << 10)
 }
 
 /// The regular files that this process has open and that start with `magic`, each opened anew, with its name.

@@ -1,7 +1,6 @@
 //! `verify_download`'s progress and cancellation, and the warning about holes. The command's tests, in
 //! tests/python/test_verify.py, cover each kind of record and of damage.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 
 use understage::{
@@ -46,7 +45,7 @@ fn a_cancel_or_a_panic_in_progress_stops_the_hashing() {
 
     let mut panic = |done, _| assert_eq!(done, 0, "a panic that the test expects");
     let options = VerifyOptions::new().progress(&mut panic);
-    assert!(catch_unwind(AssertUnwindSafe(|| verify_download(&model.path, options))).is_err());
+    assert_eq!(verify_download(&model.path, options).unwrap_err().kind(), ErrorKind::Stopped);
 }
 
 #[test]

@@ -102,13 +102,8 @@ fn _free_host_bytes() -> Option<u64> {
 }
 
 #[pyfunction]
-fn _resident_bytes(process: u32) -> u64 {
-    process::resident_bytes(process).unwrap_or(0)
-}
-
-#[pyfunction]
-fn _private_bytes(process: u32) -> u64 {
-    process::private_bytes(process).unwrap_or(0)
+fn _resident_bytes() -> u64 {
+    process::resident_bytes().unwrap_or(0)
 }
 
 /// The summary of these engines' statistics together.
@@ -125,6 +120,5 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(_divide_in_process, module)?)?;
     module.add_function(wrap_pyfunction!(_free_host_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(_resident_bytes, module)?)?;
-    module.add_function(wrap_pyfunction!(_private_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(_describe_totals, module)?)
 }

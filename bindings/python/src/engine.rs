@@ -151,16 +151,8 @@ impl Engine {
         priority: Option<Name>,
     ) -> PyResult<Py<PyAny>> {
         let py = ids.py();
-        RowRequest::new(
-            py,
-            self.core()?,
-            SourceArguments::ids(ids, table)?,
-            dtype.as_deref(),
-            out,
-            stream,
-            priority.as_deref(),
-        )?
-        .run(py)
+        let (core, source) = (self.core()?, SourceArguments::ids(ids, table)?);
+        RowRequest::new(py, core, source, dtype.as_deref(), out, stream, priority.as_deref())?.run(py)
     }
 
     /// Starts a `rows`.
@@ -175,16 +167,8 @@ impl Engine {
         priority: Option<Name>,
     ) -> PyResult<Ticket> {
         let py = ids.py();
-        RowRequest::new(
-            py,
-            self.core()?,
-            SourceArguments::ids(ids, table)?,
-            dtype.as_deref(),
-            out,
-            stream,
-            priority.as_deref(),
-        )?
-        .submit(py)
+        let (core, source) = (self.core()?, SourceArguments::ids(ids, table)?);
+        RowRequest::new(py, core, source, dtype.as_deref(), out, stream, priority.as_deref())?.submit(py)
     }
 
     /// Reads these rows into the cache while the disk is idle.

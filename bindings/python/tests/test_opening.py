@@ -1,7 +1,5 @@
 """Checkpoints, settings, and what an engine reports."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
@@ -57,9 +55,9 @@ def test_plan_is_what_opening_allocates(experts_file, banks):
     ("settings", "error", "message"),
     [
         ({"slot": 3}, TypeError, "unknown setting 'slot'"),
-        ({"slots": -1}, understage.ConfigError, "slots is -1"),
+        ({"slots": -1}, understage.ConfigError, "slots is `-1`"),
         ({"slots": 0}, understage.ConfigError, "experts.slots is 0"),
-        ({"policy": "lru"}, understage.ConfigError, "give memory or slots too"),
+        ({"policy": "lru"}, understage.ConfigError, "to serve experts, set memory"),
         ({"slots": 3, "policy": "best"}, understage.ConfigError, "experts.policy"),
         ({"slots": 11, "cache_mib": 1}, understage.CapacityError, "raise it to 2"),
         ({"device": "tpu"}, understage.ConfigError, "unknown device `tpu`"),
@@ -118,10 +116,6 @@ def test_statistics(qwen_folder, experts_file):
         understage.LayerStats(layer=1, chunk_experts=False, requests=4, misses=3),
         understage.LayerStats(layer=3, chunk_experts=False, requests=1, misses=1),
     )
-
-
-def test_the_later_statistics_are_optional():
-    assert set(dataclasses.astuple(understage.Stats(*range(1, 9)))[8:]) == {0}
 
 
 def test_importing_needs_neither_numpy_nor_torch(run_python, qwen_folder):

@@ -112,6 +112,17 @@ def test_too_little_memory_names_a_figure_that_works(launch, programs, granite):
     assert (run.status, run.stats["expert_evictions"] > 0) == (0, True), run.stderr[-3000:]
 
 
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_K_M"])
+def test_inspect_plans_about_the_launchers_slots(launch, binary, programs, granite, name):
+    model = granite(name)
+    command = [programs / "llama-completion", "-m", model, "--no-repack", "-no-cnv", "-p", "Hello"]
+    run = launch(*command, "-n", 1, config="", memory="800MiB")
+    [slots] = re.findall(r"through (\d+) slots", run.stderr)
+    report = subprocess.check_output([binary, "inspect", model, "--memory", "800MiB", "--json"])
+    planned = json.loads(report)["plan"]["experts"]["total_slots"]
+    assert planned == pytest.approx(int(slots), rel=0.1)
+
+
 def test_a_model_that_fits_is_left_to_llama_cpp(launch, driver, tmp_path):
     run = launch(driver, qwen3().save(tmp_path / "model.gguf"), config="", memory="1GiB")
     assert (run.status, run.stats["bytes_read"]) == (0, 0)

@@ -117,6 +117,6 @@ for option in {"use_mmap": False}, {"use_mlock": True}:
     messages.append(refusal(lambda: llama_cpp.Llama(path, verbose=False, **option)))
 print(json.dumps(messages))
 """
-    causes = ["memory is `lots`", "device is cuda", "missing.toml", "use_mmap", "use_mlock"]
+    causes = ["memory is `lots`", "device is set", "missing.toml", "use_mmap", "use_mlock"]
     for message, cause in zip(run(script, granite("Q8_0")), causes, strict=True):
         assert cause in message

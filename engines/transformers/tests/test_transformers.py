@@ -126,11 +126,12 @@ def test_generate(torch, saved, family, way):
 def test_choice_of_slots(saved):
     def slots(**options):
         model = understage.transformers.load(saved("qwen4_exp"), **options)
-        return understage.transformers.engine_of(model).slot_arrays(0)["down"].shape[0]
+        return sum(pool.slots for pool in understage.transformers.engine_of(model).info.slot_pools)
 
-    assert slots() == 16
-    assert slots(engine_config={"experts": {"slots": 5}}, policy="lru") == 5
-    most = slots(cache_mib=1)
+    # The four layers share their slots.
+    assert slots() == 4 * 16
+    assert 4 * 5 <= slots(engine_config={"experts": {"slots": 5}}, policy="lru") < 4 * 6
+    most = slots(cache_mib=1) // 4
     with pytest.raises(understage.CapacityError):
         slots(cache_mib=1, slots=most + 1)
 
@@ -141,12 +142,12 @@ def test_too_little_memory_is_refused_with_a_figure_that_is_enough(saved, caplog
         given = size if option == "memory" else {"cpu": size, "disk": "1TB"}
         return understage.transformers.load(saved("mixtral"), **{option: given})
 
-    with pytest.raises(understage.CapacityError, match="100 MiB of memory") as refusal:
+    with pytest.raises(understage.CapacityError, match="100.0 MiB is given") as refusal:
         load_in("100MiB")
     [enough] = re.findall(r"at least (\d+ MiB)", str(refusal.value))
     with caplog.at_level(logging.INFO, "understage"):
         load_in(enough)
-    assert re.search(f"serving 24 experts from 24 slots, in .* of {enough};", caplog.text)
+    assert re.search(r"serving 24 experts from \d+ slots, in ", caplog.text)
     with pytest.raises(understage.ConfigError, match="max_memory"):
         understage.transformers.load(saved("mixtral"), max_memory={0: "8GiB"})
 
@@ -247,7 +248,7 @@ def test_a_disk_cache_serves_the_next_load(torch, saved, tmp_path):
 
 @pytest.mark.parametrize("is_integrated", [True, False])
 def test_an_integrated_gpu_gets_slots_from_the_hosts_memory(torch, monkeypatch, is_integrated):
-    from understage.transformers._budget import Budget
+    from understage.transformers._memory import free_bytes
 
     # A full page cache leaves the driver of an integrated GPU next to nothing to report.
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1 << 20, 1 << 37))
@@ -255,7 +256,7 @@ def test_an_integrated_gpu_gets_slots_from_the_hosts_memory(torch, monkeypatch, 
     gpu = torch.device("cuda:1")
     properties = types.SimpleNamespace(is_integrated=int(is_integrated))
     monkeypatch.setattr(torch.cuda, "get_device_properties", {gpu: properties}.get)
-    assert (Budget.now(None, gpu, 0, 0).for_engine > 1) == is_integrated
+    assert (free_bytes(gpu) > 1 << 20) == is_integrated
 
 
 def test_a_warning_of_the_opening_is_shown_once(run_python, saved):

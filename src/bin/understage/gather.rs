@@ -13,7 +13,7 @@ use understage::{Backend, Buffer, Checkpoint, Dtype, Engine, Gather, Sequence, T
 
 use crate::model::Model;
 use crate::output::Output;
-use crate::timing::{Stopwatch, Timing};
+use crate::timing::Timing;
 use crate::{input, serving, terminal};
 
 #[derive(clap::Args)]
@@ -241,16 +241,16 @@ pub fn drive(
         engine.checkpoint().tables().iter().map(|table| table.heads() * table.row_bytes(dtype)).sum();
     let mut buffer = engine.buffer(chunk.min(count) * token_bytes)?;
     let bar = terminal::progress(count as u64, "tokens");
-    let mut stopwatch = Stopwatch::start();
+    let mut timing = Timing::default();
     for start in (0..count).step_by(chunk) {
         terminal::check_interrupt()?;
         let range = start..count.min(start.saturating_add(chunk));
         let sequence = [text.part(range.clone())];
-        buffer = stopwatch.time(|| engine.gather_into(&Gather::new(&sequence, dtype), buffer))?;
+        buffer = timing.time(|| engine.gather_into(&Gather::new(&sequence, dtype), buffer))?;
         consume(range.clone(), &buffer, range.len() * token_bytes)?;
         bar.inc(range.len() as u64);
     }
-    Ok(stopwatch.stop())
+    Ok(timing)
 }
 
 /// The start of a NumPy file, version 1.0.

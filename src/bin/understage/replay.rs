@@ -11,7 +11,7 @@ use crate::hub;
 use crate::input::{self, Trace, TraceHeader};
 use crate::output::Output;
 use crate::slots::Slots;
-use crate::timing::{Stopwatch, Timing};
+use crate::timing::Timing;
 use crate::{serving, terminal};
 
 #[derive(clap::Args)]
@@ -143,31 +143,31 @@ pub fn drive<'a>(
     acquires: impl ExactSizeIterator<Item = (usize, &'a [u32])>,
     mut consume: impl Consumer,
 ) -> Result<Timing> {
-    let mut stopwatch = Stopwatch::start();
+    let mut timing = Timing::default();
     for (index, ids) in terminal::progress(acquires.len() as u64, "layers").wrap_iter(acquires) {
         terminal::check_interrupt()?;
         if ids.is_empty() {
             continue;
         }
         let bank = &engine.checkpoint().expert_banks()[index];
-        let lease = stopwatch.time(|| engine.acquire(&Acquire::new(bank.layer(), ids)))?;
+        let lease = timing.time(|| engine.acquire(&Acquire::new(bank.layer(), ids)))?;
         read_back(bank, &lease, &mut consume)?;
     }
-    Ok(stopwatch.stop())
+    Ok(timing)
 }
 
 /// `prompt` has each layer's ids for all its tokens.
 fn prefill(engine: &Engine, prompt: &[Vec<u32>], mut consume: impl Consumer) -> Result<Timing> {
-    let mut stopwatch = Stopwatch::start();
+    let mut timing = Timing::default();
     let layers = engine.checkpoint().expert_banks().iter().zip(prompt).filter(|(_, ids)| !ids.is_empty());
     for (bank, ids) in terminal::progress(prompt.len() as u64, "layers").wrap_iter(layers) {
         let mut waves = engine.waves(&Acquire::new(bank.layer(), ids).priority(Priority::Prefill))?;
-        while let Some(lease) = stopwatch.time(|| waves.next()) {
+        while let Some(lease) = timing.time(|| waves.next()) {
             terminal::check_interrupt()?;
             read_back(bank, &lease?, &mut consume)?;
         }
     }
-    Ok(stopwatch.stop())
+    Ok(timing)
 }
 
 fn read_back(bank: &ExpertBank, lease: &Lease, consume: &mut impl Consumer) -> Result<()> {

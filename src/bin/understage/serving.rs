@@ -82,7 +82,7 @@ impl Options {
         for (name, count) in json!(stats).as_object().into_iter().flatten() {
             figures[name] = count.clone();
         }
-        figures["peak_rss_bytes"] = peak_resident_bytes(std::process::id()).into();
+        figures["peak_rss_bytes"] = peak_resident_bytes().into();
         figures["engine"] = json!({
             "pipeline": info.pipeline,
             "device": info.device.to_string(),

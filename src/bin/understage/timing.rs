@@ -32,39 +32,25 @@ impl Latencies {
     }
 }
 
-pub struct Stopwatch {
-    started: Instant,
-    timing: Timing,
-}
-
 #[derive(Default)]
 pub struct Timing {
+    started: Option<Instant>,
     /// From the first submit to the last completion.
     pub seconds: f64,
     /// From each submit to its completion.
     pub latencies: Latencies,
 }
 
-impl Stopwatch {
-    pub fn start() -> Self {
-        Self { started: Instant::now(), timing: Timing::default() }
-    }
-
+impl Timing {
     pub fn time<T>(&mut self, request: impl FnOnce() -> T) -> T {
         let submitted = Instant::now();
         let outcome = request();
         let completed = Instant::now();
-        self.timing.latencies.0.push(completed - submitted);
-        self.timing.seconds = (completed - self.started).as_secs_f64();
+        self.latencies.0.push(completed - submitted);
+        self.seconds = (completed - *self.started.get_or_insert(submitted)).as_secs_f64();
         outcome
     }
 
-    pub fn stop(self) -> Timing {
-        self.timing
-    }
-}
-
-impl Timing {
     /// It is 0 for a run without requests.
     pub fn percentile_us(&self, percent: usize) -> f64 {
         if self.latencies.0.is_empty() { 0.0 } else { self.latencies.percentile_us(percent) }

@@ -42,7 +42,7 @@ impl Application {
     /// What would run this checkpoint, for a plan that is made beforehand: llama.cpp with a context of 4,096
     /// tokens, or transformers. A checkpoint that lacks the dense weights is only for the library.
     pub fn typical(checkpoint: &Checkpoint) -> Self {
-        const LLAMA_CPP_BYTES: u64 = 64 * MIB;
+        const LLAMA_CPP_BYTES: u64 = 80 * MIB;
         const TORCH_BYTES: u64 = 768 * MIB;
         const CONTEXT_TOKENS: u64 = 4096;
         const BATCH_TOKENS: u64 = 512;

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use crate::checkpoint::{Checkpoint, ExpertBank, Table};
 use crate::codec::Dtype;
-use crate::config::{Config, ExpertConfig};
-use crate::error::{Result, error};
+use crate::config::{Config, ExpertConfig, SIZE_THE_EXPERTS};
+use crate::error::{Result, ensure, error};
 
 pub(in crate::engine) struct Served<'a> {
     pub tables: &'a [Table],
@@ -28,11 +28,14 @@ impl<'a> Served<'a> {
                 "experts.layers has {layer}, which has no routed experts, expected some of {layers:?}"
             ));
         }
+        let experts = experts.filter(|experts| layers.iter().any(|&layer| experts.serves_layer(layer)));
+        let is_sized = experts.as_ref().is_none_or(|experts| experts.sized_by().is_some());
+        ensure!(is_sized || config.memory.total.is_some(), Config, "{SIZE_THE_EXPERTS}");
         Ok(Self {
             tables: if config.rows.enabled { checkpoint.tables() } else { &[] },
             banks: checkpoint.banks(),
             routed: layers.len(),
-            experts: experts.filter(|experts| layers.iter().any(|&layer| experts.serves_layer(layer))),
+            experts,
         })
     }
 

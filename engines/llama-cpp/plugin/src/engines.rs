@@ -109,7 +109,7 @@ fn open_all(working_bytes: u64) -> Result<Open> {
 /// The dense weights must not be resident yet. `working_bytes` have been allocated but are not resident.
 pub fn footprint(settings: &Settings, dense_bytes: u64, working_bytes: u64) -> Result<Footprint> {
     Ok(Footprint {
-        held_bytes: resident_bytes(std::process::id()).context("the process's memory cannot be found")?,
+        held_bytes: resident_bytes().context("the process's memory cannot be found")?,
         dense_bytes,
         working_bytes: working_bytes + settings.reserved_bytes,
         has_growing_context: false,

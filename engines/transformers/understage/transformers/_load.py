@@ -75,8 +75,6 @@ def load(
     for option in _REFUSED_OPTIONS:
         if options.pop(option, None):
             raise ConfigError(f"load does not take {option}; see its device and group arguments")
-    # The server's figure is for its other process too.
-    held_elsewhere = options.pop("_held_elsewhere", 0)
     max_memory = options.pop("max_memory", None)
     figure = _figure(memory, max_memory)
     hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
@@ -110,7 +108,7 @@ def load(
                 max_slots=own_experts,
                 wants_all_cores=place.type == "cpu",
             )
-            return divide(checkpoint, adapted, skeleton, place, held_elsewhere)
+            return divide(checkpoint, adapted, skeleton, place)
 
         chosen = divided(_needs_arrays(skeleton))
         if _holds_all(checkpoint, chosen[0], own_experts):

@@ -13,17 +13,10 @@ from ._skeleton import Skeleton
 
 
 def divide(
-    checkpoint: Checkpoint,
-    config: _Config,
-    skeleton: Skeleton,
-    device: torch.device,
-    elsewhere: int,
+    checkpoint: Checkpoint, config: _Config, skeleton: Skeleton, device: torch.device
 ) -> tuple[_Config, str]:
-    """The engine's settings, and words for the rest of the figure.
-
-    `elsewhere` is the bytes that another process of the program holds.
-    """
-    held = _native._resident_bytes(os.getpid()) + elsewhere
+    """The engine's settings, and words for the rest of the figure."""
+    held = _native._resident_bytes()
     if device.type == "cuda":
         held += torch.cuda.memory_reserved(device)
     return _native._divide_in_process(

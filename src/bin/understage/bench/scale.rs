@@ -59,8 +59,7 @@ fn prefill(subject: &Subject, count: usize, chunk: usize, cache_mib: u64) -> Res
     let mut rss_bytes = 0;
     for index in 0..requests.count() {
         seconds += caller.gather(&engine, &requests.get(index))?.as_secs_f64();
-        rss_bytes =
-            rss_bytes.max(resident_bytes(std::process::id()).context("the resident memory cannot be found")?);
+        rss_bytes = rss_bytes.max(resident_bytes().context("the resident memory cannot be found")?);
     }
     Ok(json!({
         "tokens": count,
