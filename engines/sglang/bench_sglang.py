@@ -22,7 +22,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 ROOT = Path(__file__).resolve().parents[2]
 for folder in ("common", "sglang", "transformers"):
@@ -103,10 +102,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=5, metavar="1..9")
     arguments = parser.parse_args()
     pool = SimpleNamespace(ple_window_cache=None)
-    with (
-        tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as scratch,
-        mock.patch.object(qwen4_exp, "get_req_to_token_pool", lambda: pool),
-    ):
+    qwen4_exp.get_req_to_token_pool = lambda: pool
+    with tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as scratch:
         compare(tiny_models.save("qwen4_exp", Path(scratch), qwen_changes=MODEL), arguments.rounds)
 
 

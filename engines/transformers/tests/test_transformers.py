@@ -142,7 +142,7 @@ def test_too_little_memory_is_refused_with_a_figure_that_is_enough(saved, caplog
         given = size if option == "memory" else {"cpu": size, "disk": "1TB"}
         return understage.transformers.load(saved("mixtral"), **{option: given})
 
-    with pytest.raises(understage.CapacityError, match="100.0 MiB is given") as refusal:
+    with pytest.raises(understage.CapacityError, match=r"100\.0 MiB is given") as refusal:
         load_in("100MiB")
     [enough] = re.findall(r"at least (\d+ MiB)", str(refusal.value))
     with caplog.at_level(logging.INFO, "understage"):
