@@ -109,7 +109,7 @@ pub use request::{Acquire, CancelToken, Gather, Priority, Rows};
 /// For this project's own command, bindings, plug-in and tests. It is not part of the API, and may change at any time.
 #[doc(hidden)]
 pub mod unstable {
-    pub use crate::checkpoint::GgufExperts;
+    pub use crate::checkpoint::{GgufExperts, KeptFiles};
     pub use crate::config::{Adapter, Overrides, Source};
     pub use crate::engine::{Application, Budget, Footprint};
     #[cfg(any(test, feature = "cli"))]
@@ -126,6 +126,6 @@ pub mod unstable {
     pub mod sys {
         #[cfg(feature = "cli")]
         pub use crate::sys::command;
-        pub use crate::sys::{mapped_files, process};
+        pub use crate::sys::{mapped_files, process, report_file};
     }
 }

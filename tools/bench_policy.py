@@ -25,7 +25,7 @@ def run(*arguments: object) -> str:
 
 def miss_percent(model: Path, trace: Path, slots: str, *options: str) -> float:
     config = model.with_name("config.toml")
-    config.write_text('pipeline = "inline"\nio.direct = "off"\n')
+    config.write_text('pipeline = "inline"\nio = { direct = "off", check_download = false }\n')
     flags = ["--trace", trace, "--slots", slots, "--cache-mib", 8192, "--config", config]
     report = json.loads(run("replay", model, *flags, "--json", *options))
     return float(100 * report["misses"] / report["requests"])

@@ -89,9 +89,7 @@ def compare(folder: Path, rounds: int) -> None:
             tokens = tokens[sum(sizes) :]
         in_memory, from_disk = map(statistics.median, zip(*rates))
         ratio = statistics.median(ours / theirs for theirs, ours in rates)
-        print(
-            f"{phase}: in memory {in_memory:,.0f} tokens/s, ours {from_disk:,.0f}, {ratio:.2f} times"
-        )
+        print(f"{phase}: {in_memory:,.0f} tokens/s in memory, {from_disk:,.0f} ours; {ratio:.2f}")
 
 
 def main() -> None:

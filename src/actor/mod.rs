@@ -111,6 +111,6 @@ impl SharedState {
     /// Fails if a file has changed. It takes the time from a timer that has just been set, which saves asking
     /// the clock again.
     fn check_files(&self, timer: &StageTimer) -> Result<()> {
-        self.change_check.run(&self.files, timer.queued())
+        self.change_check.run_if_due(&self.files, timer.queued())
     }
 }

@@ -19,6 +19,8 @@ const MAX_READ: usize = 16 * BLOCK;
 pub(super) struct HeaderEvidence {
     /// Where the payload starts.
     pub base: u64,
+    /// Where it ends, if the size of every tensor is known.
+    pub end: Option<u64>,
     /// The digest covers this many bytes from the start of the file.
     pub len: u64,
     pub digest: [u8; 32],

@@ -32,8 +32,16 @@ impl Inventory {
         if path.is_dir() {
             return Self::of_folder(path);
         }
-        let folder = path.parent().unwrap_or(Path::new("")).to_owned();
-        Ok(Self { folder, weights: gguf::parts_of(path).into_iter().collect(), others: None })
+        Ok(Self { weights: gguf::parts_of(path).into_iter().collect(), ..Self::of_one(path) })
+    }
+
+    /// One weights file, without any other parts of its checkpoint.
+    pub fn of_one(path: &Path) -> Self {
+        Self {
+            folder: path.parent().unwrap_or(Path::new("")).to_owned(),
+            weights: [path.to_owned()].into(),
+            others: None,
+        }
     }
 
     fn of_folder(folder: &Path) -> Result<Self> {
@@ -78,6 +86,7 @@ impl Inventory {
     /// Refuses weights or metadata that do not parse, or are cut short. Any other file passes.
     pub fn check_format(&self, path: &Path) -> Result<()> {
         if self.weights.contains(path) {
+            super::check_not_downloading(path)?;
             let is_safetensors =
                 has_extension(path, "safetensors") || (self.others.is_some() && !has_extension(path, "gguf"));
             if is_safetensors { folder::check_length(path) } else { gguf::check_length(path) }

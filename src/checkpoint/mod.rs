@@ -10,6 +10,7 @@ mod gemma;
 mod gguf;
 mod holes;
 mod inventory;
+mod kept;
 mod opening;
 pub(crate) mod qwen;
 mod raw;
@@ -28,14 +29,16 @@ use std::sync::{Arc, OnceLock};
 
 pub use bank::{ExpertBank, Plane};
 pub use experts::gguf::GgufExperts;
-pub(crate) use holes::describe_holes;
+pub(crate) use holes::{bytes_in, describe_holes};
 pub(crate) use inventory::Inventory;
+pub use kept::KeptFiles;
 pub use raw::{RawBank, RawCheckpoint, RawPlane, RawTable};
 pub use roles::TensorRole;
 pub(crate) use source::{Extent, SourceFile};
 pub(crate) use table::RowPlane;
 pub use table::Table;
-pub(crate) use watch::FileWatch;
+pub(crate) use unfinished::check_not_downloading;
+pub(crate) use watch::{FileWatch, FirstChange};
 pub(crate) use whole_model::WholeModel;
 
 use crate::error::{Result, ensure};
@@ -194,9 +197,8 @@ impl Checkpoint {
         &self.0.notes
     }
 
-    /// Sentences about files that look partly downloaded, because they have holes. An engine serves the holes
-    /// as zeros, and repeats these in its own warnings. [`verify_download`](crate::verify_download) tells
-    /// whether the files are whole.
+    /// Sentences about files that look partly downloaded, because they have holes. An engine refuses a hole in
+    /// what it serves. [`verify_download`](crate::verify_download) tells whether the files are whole.
     pub fn warnings(&self) -> &[String] {
         &self.0.warnings
     }

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use super::bank::MAX_EXPERTS;
 use super::{
-    Checkpoint, Contents, ExpertBank, Extent, MAX_TABLES, MAX_WIDTH, Plane, RowPlane, SourceFile, Table,
+    Checkpoint, Contents, ExpertBank, Extent, KeptFiles, MAX_TABLES, MAX_WIDTH, Plane, RowPlane, SourceFile,
+    Table,
 };
 use crate::codec::Codec;
 use crate::error::{Result, ensure, error};
@@ -94,13 +95,24 @@ impl RawCheckpoint {
     /// Checks it as [`Checkpoint::open`] would: every extent must lie inside a regular file and
     /// overlap no other. The checkpoint's family is `raw`.
     pub fn open(&self) -> Result<Checkpoint> {
+        self.open_with(Files::default())
+    }
+
+    /// The same, where the extents' paths are the names that files had when they were kept. It is no part of the API.
+    #[doc(hidden)]
+    pub fn open_among(&self, kept: &KeptFiles) -> Result<Checkpoint> {
+        let sources = kept.sources()?;
+        let by_path = sources.iter().map(|source| source.path.clone()).zip(0..).collect();
+        self.open_with(Files { sources, by_path, ..Files::default() })
+    }
+
+    fn open_with(&self, mut files: Files) -> Result<Checkpoint> {
         let count = self.tables.len();
         ensure!(
             count <= MAX_TABLES,
             Checkpoint,
             "the description has {count} tables, expected at most {MAX_TABLES}"
         );
-        let mut files = Files::default();
         let mut contents = Contents { family: "raw".into(), ..Contents::default() };
         for table in &self.tables {
             contents.add_table(table.check(&mut files)?);

@@ -4,10 +4,11 @@ use std::fmt;
 use std::fs::{File, FileType};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::evidence::{HeaderEvidence, status_changes};
 use crate::error::{Error, Result};
-use crate::sys::file::{Access, FileStatus, is_pipe, is_socket, open_read_only, read_exact_at};
+use crate::sys::file::{Access, FileStatus, is_pipe, is_socket, open_again, open_read_only, read_exact_at};
 
 /// Where a tensor's bytes lie.
 #[derive(Debug, Clone)]
@@ -24,7 +25,9 @@ pub(crate) struct Extent {
 pub(crate) struct SourceFile {
     /// As the user knows it. In a Hugging Face cache, `resolved` is a blob with no useful name.
     pub path: PathBuf,
-    resolved: PathBuf,
+    pub resolved: PathBuf,
+    /// If there is one, the file is opened again through this, and not by its name.
+    descriptor: Option<Arc<File>>,
     pub status: FileStatus,
     /// `None` for a file whose format we do not know.
     pub(super) header: Option<HeaderEvidence>,
@@ -47,7 +50,22 @@ impl SourceFile {
         let file = open_read_only(&resolved, Access::Buffered).map_err(failed)?;
         let metadata = file.metadata().map_err(failed)?;
         require_regular(path, metadata.file_type())?;
-        Ok((Self { path: path.to_owned(), resolved, status: metadata.into(), header: None }, file))
+        Ok((
+            Self { path: path.to_owned(), resolved, descriptor: None, status: metadata.into(), header: None },
+            file,
+        ))
+    }
+
+    /// A file that is open already. `path` is its present name, with links resolved.
+    pub(super) fn of_descriptor(path: &Path, file: Arc<File>) -> Result<Self> {
+        let status = file.metadata().map_err(|cause| Error::cannot("read", path, &cause))?.into();
+        Ok(Self {
+            path: path.to_owned(),
+            resolved: path.to_owned(),
+            descriptor: Some(file),
+            status,
+            header: None,
+        })
     }
 
     /// For a file of a known format. It refuses the few lines that a clone without Git LFS has in its place.
@@ -75,6 +93,9 @@ impl SourceFile {
 
     /// Opens whatever regular file is at its path now. The inner error is the kernel's refusal of `access`.
     pub(super) fn open_path(&self, access: Access) -> Result<io::Result<File>> {
+        if let Some(file) = &self.descriptor {
+            return Ok(open_again(file, access));
+        }
         let kind = self.resolved.symlink_metadata().map_err(|cause| self.io_error(cause))?.file_type();
         if !kind.is_file() {
             return Err(self.changed(&[format!("it changed from a regular file to {}", describe(kind))]));
@@ -158,6 +179,23 @@ impl SourceFile {
             )));
         }
         Ok(())
+    }
+
+    /// Refuses a file that goes on after its last tensor, with anything but zeros for padding. Something has been
+    /// put into it, so the tensors after that place are not where its header says.
+    pub fn check_end(&self) -> Result<()> {
+        const CHECKED_BYTES: u64 = 4096;
+        let size = self.size();
+        let Some(end) = self.header.as_ref().and_then(|header| header.end).filter(|&end| end < size) else {
+            return Ok(());
+        };
+        let tail = self.read(&self.reopen_buffered()?, end, CHECKED_BYTES.min(size - end) as usize)?;
+        if tail.iter().all(|&byte| byte == 0) {
+            return Ok(());
+        }
+        Err(self.invalid(format_args!(
+            "it has {size} bytes, but its last tensor ends at byte {end}, as if a resumed download had repeated a part"
+        )))
     }
 
     /// Refuses a tensor, `first`, whose `end` lies beyond the `start` of the next.

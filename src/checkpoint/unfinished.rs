@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::hub_layout;
 
 /// A downloader may give a file its full size before it writes the header.
@@ -21,6 +21,18 @@ pub(super) fn explain(error: Error, checkpoint: &Path) -> Error {
         found.display()
     );
     Error::new(error.kind(), message).following(&error)
+}
+
+/// Refuses a file that aria2 has not finished. That writes in place, and may fill the file with zeros first.
+pub(crate) fn check_not_downloading(path: &Path) -> Result<()> {
+    let record = path.with_added_extension("aria2");
+    if record.exists() {
+        return Err(Error::in_checkpoint(
+            path,
+            format_args!("its download is unfinished, given {}", record.display()),
+        ));
+    }
+    Ok(())
 }
 
 fn find(faulty: &Path, checkpoint: &Path) -> Option<PathBuf> {

@@ -37,6 +37,9 @@ pub struct ExpertConfig {
     /// From [`Adapter::max_slots`](super::Adapter::max_slots).
     #[serde(skip)]
     pub(crate) max_slots: Option<usize>,
+    /// From [`Adapter::appends_to_record`](super::Adapter::appends_to_record).
+    #[serde(skip)]
+    pub(crate) appends_to_record: bool,
 }
 
 /// How the expert to evict is chosen. The bytes served never depend on it, and a later release may

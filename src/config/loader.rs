@@ -26,8 +26,9 @@ pub struct Source {
 impl Source {
     /// Reads a file. With none, every setting has its default.
     pub fn read(path: Option<&Path>) -> Result<Self> {
-        let text = path.map(toml_file::read).transpose()?.unwrap_or_default();
-        Ok(Self { path: path.map(Into::into), text })
+        let path = path.map(from_home);
+        let text = path.as_deref().map(toml_file::read).transpose()?.unwrap_or_default();
+        Ok(Self { path, text })
     }
 
     /// The configuration that it gives, with `overrides` on top.
@@ -46,15 +47,21 @@ impl Source {
         let file = TomlFile { name: &name, text: &self.text };
         let ConfigFile { pipeline, device, backend, memory, io, rows, experts } = file.parse()?;
         let pipeline = match pipeline {
-            Some(path) => Pipeline::load_beside(folder, &path)
+            Some(path) => Pipeline::load_beside(folder, &from_home(&path))
                 .map_err(|cause| file.locate(Fault::new("pipeline", &cause)).following(&cause))?,
             None => Pipeline::default(),
         };
         let mut config = Config { pipeline, device, backend, memory, io, rows, experts };
-        config.written_files().for_each(|path| *path = folder.join(&*path));
+        config.written_files().for_each(|path| *path = folder.join(from_home(path)));
         config.check().map_err(|fault| file.locate(fault))?;
         Ok(config)
     }
+}
+
+/// Takes a leading `~/` for the user's home folder, as a shell would have.
+fn from_home(path: &Path) -> PathBuf {
+    let in_home = || Some(std::env::home_dir()?.join(path.strip_prefix("~").ok()?));
+    in_home().unwrap_or_else(|| path.to_owned())
 }
 
 #[derive(Default, Deserialize)]
@@ -121,9 +128,9 @@ impl Overrides {
         config.device = self.device.unwrap_or(config.device);
         config.backend = self.backend.unwrap_or(config.backend);
         if let Some(path) = &self.pipeline {
-            config.pipeline = Pipeline::load(path)?;
+            config.pipeline = Pipeline::load(from_home(path))?;
         }
-        config.rows.disk_cache = self.disk_cache.clone().or(config.rows.disk_cache);
+        config.rows.disk_cache = self.disk_cache.as_deref().map(from_home).or(config.rows.disk_cache);
         config.rows.disk_cache_size = bytes(self.disk_cache_size).or(config.rows.disk_cache_size);
         let Self { slots, cache_mib, host_cache_mib, policy, sharing, .. } = *self;
         if (slots, cache_mib, host_cache_mib, policy, sharing) != (None, None, None, None, None) {
@@ -155,6 +162,8 @@ pub struct Adapter {
     pub max_slots: Option<usize>,
     /// Whether its own threads want every core. The default pipeline then does not spin.
     pub wants_all_cores: bool,
+    /// Whether an earlier engine of its own has begun the trace of `experts.record`.
+    pub appends_to_record: bool,
     /// Its number among several ranks. That is added to the name of each file that the engine writes.
     pub rank: Option<usize>,
 }
@@ -169,6 +178,7 @@ impl Default for Adapter {
             sharing: Sharing::Pool,
             max_slots: None,
             wants_all_cores: false,
+            appends_to_record: false,
             rank: None,
         }
     }
@@ -191,6 +201,7 @@ impl Adapter {
         if self.serves_experts {
             experts.sharing.get_or_insert(self.sharing);
             experts.max_slots = self.max_slots;
+            experts.appends_to_record = self.appends_to_record;
             experts.join_gate_up |= self.takes_arrays && experts.layout != SlotLayout::Padded;
             if experts.layout == SlotLayout::Auto && config.device == Device::Host && !experts.join_gate_up {
                 experts.layout = SlotLayout::Padded;

@@ -107,6 +107,9 @@ pub struct IoConfig {
     /// Reads a sector of each of the checkpoint's drives this often, for 30 s after the last real read, so that a drive does
     /// not fall asleep between steps. 0 turns it off.
     pub keep_alive_ms: u64,
+    /// Whether a file that looks partly downloaded is refused. Without this its holes are served as zeros, which
+    /// is for sparse test files.
+    pub check_download: bool,
 }
 
 /// The system interface that reads.
@@ -288,6 +291,7 @@ impl Default for IoConfig {
             expert_read: 1 << 20,
             expert_window: 4 << 20,
             keep_alive_ms: 0,
+            check_download: true,
         }
     }
 }

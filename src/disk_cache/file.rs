@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use super::format::{Found, Header, VERSION};
 use super::layout::{BLOCK, FRONT_BYTES};
-use super::{Fingerprint, Layout};
+use super::{Evidence, Fingerprint, Layout};
 use crate::config::DirectIo;
 use crate::error::{Error, Result, error};
 use crate::io::Storage;
-use crate::sys::file::{open_cache_file, read_at};
+use crate::sys::file::{open_private_file, read_at};
 
 /// How long a process waits before it tries the file's lock again, and how often it tries.
 pub(super) const LOCK_RETRY: Duration = Duration::from_millis(5);
@@ -86,7 +86,7 @@ fn inspect(path: &Path) -> Result<Option<(File, Found)>, Failure> {
         }
         Err(cause) => return Err(cause.into()),
     }
-    let file = open_cache_file(path, false)?;
+    let file = open_private_file(path, false)?;
     let found = identify(path, &file)?;
     Ok(Some((file, found)))
 }
@@ -100,7 +100,7 @@ fn identify(path: &Path, file: &File) -> Result<Found, Failure> {
             "which is not a disk cache of Understage's and is left as it is; give another name, or delete it",
         )),
         Found::OtherVersion(version) => {
-            Err(Failure::Machine(format!("its format has version {version}, expected {VERSION}")))
+            Err(Failure::Machine(format!("its format has version {version}, expected at most {VERSION}")))
         }
         found => Ok(found),
     }
@@ -112,21 +112,21 @@ impl CacheFile {
     pub fn open(
         path: &Path,
         (layout, size): (Layout, u64),
-        fingerprint: Fingerprint,
+        evidence: &Evidence,
         storage: Arc<dyn Storage>,
         direct_io: DirectIo,
         warnings: &mut Vec<String>,
     ) -> Result<Option<Self>> {
         let name = path.display();
-        let wanted = Header { layout, size, fingerprint };
-        let (file, is_writable) = match open_with_header(path, &wanted, warnings) {
-            Ok(opened) => opened,
-            Err(Failure::Setting(error)) => return Err(error),
-            Err(Failure::Machine(cause)) => {
-                warnings.push(format!("the disk cache {name} is not used: {cause}"));
-                return Ok(None);
-            }
-        };
+        let (file, header, is_writable) =
+            match open_with_header(path, &Wanted { layout, size, evidence }, warnings) {
+                Ok(opened) => opened,
+                Err(Failure::Setting(error)) => return Err(error),
+                Err(Failure::Machine(cause)) => {
+                    warnings.push(format!("the disk cache {name} is not used: {cause}"));
+                    return Ok(None);
+                }
+            };
         let direct = if direct_io == DirectIo::Off { Ok(1) } else { storage.make_direct(&file, BLOCK) };
         let alignment = match direct {
             Ok(alignment) => alignment,
@@ -141,7 +141,12 @@ impl CacheFile {
                 1
             }
         };
-        Ok(Some(Self { path: path.to_owned(), file, alignment, header: wanted, is_writable, storage }))
+        Ok(Some(Self { path: path.to_owned(), file, alignment, header, is_writable, storage }))
+    }
+
+    /// What its records' checksums cover.
+    pub fn fingerprint(&self) -> Fingerprint {
+        self.header.fingerprint
     }
 
     /// Reads whole blocks. What lies past the file's end is zeros.
@@ -156,68 +161,107 @@ impl CacheFile {
     }
 }
 
-/// Returns the file with the header that is wanted, and whether it can be written.
+/// The cache that an engine asks for.
+struct Wanted<'a> {
+    layout: Layout,
+    size: u64,
+    evidence: &'a Evidence,
+}
+
+/// What is to become of the file.
+struct Update {
+    header: Header,
+    kept_segments: usize,
+    /// Why a cache's records are lost, if they are.
+    loss: Option<&'static str>,
+}
+
+impl Wanted<'_> {
+    /// Records are given up only if nothing can use them any more, or for a size that the user has asked for.
+    fn update_of(&self, path: &Path, found: Found) -> Result<Update, Failure> {
+        let Self { layout, size, evidence } = *self;
+        let header = Header { layout, size, fingerprint: evidence.fingerprint, evidence: Some(*evidence) };
+        let afresh = |loss| Ok(Update { header, kept_segments: 0, loss });
+        let old = match found {
+            Found::Cache(old) => old,
+            Found::DamagedCache => return afresh(Some("its header is damaged")),
+            Found::Empty | Found::OtherVersion(_) | Found::NotACache => return afresh(None),
+        };
+        match old.evidence {
+            None if old.fingerprint == evidence.fingerprint => {}
+            Some(before) if evidence.shows_same_rows(&before) => {}
+            Some(before) if before.files == evidence.files => {
+                return afresh(Some("the checkpoint may have been edited since it was filled"));
+            }
+            _ => {
+                let fault =
+                    "which was filled from other files and is left as it is; give another name, or delete it";
+                return Err(wrong_setting(path, fault));
+            }
+        }
+        if old.layout.record_bytes != layout.record_bytes {
+            return Err(Failure::Machine(
+                "it was filled with other groups of rows; give another name".into(),
+            ));
+        }
+        if old.layout.segment_records != layout.segment_records {
+            return afresh(Some("its size has changed"));
+        }
+        let kept_segments = old.layout.segments.min(layout.segments);
+        Ok(Update { header: Header { fingerprint: old.fingerprint, ..header }, kept_segments, loss: None })
+    }
+}
+
+/// Returns the file, its header, and whether it can be written.
 fn open_with_header(
     path: &Path,
-    wanted: &Header,
+    wanted: &Wanted<'_>,
     warnings: &mut Vec<String>,
-) -> Result<(File, bool), Failure> {
+) -> Result<(File, Header, bool), Failure> {
     let existing = inspect(path)?;
-    let file = match (open_cache_file(path, true), existing) {
+    let name = path.display();
+    let file = match (open_private_file(path, true), existing) {
         (Ok(file), _) => file,
-        (Err(cause), Some((file, Found::Cache(found)))) if holds_same_records(&found, wanted) => {
-            warnings
-                .push(format!("the disk cache {} is only read, and learns nothing: {cause}", path.display()));
-            return Ok((file, false));
+        (Err(cause), Some((file, found))) => {
+            let Update { header, kept_segments: 1.., .. } = wanted.update_of(path, found)? else {
+                return Err(cause.into());
+            };
+            warnings.push(format!("the disk cache {name} is only read, and learns nothing: {cause}"));
+            return Ok((file, header, false));
         }
-        (Err(cause), _) => return Err(cause.into()),
+        (Err(cause), None) => return Err(cause.into()),
     };
     for _ in 0..LOCK_ATTEMPTS {
         let lock = WriteLock::try_new(&file);
         // Another process may have written the header by now, or the path may lead to another file.
         let found = identify(path, &file)?;
-        let is_ready = found == Found::Cache(*wanted);
-        if !is_ready && lock.is_none() {
-            std::thread::sleep(LOCK_RETRY);
-            continue;
-        }
-        if !is_ready {
-            let loss = replace_header(&file, found, wanted)?;
-            warnings
-                .extend(loss.map(|why| format!("the disk cache {} starts afresh: {why}", path.display())));
+        let update = wanted.update_of(path, found)?;
+        if found != Found::Cache(update.header) {
+            if lock.is_none() {
+                std::thread::sleep(LOCK_RETRY);
+                continue;
+            }
+            apply(&file, found, &update, wanted.evidence)?;
+            warnings.extend(update.loss.map(|why| format!("the disk cache {name} starts afresh: {why}")));
         }
         drop(lock);
-        return Ok((file, true));
+        return Ok((file, update.header, true));
     }
     Err(Failure::Machine("another process keeps it locked".into()))
 }
 
-/// Whether the two differ at most in their number of segments.
-fn holds_same_records(found: &Header, wanted: &Header) -> bool {
-    found.fingerprint == wanted.fingerprint
-        && Layout { segments: wanted.layout.segments, ..found.layout } == wanted.layout
-}
-
-/// Keeps the segments that suit the new header. It says why, if a cache's records are lost.
-fn replace_header(file: &File, found: Found, wanted: &Header) -> io::Result<Option<&'static str>> {
-    let (kept_segments, loss) = match found {
-        Found::Cache(old) if holds_same_records(&old, wanted) => {
-            (old.layout.segments.min(wanted.layout.segments), None)
-        }
-        Found::Cache(old) if old.fingerprint == wanted.fingerprint => {
-            (0, Some("its size or its groups have changed"))
-        }
-        Found::Cache(_) => (0, Some("it was filled from other files, or they have changed since")),
-        Found::DamagedCache => (0, Some("its header is damaged")),
-        Found::Empty | Found::OtherVersion(_) | Found::NotACache => (0, None),
-    };
-    // The header comes first, so that the file is never longer than 0 bytes without being known as ours.
+fn apply(mut file: &File, found: Found, update: &Update, evidence: &Evidence) -> io::Result<()> {
+    let Update { header, kept_segments, .. } = *update;
     let mut front = [0; FRONT_BYTES];
-    wanted.write(&mut front[..BLOCK]);
-    let mut file = file;
+    header.write(evidence, &mut front[..BLOCK]);
     file.rewind()?;
-    file.write_all(&front)?;
-    file.set_len(wanted.layout.segment_offset(kept_segments).min(file.metadata()?.len()))?;
-    file.sync_data()?;
-    Ok(loss)
+    if kept_segments > 0 && matches!(found, Found::Cache(old) if old.layout == header.layout) {
+        // The journal and the counts of uses still hold.
+        file.write_all(&front[..BLOCK])?;
+    } else {
+        // The header comes first, so that the file is never longer than 0 bytes without being known as ours.
+        file.write_all(&front)?;
+        file.set_len(header.layout.segment_offset(kept_segments).min(file.metadata()?.len()))?;
+    }
+    file.sync_data()
 }

@@ -2,13 +2,13 @@
 
 use twox_hash::XxHash3_64;
 
-use super::Fingerprint;
 use super::layout::BLOCK;
+use super::{Evidence, Fingerprint};
 
 const MAGIC: &[u8; 16] = b"understage cache";
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 
-/// Says what the file holds. It changes only when the file is started afresh or resized.
+/// Says what the file holds. It changes only when an engine opens the file.
 ///
 /// | Bytes | Field |
 /// |---|---|
@@ -16,17 +16,23 @@ pub(super) const VERSION: u32 = 1;
 /// | 16..20 | [`VERSION`] |
 /// | 20..32 | the bytes of a record, the records of a segment, and the segments, as u32s |
 /// | 32..40 | the size that was asked for |
-/// | 40..72 | the fingerprint |
-/// | 72..80 | the XXH3-64 of all that |
+/// | 40..72 | the fingerprint that the records' checksums cover: the one that the files had at the start |
+/// | 72..200 | the four digests of the [`Evidence`] |
+/// | 200..208 | the XXH3-64 of all that |
+///
+/// Version 1 has no evidence, and its checksum is at 72. The rest of the file is the same.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Header {
     pub layout: super::Layout,
     pub size: u64,
     pub fingerprint: Fingerprint,
+    /// `None` in a file of version 1.
+    pub evidence: Option<Evidence>,
 }
 
 /// What a file's first bytes say that it is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(clippy::large_enum_variant, reason = "there are never many")]
 pub(super) enum Found {
     Empty,
     /// Nothing but its checksum has been checked.
@@ -37,15 +43,18 @@ pub(super) enum Found {
 }
 
 impl Header {
-    const CHECKED_BYTES: usize = 72;
+    const EVIDENCE_AT: usize = 72;
 
-    pub fn write(&self, block: &mut [u8]) {
+    pub fn write(&self, evidence: &Evidence, block: &mut [u8]) {
         let layout = self.layout;
         let numbers =
             [VERSION, layout.record_bytes as u32, layout.segment_records as u32, layout.segments as u32];
         let fields: [&[u8]; 4] =
             [MAGIC, &numbers.map(u32::to_le_bytes).concat(), &self.size.to_le_bytes(), &self.fingerprint.0];
         let mut bytes = fields.concat();
+        bytes.extend(
+            [evidence.fingerprint.0, evidence.files, evidence.contents, evidence.attributes].as_flattened(),
+        );
         bytes.extend(XxHash3_64::oneshot(&bytes).to_le_bytes());
         block.fill(0);
         block[..bytes.len()].copy_from_slice(&bytes);
@@ -59,12 +68,14 @@ impl Header {
         if !start.starts_with(MAGIC) {
             return Found::NotACache;
         }
-        let Some(bytes) = start.get(..Self::CHECKED_BYTES + 8) else { return Found::DamagedCache };
-        let version = u32_at(bytes, 16);
-        if version != VERSION {
-            return Found::OtherVersion(version);
-        }
-        if XxHash3_64::oneshot(&bytes[..Self::CHECKED_BYTES]) != u64_at(bytes, Self::CHECKED_BYTES) {
+        let checked_bytes = match start.get(..Self::EVIDENCE_AT).map(|bytes| u32_at(bytes, 16)) {
+            None => return Found::DamagedCache,
+            Some(1) => Self::EVIDENCE_AT,
+            Some(VERSION) => Self::EVIDENCE_AT + 4 * 32,
+            Some(version) => return Found::OtherVersion(version),
+        };
+        let Some(bytes) = start.get(..checked_bytes + 8) else { return Found::DamagedCache };
+        if XxHash3_64::oneshot(&bytes[..checked_bytes]) != u64_at(bytes, checked_bytes) {
             return Found::DamagedCache;
         }
         let layout = super::Layout {
@@ -73,7 +84,13 @@ impl Header {
             segments: u32_at(bytes, 28) as usize,
         };
         let fingerprint = Fingerprint(bytes[40..].as_chunks().0[0]);
-        Found::Cache(Self { layout, size: u64_at(bytes, 32), fingerprint })
+        let evidence = match bytes[Self::EVIDENCE_AT..].as_chunks().0 {
+            &[fingerprint, files, contents, attributes] => {
+                Some(Evidence { fingerprint: Fingerprint(fingerprint), files, contents, attributes })
+            }
+            _ => None,
+        };
+        Found::Cache(Self { layout, size: u64_at(bytes, 32), fingerprint, evidence })
     }
 }
 

@@ -21,7 +21,7 @@ mod writer;
 use std::sync::atomic::AtomicU64;
 
 pub(crate) use file::{CacheFile, stored_size};
-pub(crate) use fingerprint::Fingerprint;
+pub(crate) use fingerprint::{Evidence, Fingerprint};
 pub(crate) use layout::{BLOCK, Layout};
 pub(crate) use record::{CHECKSUM_BYTES, GroupId};
 pub(crate) use store::{Intake, Store};

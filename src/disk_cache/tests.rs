@@ -11,6 +11,8 @@ use crate::sys::file::FileStatus;
 use crate::{RawCheckpoint, RawTable};
 
 const FINGERPRINT: Fingerprint = Fingerprint([7; 32]);
+const EVIDENCE: Evidence =
+    Evidence { fingerprint: FINGERPRINT, files: [1; 32], contents: [2; 32], attributes: [3; 32] };
 const ROWS_BYTES: usize = 48;
 
 fn group(number: u64) -> GroupId {
@@ -27,7 +29,7 @@ fn open(path: &Path, size: u64) -> (Layout, Arc<Mutex<Store>>, Writer) {
     let file = CacheFile::open(
         path,
         (layout, size),
-        FINGERPRINT,
+        &EVIDENCE,
         Arc::new(SystemStorage),
         crate::DirectIo::Off,
         &mut warnings,
@@ -46,23 +48,30 @@ fn open(path: &Path, size: u64) -> (Layout, Arc<Mutex<Store>>, Writer) {
     (layout, store, writer)
 }
 
-/// It holds groups 0 to 39, of which group `n` has been used `1 + n % 3` times.
+/// Each holds groups 0 to 39, of which group `n` has been used `1 + n % 3` times.
+const SAMPLES: [&[u8]; 2] = [
+    include_bytes!("../../tests/samples/disk-cache-1.bin"),
+    include_bytes!("../../tests/samples/disk-cache-2.bin"),
+];
+
 #[test]
-fn a_file_of_version_1_opens_whole() {
-    let sample = include_bytes!("../../tests/samples/disk-cache-1.bin");
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("cache");
-    std::fs::write(&path, sample).unwrap();
-    let size = stored_size(&path).unwrap().unwrap();
-    let (layout, store, _) = open(&path, size);
-    let mut store = lock(&store);
-    for number in 0..40 {
-        let place = store.find(group(number)).unwrap();
-        let record = &sample[layout.record_offset(place) as usize..];
-        assert_eq!(group(number).rows_in(record, ROWS_BYTES).unwrap(), rows(number));
-        assert_eq!(u64::from(store.usage_mut()[place]), number % 3);
+fn a_file_of_each_version_opens_whole_and_becomes_the_latest() {
+    for sample in SAMPLES {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("cache");
+        std::fs::write(&path, sample).unwrap();
+        let size = stored_size(&path).unwrap().unwrap();
+        let (layout, store, _) = open(&path, size);
+        let stored = std::fs::read(&path).unwrap();
+        let mut store = lock(&store);
+        for number in 0..40 {
+            let place = store.find(group(number)).unwrap();
+            let record = &stored[layout.record_offset(place) as usize..];
+            assert_eq!(group(number).rows_in(record, ROWS_BYTES).unwrap(), rows(number));
+            assert_eq!(u64::from(store.usage_mut()[place]), number % 3);
+        }
+        assert!(stored == SAMPLES[1] && stored[BLOCK..] == sample[BLOCK..]);
     }
-    assert_eq!(std::fs::read(&path).unwrap(), sample);
 }
 
 #[test]
@@ -83,7 +92,7 @@ fn no_record_waits_longer_because_it_needs_a_second_segment() {
     }
 }
 
-/// A new way to compute it would make every stored cache start afresh.
+/// A new way to compute it would lose every stored cache.
 #[test]
 fn the_fingerprint_is_that_of_version_1_and_follows_each_sign_of_a_change() {
     let file = tempfile::NamedTempFile::new().unwrap();

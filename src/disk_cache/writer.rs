@@ -192,8 +192,10 @@ impl Writer {
     /// Reads the directories that other processes have written.
     fn catch_up(&mut self) -> io::Result<()> {
         let (header, journal) = self.read_front()?;
-        if header != Found::Cache(self.file.header) {
-            return Err(io::Error::other("another process has resized it, or taken it for other files"));
+        // Another process may have brought the evidence up to date.
+        let own = self.file.header;
+        if !matches!(header, Found::Cache(found) if Header { evidence: own.evidence, ..found } == own) {
+            return Err(io::Error::other("another process has resized it, or started it afresh"));
         }
         let segments = self.layout.segments;
         let written = journal.written_since(self.journal.writes()).unwrap_or_else(|| (0..segments).collect());

@@ -6,17 +6,20 @@ mod record;
 mod records;
 mod report;
 mod sums;
+mod unfinished;
 
 use std::fmt;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use record::Record;
 pub use report::{DownloadReport, FileReport, Verdict};
+pub(crate) use unfinished::refuse_unfinished;
 
-use crate::checkpoint::{Inventory, SourceFile, describe_holes};
+use crate::checkpoint::{Inventory, SourceFile, bytes_in, describe_holes};
 use crate::error::{Error, Result, ensure};
 use crate::request::CancelToken;
-use crate::sys::holes::{Holes, find_holes};
+use crate::sys::holes::find_holes;
 
 /// How [`verify_download`] works.
 #[derive(Default)]
@@ -79,7 +82,7 @@ pub fn verify_download(
             let found = Found::at(&path, &inventory);
             // A small file that shows no fault and has no record gains nothing from a digest.
             let is_suspect =
-                found.as_ref().map_or(true, |found| found.holes.is_some() || found.damage.is_some());
+                found.as_ref().map_or(true, |found| !found.holes.is_empty() || found.damage.is_some());
             if is_weights || is_suspect || !records.is_empty() {
                 files.push(Candidate { path, records, found });
             }
@@ -118,7 +121,7 @@ struct Candidate {
 /// What is known of a file before it is hashed.
 struct Found {
     source: SourceFile,
-    holes: Option<Holes>,
+    holes: Vec<Range<u64>>,
     /// What is wrong with its header or its length.
     damage: Option<Error>,
 }
@@ -136,7 +139,7 @@ impl Found {
     fn judge(self, digest: Result<String>, records: &[Record]) -> FileReport {
         let Self { source, holes, damage } = self;
         let bytes = source.size();
-        let hole_bytes = holes.map_or(0, |holes| holes.bytes);
+        let hole_bytes = bytes_in(&holes);
         let sha256 = match digest {
             Ok(sha256) => sha256,
             Err(cause) => {
@@ -149,7 +152,7 @@ impl Found {
         } else if !records.is_empty() {
             // The bytes are the right ones, even if the file system stores some of their zeros as holes.
             Verdict::Match
-        } else if holes.is_some() {
+        } else if hole_bytes > 0 {
             Verdict::Holes
         } else if damage.is_some() {
             Verdict::Damaged
@@ -158,7 +161,7 @@ impl Found {
         };
         let faults = [
             mismatched.map(|record| source.invalid(record.describe_mismatch(&sha256))),
-            holes.map(|holes| source.invalid(describe_holes(holes, bytes))),
+            describe_holes(&holes, bytes).map(|fault| source.invalid(fault)),
             damage,
         ];
         let problems = if verdict.is_bad() {

@@ -49,7 +49,8 @@ fn from_files_beside<'a>(
         let folder = file.parent().unwrap_or(&inventory.folder);
         folders.insert(folder);
         for path in sums::files_for(file) {
-            let sums = Sums::read(&path, file.file_name().map(Path::new))?;
+            let name = file.file_name().map(Path::new);
+            let sums = Sums::read(&path, name)?.only_of(name);
             listed.extend(sums.records_under(folder, &inventory.weights));
         }
     }

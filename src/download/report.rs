@@ -69,7 +69,7 @@ pub enum Verdict {
     Mismatch,
     /// It has holes, and there is no digest to compare with.
     Holes,
-    /// Its header does not parse or does not fit its length, and there is no digest to compare with.
+    /// Its header does not parse or does not fit its length, or aria2 has not finished it, and there is no digest to compare with.
     Damaged,
     /// It is missing, or could not be read to its end, or changed while it was read.
     Unreadable,

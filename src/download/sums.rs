@@ -67,6 +67,16 @@ impl Sums {
         Ok(Self { path: path.to_owned(), lines })
     }
 
+    /// A file that is named after its `subject` may still call that by the name which it had before a rename.
+    pub fn only_of(mut self, subject: Option<&Path>) -> Self {
+        if let ([line], Some(subject)) = (&mut self.lines[..], subject)
+            && !self.path.with_file_name(line.name.file_name().unwrap_or_default()).is_file()
+        {
+            line.name = subject.to_owned();
+        }
+        self
+    }
+
     /// The record of each file that it names in `folder` or below. Hidden files are left out. So is this
     /// file, which was still being written if it was hashed.
     pub fn records_under(self, folder: &Path, weights: &BTreeSet<PathBuf>) -> Vec<(PathBuf, Record)> {

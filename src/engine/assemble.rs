@@ -19,6 +19,7 @@ use crate::checkpoint::Checkpoint;
 use crate::codec::Isa;
 use crate::config::Config;
 use crate::device::{DeviceContext, DeviceOptions};
+use crate::download::refuse_unfinished;
 use crate::error::Result;
 use crate::io::{ChangeCheck, Files};
 use crate::memory::Buffer;
@@ -74,9 +75,21 @@ impl<'a> Assembly<'a> {
         let isa = Isa::select(config.rows.decoder)?;
         let served = &Served::new(checkpoint, config)?;
         let mut warnings = checkpoint.warnings().to_vec();
-        let mut files =
-            Files::open(&*platform.storage, checkpoint, served.files(), config.io.direct, &mut warnings)?
-                .widened_to(config.io.min_read as usize);
+        if config.io.check_download {
+            for whole in refuse_unfinished(checkpoint, served.extents(), options.cancel)? {
+                warnings.retain(|warning| !warning.starts_with(&whole.invalid("").to_string()));
+            }
+        }
+        let Platform { storage, .. } = platform;
+        let mut files = Files::open(
+            &**storage,
+            checkpoint,
+            served.files(),
+            config.io.direct,
+            storage.file_events(),
+            &mut warnings,
+        )?
+        .widened_to(config.io.min_read as usize);
         let slot_owner =
             if options.slot_memory.is_some() { SlotOwner::Application } else { SlotOwner::Engine };
         let plan = Plan::new(served, config, files.alignment(), slot_owner, &*platform.memory)?;
@@ -216,8 +229,9 @@ impl<'a> Assembly<'a> {
 
 fn recorder(served: &Served<'_>) -> Result<Option<Recorder>> {
     let path = served.experts.as_ref().and_then(|experts| experts.record.as_deref());
+    let appends = served.experts.as_ref().is_some_and(|experts| experts.appends_to_record);
     let last_bank = served.bank_indices().filter(|&bank| bank < served.routed).last().unwrap_or(0);
-    path.map(|path| Recorder::create(path, &served.banks[..served.routed], last_bank)).transpose()
+    path.map(|path| Recorder::create(path, appends, &served.banks[..served.routed], last_bank)).transpose()
 }
 
 fn describe_choice(info: &EngineInfo) -> String {

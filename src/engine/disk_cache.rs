@@ -7,7 +7,7 @@ use super::allocator::Allocator;
 use super::plan::DiskCachePlan;
 use crate::actor::{CacheIndex, CacheRecords};
 use crate::checkpoint::Checkpoint;
-use crate::disk_cache::{BLOCK, CacheCounters, CacheFile, Fingerprint, Store, Writer};
+use crate::disk_cache::{BLOCK, CacheCounters, CacheFile, Evidence, Store, Writer};
 use crate::error::{Error, Result};
 use crate::io::Files;
 use crate::memory::Buffer;
@@ -58,11 +58,12 @@ pub(super) fn open(
     let store = Store::new(*layout, Buffer::from_pages(allocator.row_pages(Store::bytes(*layout))?, None));
     let scratch = Buffer::from_pages(allocator.pages(layout.segment_bytes())?, None);
 
-    let fingerprint = Fingerprint::new(checkpoint.tables(), |file| checkpoint.files()[file].status);
+    let evidence = Evidence::new(checkpoint, |file| files.sample(file));
     let storage = platform.storage.clone();
     let opened =
-        CacheFile::open(path, (*layout, *size), fingerprint, storage, config.io.direct, allocator.warnings)?;
+        CacheFile::open(path, (*layout, *size), &evidence, storage, config.io.direct, allocator.warnings)?;
     let Some(file) = opened else { return Ok(None) };
+    let fingerprint = file.fingerprint();
     let descriptor = file.file.try_clone().map_err(|cause| Error::cannot("open", path, &cause))?;
     let alignment = match file.alignment {
         1 => 1,

@@ -8,6 +8,7 @@ use crate::actor::{FencedRelease, Grant, KeeperMessage, Message};
 use crate::device::{Accelerator, CudaStream, Fence, Stream};
 use crate::error::{Result, error};
 use crate::memory::Buffer;
+use crate::memory::slots::Planes;
 use crate::request::Acquire;
 use crate::runtime::{CompletionQueue, Router};
 
@@ -89,6 +90,31 @@ impl Lease {
         self.fence_on(stream.handle())
     }
 
+    /// Releases all its slots but these, after the work that `stream` holds now. Call it at most once.
+    /// It is for the Python package, whose views outlive their leases, and is no part of the API.
+    #[doc(hidden)]
+    pub fn keep_only(&mut self, slots: &[u32], stream: Option<CudaStream>) -> Result<()> {
+        self.completions.status.check_process()?;
+        let fenced = stream.map_or(Ok(()), |stream| self.fence_on(stream.handle()));
+        let others = self.grant.held.extract_if(.., |(slot, _)| !slots.contains(slot)).collect();
+        self.release(others);
+        fenced
+    }
+
+    fn release(&mut self, held: Vec<(u32, Arc<Planes>)>) {
+        let bank = self.grant.bank;
+        let slots = held.iter().map(|(slot, _)| *slot).collect();
+        let fenced = match self.fence.take() {
+            Some(fence) => Some(FencedRelease::new(fence, bank, held)),
+            None => {
+                // An upload needs the memory to itself, and may start as soon as the message is sent.
+                drop(held);
+                None
+            }
+        };
+        self.router.submit(Message::LeaseKeeper(KeeperMessage::Released { bank, slots, fenced }));
+    }
+
     fn fence_on(&mut self, stream: Stream) -> Result<()> {
         let Some(accelerator) = &self.accelerator else {
             return Err(error!(Request, "a lease on host slots has no stream to be released on"));
@@ -115,18 +141,8 @@ impl Drop for Lease {
         {
             tracing::warn!("{cause}; the lease's slots wait for all the context's streams instead");
         }
-        let bank = self.grant.bank;
         let held = std::mem::take(&mut self.grant.held);
-        let slots = held.iter().map(|(slot, _)| *slot).collect();
-        let fenced = match self.fence.take() {
-            Some(fence) => Some(FencedRelease::new(fence, bank, held)),
-            None => {
-                // An upload needs the memory to itself, and may start as soon as the message is sent.
-                drop(held);
-                None
-            }
-        };
-        self.router.submit(Message::LeaseKeeper(KeeperMessage::Released { bank, slots, fenced }));
+        self.release(held);
         self.completions.return_lease();
     }
 }

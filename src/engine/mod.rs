@@ -93,6 +93,14 @@ impl Engine {
         self.shared.files.verify()
     }
 
+    /// Fails if a file's contents have changed, as a request would after its reads. It is for the adapters whose
+    /// engines read the same files themselves, and is no part of the API.
+    #[doc(hidden)]
+    pub fn check_files(&self) -> Result<()> {
+        self.status().check_running()?;
+        self.shared.change_check.run(&self.shared.files, self.shared.files.indices())
+    }
+
     /// The checkpoint that it serves.
     pub fn checkpoint(&self) -> &Checkpoint {
         &self.shared.checkpoint

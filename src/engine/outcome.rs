@@ -122,7 +122,7 @@ pub struct EngineInfo {
     pub slot_arrays: Vec<SlotArray>,
     /// How many slots there are, and which layers share them.
     pub slot_pools: Vec<SlotPool>,
-    /// Files that look partly downloaded, the fallbacks that it took while it opened, placement that failed, and
+    /// Files with holes, the fallbacks that it took while it opened, placement that failed, and
     /// the first later fallback from direct I/O.
     pub warnings: Vec<String>,
 }

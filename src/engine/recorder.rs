@@ -17,6 +17,7 @@ use crate::error::{Result, ensure, error};
 use crate::lock::lock;
 use crate::policy::{BankShape, TokenCounter};
 use crate::request::Acquire;
+use crate::sys::file::create_private_file;
 
 /// How every recorded trace starts, whatever its version.
 const SIGNATURE: &str = r#"{"recorded_by":"understage","#;
@@ -44,8 +45,9 @@ struct LayerRouting {
 }
 
 impl Recorder {
-    /// `banks` are the routed ones, and `last_bank` is the last of them that is served.
-    pub fn create(path: &Path, banks: &[ExpertBank], last_bank: usize) -> Result<Self> {
+    /// `banks` are the routed ones, and `last_bank` is the last of them that is served. If it `appends`, the
+    /// file's trace is of the same banks.
+    pub fn create(path: &Path, appends: bool, banks: &[ExpertBank], last_bank: usize) -> Result<Self> {
         let failed = |cause: io::Error| {
             error!(Io, "experts.record: cannot write {}: {cause}", path.display()).at(path).caused_by(&cause)
         };
@@ -57,14 +59,17 @@ impl Recorder {
                 path.display()
             );
         }
+        // Routing tells much about the prompts.
+        let file = create_private_file(path, appends).map_err(failed)?;
+        let has_header = file.metadata().map_err(failed)?.len() > 0;
         let shapes: Vec<BankShape> = banks.iter().map(super::plan::shape_of).collect();
         Ok(Self(Mutex::new(Recording {
             path: path.to_owned(),
-            file: Some(File::create(path).map_err(failed)?),
+            file: Some(file),
             layers: banks.len(),
             experts: banks.iter().map(ExpertBank::experts).max().unwrap_or(0),
             last_bank,
-            has_header: false,
+            has_header,
             token_counter: TokenCounter::new(&shapes),
             passes: HashMap::new(),
         })))

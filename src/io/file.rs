@@ -14,6 +14,7 @@ use crate::config::DirectIo;
 use crate::error::{Result, error};
 use crate::sys::errno::is_direct_io_refusal;
 use crate::sys::file::{Access, disable_direct_io};
+use crate::sys::file_events::FileEvents;
 
 /// Buffers start on a multiple of this, whatever the files need.
 const MEMORY_ALIGNMENT: usize = 4096;
@@ -113,6 +114,7 @@ impl Files {
         checkpoint: &Checkpoint,
         wanted: impl Iterator<Item = usize>,
         mode: DirectIo,
+        events: Option<Arc<FileEvents>>,
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
         let mut files: Vec<Option<WatchedFile>> = checkpoint.files().iter().map(|_| None).collect();
@@ -134,7 +136,7 @@ impl Files {
                 Some(DirectFile { file, alignment }) => (file, Access::Direct, alignment),
                 None => (source.reopen_buffered()?, Access::Buffered, 1),
             };
-            let watch = FileWatch::new(source, &file)?;
+            let watch = FileWatch::new(source, &file, events.as_ref())?;
             let handle = if rank < budget.permanent {
                 Handle::Permanent(Descriptor::permanent(file))
             } else {
@@ -224,7 +226,6 @@ impl Files {
         let Some(descriptor) = handle.get(watch, data.access, &self.budget, may_open)? else {
             return Ok(None);
         };
-        watch.begin_read(&descriptor.file)?;
         Ok(Some(OpenFile { data: data.clone(), descriptor }))
     }
 
@@ -242,20 +243,28 @@ impl Files {
         self.alignment.staging_unit()
     }
 
-    /// Checks that the files which have been read still have the same contents.
-    pub(super) fn check_contents(&self) -> Result<()> {
-        for file in self.open.iter().flatten().filter(|file| file.watch.has_been_read()) {
-            match &file.handle {
-                Handle::Permanent(descriptor) => file.watch.check(&descriptor.file)?,
-                Handle::Transient(_) => file.watch.check_at_path()?,
-            }
+    /// The indices of the checkpoint's files that are open.
+    pub fn indices(&self) -> impl Iterator<Item = usize> {
+        (0..self.open.len()).filter(|&index| self.open[index].is_some())
+    }
+
+    /// The digest of some samples of a file's contents.
+    pub fn sample(&self, index: usize) -> [u8; 32] {
+        self.watched(index).watch.sample
+    }
+
+    /// Checks that one of the checkpoint's files still has the same contents.
+    pub(super) fn check_contents(&self, index: usize) -> Result<()> {
+        let WatchedFile { handle, watch, .. } = self.watched(index);
+        match handle {
+            Handle::Permanent(descriptor) => watch.check(&descriptor.file),
+            Handle::Transient(_) => watch.check_at_path(),
         }
-        Ok(())
     }
 
     /// Checks that no file has changed in any way since the checkpoint was opened, on the descriptors that are read.
     pub fn verify(&self) -> Result<()> {
-        for index in (0..self.open.len()).filter(|&index| self.open[index].is_some()) {
+        for index in self.indices() {
             self.watched(index).watch.source.verify(&self.open_now(index)?.descriptor.file)?;
         }
         Ok(())

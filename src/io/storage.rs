@@ -17,6 +17,7 @@ use crate::sys::file::{
     Access, direct_io_alignment, disable_direct_io, enable_direct_io, min_unreported_alignment, read_at,
     write_all_at,
 };
+use crate::sys::file_events::FileEvents;
 use crate::time::Clock;
 
 const SECTOR_SIZES: [usize; 8] = [512, 1 << 10, 2 << 10, 4 << 10, 8 << 10, 16 << 10, 32 << 10, 64 << 10];
@@ -27,6 +28,11 @@ const PROBE_BYTES: usize = PROBE_SECTORS * SECTOR_SIZES[SECTOR_SIZES.len() - 1];
 pub(crate) trait Storage: Send + Sync {
     /// Opens a file for direct I/O. The inner error says why the file has none.
     fn open_direct(&self, source: &SourceFile) -> Result<io::Result<DirectFile>>;
+
+    /// A queue of what is done to files, if there is one to be had.
+    fn file_events(&self) -> Option<Arc<FileEvents>> {
+        None
+    }
 
     /// Makes the queue that one reader sends its reads to.
     fn open_disk(&self, options: &DiskOptions) -> Result<OpenedDisk>;
@@ -71,6 +77,10 @@ pub(crate) struct OpenedDisk {
 pub(crate) struct SystemStorage;
 
 impl Storage for SystemStorage {
+    fn file_events(&self) -> Option<Arc<FileEvents>> {
+        FileEvents::new()
+    }
+
     fn open_direct(&self, source: &SourceFile) -> Result<io::Result<DirectFile>> {
         let file = match source.reopen(Access::Direct)? {
             Ok(file) => file,

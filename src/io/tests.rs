@@ -43,7 +43,7 @@ impl Table {
     }
 
     fn files(&self, mode: DirectIo) -> Result<Files> {
-        Files::open(&SystemStorage, &self.checkpoint, 0..1, mode, &mut Vec::new())
+        Files::open(&SystemStorage, &self.checkpoint, 0..1, mode, None, &mut Vec::new())
     }
 }
 

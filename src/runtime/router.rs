@@ -136,8 +136,8 @@ impl Router {
         let loads = capacities.loads;
         let threads = pipeline.thread_count().max(1);
         // A lease stops counting against queues.leases when its release is sent, not when that is handled.
-        // So the inbox can hold that many releases, and as many acquires that were admitted meanwhile.
-        let keeper_room = 2 * queues.leases + loads + MAX_HINTS;
+        // So the inbox can hold that many releases, each in two parts, and as many acquires that were admitted meanwhile.
+        let keeper_room = 3 * queues.leases + loads + MAX_HINTS;
         Ok(Self {
             hasher: Inboxes::new(pipeline, Role::Hasher, requests + batches + MAX_HINTS),
             deduper: Inboxes::new(pipeline, Role::Deduper, batches),

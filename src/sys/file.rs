@@ -2,8 +2,8 @@
 
 use std::fs::{File, FileType, Metadata};
 use std::io;
-use std::os::fd::AsFd;
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
@@ -25,13 +25,22 @@ pub(crate) enum Access {
 
 /// Opens a file for reads at random offsets. The last part of `path` must not be a symbolic link.
 pub(crate) fn open_read_only(path: &Path, access: Access) -> io::Result<File> {
+    open_with_flags(path, access, OFlag::O_NOFOLLOW)
+}
+
+/// The same for a file that is open already. The two descriptors share no flags.
+pub(crate) fn open_again(file: &File, access: Access) -> io::Result<File> {
+    open_with_flags(&path_of_descriptor(file), access, OFlag::empty())
+}
+
+fn open_with_flags(path: &Path, access: Access, more: OFlag) -> io::Result<File> {
     let flags = match access {
         Access::Buffered => OFlag::empty(),
         Access::Direct => OFlag::O_DIRECT,
     };
     // The standard library adds O_CLOEXEC. O_NONBLOCK keeps a pipe from hanging the open. It must not
     // stay, or io_uring would refuse reads that have to wait.
-    let while_opening = flags | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
+    let while_opening = flags | more | OFlag::O_NONBLOCK;
     let file = File::options().read(true).custom_flags(while_opening.bits()).open(path)?;
     fcntl(&file, FcntlArg::F_SETFL(flags))?;
     // Read-ahead would run from a header into the table. This is only advice, so it may fail.
@@ -52,14 +61,25 @@ pub(crate) fn open_sequential(path: &Path, writer_wait_ms: u16) -> io::Result<Fi
     Ok(file)
 }
 
-/// Opens a file of our own. To write, it creates one that only its owner can read.
-pub(crate) fn open_cache_file(path: &Path, for_writing: bool) -> io::Result<File> {
+/// Opens a file of our own, such as a cache. To write, it creates one that only its owner can read.
+pub(crate) fn open_private_file(path: &Path, for_writing: bool) -> io::Result<File> {
     let mut options = File::options();
     options.read(true).write(for_writing).create(for_writing).mode(0o600);
     // As in `open_read_only`.
     let file = options.custom_flags(OFlag::O_NONBLOCK.bits()).open(path)?;
     fcntl(&file, FcntlArg::F_SETFL(OFlag::empty()))?;
     let _ = posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
+    Ok(file)
+}
+
+/// Opens a file to add to its end, and lets only its owner read it. It is emptied first, unless it is to be `kept`.
+pub(crate) fn create_private_file(path: &Path, kept: bool) -> io::Result<File> {
+    let file = File::options().append(true).create(true).mode(0o600).open(path)?;
+    if !kept {
+        file.set_len(0)?;
+    }
+    // Some file systems have no permissions to set.
+    let _ = file.set_permissions(PermissionsExt::from_mode(0o600));
     Ok(file)
 }
 
@@ -113,6 +133,11 @@ pub(crate) fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> io::Result
     file.write_all_at(bytes, offset)
 }
 
+/// A path that opens the file again, whatever has become of its name.
+pub(crate) fn path_of_descriptor(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
 /// For each of this process's descriptors, a path that opens its file again.
 pub(super) fn descriptors() -> impl Iterator<Item = PathBuf> {
     std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.path())
@@ -148,10 +173,10 @@ pub(crate) struct FileStatus {
 /// The metadata whose change moves a file's ctime, and leaves its contents alone.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Attributes {
-    mode: u32,
-    owner: u32,
-    group: u32,
-    links: u64,
+    pub mode: u32,
+    pub owner: u32,
+    pub group: u32,
+    pub links: u64,
 }
 
 impl From<Metadata> for FileStatus {

@@ -16,23 +16,11 @@ const FS_IOC_FIEMAP: u32 = 0xC020_660B;
 const FIEMAP_FLAG_SYNC: u32 = 0x1;
 const FIEMAP_EXTENT_UNWRITTEN: u32 = 0x800;
 
-/// A file's holes, together with any space that was reserved for it and never written.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Holes {
-    /// Where the first one starts.
-    pub first: u64,
-    pub bytes: u64,
-}
-
-/// The holes in the first `size` bytes. A file system that cannot tell gives `None`, as a whole file does.
-/// This moves the descriptor's position, and reads no contents.
-pub(crate) fn find_holes(file: &File, size: u64) -> Option<Holes> {
-    let mut holes: Option<Holes> = None;
-    let mut add = |hole: Range<u64>| {
-        if !hole.is_empty() {
-            holes.get_or_insert(Holes { first: hole.start, bytes: 0 }).bytes += hole.end - hole.start;
-        }
-    };
+/// The holes in the first `size` bytes, ascending, together with any space that was reserved and never written.
+/// A file system that cannot tell gives none. This moves the descriptor's position, and reads no contents.
+pub(crate) fn find_holes(file: &File, size: u64) -> Vec<Range<u64>> {
+    let mut holes = Vec::new();
+    let mut add = |hole: Range<u64>| holes.extend(Some(hole).filter(|hole| !hole.is_empty()));
     // On btrfs, seeking finds all reserved space, and listing the extents can take minutes.
     let is_btrfs = fstatfs(file).is_ok_and(|status| status.filesystem_type() == BTRFS_SUPER_MAGIC);
     let mut data_start = 0;

@@ -1,7 +1,9 @@
 //! The files that the application has mapped into this process, and which of their pages stay in memory.
 
 use std::fs::File;
+use std::io;
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::ptr::without_provenance_mut;
 
@@ -9,6 +11,7 @@ use procfs_core::process::{MMPermissions, MMapPath, MemoryMaps};
 use rustix::mm::{Advice, madvise, mlock, munlock};
 use rustix::param::page_size;
 
+use super::file::descriptors;
 use super::page_cache::drop_cached;
 use super::proc;
 
@@ -38,6 +41,15 @@ impl FileMapping {
                 Some(Self { addresses, offset: map.offset, inode: map.inode, path })
             })
             .collect()
+    }
+
+    /// Opens its file: through a descriptor that the process has, because the name may lead elsewhere by now.
+    pub fn open(&self) -> io::Result<File> {
+        let is_own = |path: &PathBuf| {
+            path.read_link().is_ok_and(|name| name == self.path)
+                && path.metadata().is_ok_and(|status| status.ino() == self.inode)
+        };
+        File::open(descriptors().find(is_own).as_ref().unwrap_or(&self.path))
     }
 
     /// The offset in the file of one of its addresses.

@@ -3,6 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
 use nix::sys::resource::Resource;
@@ -14,13 +15,17 @@ use crate::faults::rerun_under;
 use crate::pinned::pinned;
 use crate::support::{Model, config, deployments};
 
-/// A request that starts this long after a change has to fail.
+/// A request that needs no read has to fail too, if it starts this long after a change.
 const PROMISED: Duration = Duration::from_secs(1);
 
 /// The bytes of a checkpoint with the same size and the same header as `Model::deepseek`, and other weights.
 fn other_weights() -> Vec<u8> {
     let usual = DeepSeek::small();
     fs::read(Model::new(&DeepSeek { seed: usual.seed + 1, ..usual }.blueprint()).path).unwrap()
+}
+
+fn touch(path: &Path) {
+    assert!(Command::new("touch").arg(path).status().unwrap().success());
 }
 
 /// Engines that have a row in their cache and an expert in a slot.
@@ -66,6 +71,23 @@ fn requests_fail_after_the_file_is_overwritten() {
 }
 
 #[test]
+fn no_read_that_follows_an_overwrite_is_delivered() {
+    let other = other_weights();
+    for config in deployments(4) {
+        let model = Model::deepseek();
+        let [for_rows, for_experts] = [(); 2].map(|()| model.engine(&config));
+        fetch_row(&model, &for_rows, 0).unwrap();
+        for_experts.acquire(&Acquire::new(0, &[0])).unwrap();
+        File::options().write(true).open(&model.path).unwrap().write_all_at(&other, 0).unwrap();
+        for_rows.rows(&Rows::new(0, &[500], Dtype::Raw), &mut [0; 264]).unwrap_err();
+        for_experts.acquire(&Acquire::new(0, &[1])).unwrap_err();
+        for engine in [for_rows, for_experts] {
+            assert_refuses_everything(&model, &engine, ErrorKind::Checkpoint, "its mtime changed");
+        }
+    }
+}
+
+#[test]
 fn a_truncated_file_is_an_io_error_whoever_notices_it() {
     let model = Model::deepseek();
     let engines = used_engines(&model);
@@ -101,7 +123,9 @@ fn a_pinned_table_is_served_whatever_becomes_of_its_file() {
 
 #[test]
 fn a_change_of_metadata_alone_stops_nothing() {
-    let changes: [fn(&Path); 5] = [
+    let changes: [fn(&Path); 7] = [
+        touch,
+        |path| fs::set_permissions(path, fs::metadata(path).unwrap().permissions()).unwrap(),
         |path| fs::set_permissions(path, Permissions::from_mode(0o400)).unwrap(),
         |path| fs::remove_file(path).unwrap(),
         |path| fs::rename(path, path.with_extension("moved")).unwrap(),
@@ -131,16 +155,33 @@ fn a_change_of_metadata_alone_stops_nothing() {
 }
 
 #[test]
-fn a_ctime_with_no_visible_cause_is_refused_only_before_the_first_read() {
+fn an_edit_that_misses_the_samples_is_found_however_it_is_hidden() {
+    let disguises: [fn(&Path); 3] =
+        [|_| {}, touch, |path| fs::set_permissions(path, Permissions::from_mode(0o400)).unwrap()];
+    for disguise in disguises {
+        let model = Model::deepseek();
+        let engine = model.engine(&Config::default());
+        fetch_row(&model, &engine, 0).unwrap();
+        let file = File::options().write(true).open(&model.path).unwrap();
+        let status = file.metadata().unwrap();
+        file.write_all_at(b"edit", status.len() - 4).unwrap();
+        file.set_modified(status.modified().unwrap()).unwrap();
+        disguise(&model.path);
+        std::thread::sleep(PROMISED);
+        let refusal = fetch_row(&model, &engine, 500).unwrap_err().to_string();
+        assert!(refusal.contains("its ctime changed"), "{refusal}");
+    }
+}
+
+#[test]
+fn a_write_after_a_touch_is_found() {
     let model = Model::deepseek();
-    let running = model.engine(&Config::default());
-    let unread = model.engine(&Config::default());
-    fetch_row(&model, &running, 0).unwrap();
-    fs::set_permissions(&model.path, fs::metadata(&model.path).unwrap().permissions()).unwrap();
-    std::thread::sleep(PROMISED);
-    fetch_row(&model, &running, 500).unwrap();
-    let refusal = fetch_row(&model, &unread, 500).unwrap_err().to_string();
-    assert!(refusal.contains("its ctime changed"), "{refusal}");
+    let engine = model.engine(&Config::default());
+    touch(&model.path);
+    fetch_row(&model, &engine, 0).unwrap();
+    let file = File::options().write(true).open(&model.path).unwrap();
+    file.write_all_at(b"edit", file.metadata().unwrap().len() - 4).unwrap();
+    assert_eq!(fetch_row(&model, &engine, 500).unwrap_err().kind(), ErrorKind::Checkpoint);
 }
 
 #[test]

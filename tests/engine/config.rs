@@ -35,6 +35,7 @@ fn the_deepseek_deployment_fits_the_published_sizes() {
         Config::load(shipped("configs").find(|path| path.ends_with("deepseek-cuda.toml")).unwrap()).unwrap();
     config.device = understage::Device::Cuda(99);
     config.io.direct = understage::DirectIo::Off;
+    config.io.check_download = false;
     // The device is opened only once the plan has been checked against the budgets.
     assert_eq!(Engine::open(&checkpoint, &config).unwrap_err().kind(), ErrorKind::Device);
 }

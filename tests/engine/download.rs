@@ -66,18 +66,24 @@ fn an_absent_path_is_an_error_with_its_errno() {
 }
 
 #[test]
-fn an_engine_warns_of_holes_in_a_raw_checkpoint() {
+fn a_hole_is_refused_in_what_is_served_and_warned_of_elsewhere() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let path = folder.path().join("rows.bin");
-    let warnings = || {
+    let open = |rows, settings| {
         let checkpoint =
-            RawCheckpoint::new().table(RawTable::new(0, 64).extent(&path, 0, 1000)).open().unwrap();
-        let engine = Engine::open(&checkpoint, &Config::default()).unwrap();
-        let about_holes = |warning: &&String| warning.contains("rows.bin: it looks partly downloaded");
-        engine.info().warnings.iter().filter(about_holes).count()
+            RawCheckpoint::new().table(RawTable::new(0, 64).extent(&path, 0, rows)).open().unwrap();
+        Engine::open(&checkpoint, &Config::from_toml(settings).unwrap())
     };
+    let is_warned =
+        |engine: Engine| engine.info().warnings.concat().contains("rows.bin: it looks partly downloaded");
     std::fs::write(&path, vec![1; 1 << 20]).unwrap();
-    assert_eq!(warnings(), 0);
+    assert!(!is_warned(open(1 << 14, "").unwrap()));
     std::fs::File::options().write(true).open(&path).unwrap().set_len(5 << 20).unwrap();
-    assert_eq!(warnings(), 1);
+    assert!(is_warned(open(1 << 14, "").unwrap()));
+
+    let refusal = open((1 << 14) + 1, "").unwrap_err();
+    assert_eq!((refusal.kind(), refusal.path()), (ErrorKind::Checkpoint, Some(&*path)));
+    let ending = "tensor layers.0.table has a hole at byte 1048576, which would read as zeros; check it with `understage verify`";
+    assert!(refusal.to_string().ends_with(ending), "{refusal}");
+    assert!(is_warned(open((1 << 14) + 1, "io.check_download = false").unwrap()));
 }

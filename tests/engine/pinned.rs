@@ -142,6 +142,7 @@ fn tables_larger_than_the_machine_are_refused_before_any_allocation() {
     let checkpoint = Checkpoint::open(path).unwrap();
     let mut config = pinned(Config::default());
     config.io.direct = understage::DirectIo::Off;
+    config.io.check_download = false;
     if understage::usable_host_bytes().is_none_or(|bytes| bytes >= 180 << 30) {
         return report_skip("this machine's memory is unknown, or enough for the published tables");
     }

@@ -1,6 +1,7 @@
 //! `experts.record` writes the routing as a trace, which the command reads back.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use understage::unstable::synth::DeepSeek;
@@ -35,6 +36,8 @@ fn it_has_a_line_for_each_token_however_the_layers_were_asked_for() {
         engine.acquire(&Acquire::new(0, &[6])).unwrap();
         drop(engine);
         assert_eq!(fs::read_to_string(&path).unwrap(), fs::read_to_string(SAMPLE).unwrap());
+        assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o600);
+        fs::set_permissions(&path, Permissions::from_mode(0o644)).unwrap();
     }
 }
 

@@ -78,7 +78,7 @@ static void check_block(const Op *op) {
     }
     const ExpandArguments *a = &op->expand;
     unsigned source = source_of_block(a);
-    require(source == BLANK_ROW || a->staged + (source + 1ull) * a->row_bytes <= end, "a row is out of bounds");
+    require(source >= FAILED_ROW || a->staged + (source + 1ull) * a->row_bytes <= end, "a row is out of bounds");
 }
 
 static void run(const Op *op) {

@@ -183,6 +183,8 @@ fn open(path: &Path) -> bool {
 /// An engine that opens quickly.
 fn small_config() -> Config {
     let mut config = Config::default();
+    // The payloads are holes.
+    config.io.check_download = false;
     config.pipeline = Pipeline::inline();
     config.memory.host_budget = Some(64 << 20);
     config.io.direct = DirectIo::Off;

@@ -102,11 +102,12 @@ class Cli:
         report = self.report(*self.replay_arguments(checkpoint, trace, slots, **options))
         return np.fromfile(self.out, "u1"), report
 
-    def _flags(self, reader=None, decoder=None, **options):
+    def _flags(self, reader=None, decoder=None, sparse=False, **options):
         # DeepSeek is refused without direct I/O unless a setting allows it.
         direct = None if self.direct_io else "off"
         settings = {"io.reader": reader, "io.direct": direct, "rows.decoder": decoder}
         config = "".join(f'{key} = "{value}"\n' for key, value in settings.items() if value)
+        config += "io.check_download = false\n" if sparse else ""
         options = {
             "config": self._write("config.toml", config) if config else None,
             "device": self.device,

@@ -63,7 +63,7 @@ def test_tensors_to_skip(cli, tmp_path):
 
 
 def test_the_plan_is_what_an_engine_takes(any_cli, deepseek):
-    config = write_config(any_cli, "rows.cache_mib = 7")
+    config = write_config(any_cli, "rows.cache_mib = 7\nio.check_download = false")
     device = f"--device={any_cli.device or 'host'}"
     plan = any_cli.report("inspect", deepseek, "--config", config, device)["plan"]
     engine = any_cli.gather(deepseek, [1], config=config)[1]["engine"]

@@ -22,9 +22,9 @@ def arguments(cli, command):
     rng = np.random.default_rng(0)
     cli.succeed("synth", "deepseek", model, "--size=1MiB", "--sparse")
     if command == "gather":
-        return cli.gather_arguments(model, rng.integers(0, 1000, 50_000), chunk=4)
+        return cli.gather_arguments(model, rng.integers(0, 1000, 50_000), chunk=4, sparse=True)
     trace = save_trace(cli.scratch / "trace.jsonl", rng.integers(0, 8, (10_000, 2, 1)))
-    return cli.replay_arguments(model, trace, slots=4)
+    return cli.replay_arguments(model, trace, slots=4, sparse=True)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def sparse(request, tmp_path_factory):
 
 
 def check_gather(cli, sparse, **options):
-    rows, report = cli.gather(sparse.path, TOKENS, MASK, chunk=CHUNK, **options)
+    rows, report = cli.gather(sparse.path, TOKENS, MASK, chunk=CHUNK, sparse=True, **options)
     assert_same(rows, sparse.expected)
     # The child's own figure, because ru_maxrss starts from that of the process that forked it.
     assert (

@@ -95,7 +95,8 @@ def test_the_default_policy_misses_less_than_lru_on_real_routing(cli, tmp_path):
     path = tmp_path / "model.gguf"
     cli.succeed("synth", "deepseek", path, "--size", "1MiB", "--expert-layers", 24, "--sparse")
     flags = ["--trace", bundled.GRANITE_TRACE, "--slots", 16, "--cache-mib", 64]
-    report = cli.report("replay", path, *flags, "--config", write_config(cli, ""))
+    config = write_config(cli, "io.check_download = false")
+    report = cli.report("replay", path, *flags, "--config", config)
     assert report["misses"] < 0.95 * sum(reference.lru_misses(bundled.granite_routing(), 16))
 
 
@@ -129,3 +130,14 @@ def test_replay_counts_misses_by_layer_and_evictions(cli, tmp_path):
     assert counts == [(1, len(steps), len(steps)), (3, len(steps), 1)]
     assert report["expert_evictions"] == 2
     assert report["expert_stall_ns"] > 0
+
+
+def test_a_path_may_start_in_the_home_folder(cli, tmp_path):
+    cli.environment["HOME"] = str(tmp_path)
+    folder, config = cli.scratch / "qwen", cli.scratch / "home.toml"
+    cli.succeed("synth", "qwen", folder, "--size=4MiB")
+    config.write_text('rows.disk_cache = "~/first"')
+    for options in (["--config", config], ["--disk-cache=~/second"]):
+        cli.succeed(*cli.gather_arguments(folder, [1, 2, 3]), *options, "--disk-cache-size=8MiB")
+    assert (tmp_path / "first").is_file()
+    assert (tmp_path / "second").is_file()

@@ -66,7 +66,7 @@ def test_with_no_record_it_prints_the_digests_and_says_so(cli, folder):
     *lines, summary = cli.succeed("verify", folder).splitlines()
     expected = [["no_record", sha256(folder / name), str(folder / name)] for name in SHARDS]
     assert [line.split() for line in lines] == expected
-    assert "nothing to compare" in summary
+    assert "not compared" in summary
 
 
 @pytest.mark.parametrize("size", [0, 1, 4096, 4 << 20, (20 << 20) + 1])

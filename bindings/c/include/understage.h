@@ -156,7 +156,7 @@ typedef struct understage_engine understage_engine;
 //
 // Record it into each graph. Then for each step submit, launch one of the graphs on the same stream, and
 // check before you trust its results. A replay never hangs: after an error, a cancellation, a timeout or
-// the engine's shutdown, and if no submit came before it, it gets zeros.
+// the engine's shutdown, and if no submit came before it, it gets NaNs, with every bit set.
 typedef struct understage_gate understage_gate;
 
 // Experts of one layer that stay in their slots until this is freed.
@@ -1067,16 +1067,18 @@ understage_status understage_gate_record(const struct understage_gate *gate,
                                          size_t stride);
 
 // Starts on the rows for the next replay on `stream`. Call it before the launch, outside any capture. You
-// may be up to 64 steps ahead of the stream. Do not launch after a failure.
+// may be up to 64 steps ahead of the stream. It also fails, once, for an earlier step whose failure no check
+// has found. Do not launch after a failure.
 understage_status understage_gate_submit(const struct understage_gate *gate,
                                          void *stream,
                                          const struct understage_gate_step *step);
 
-// Fails with the first reason, since the last check, why a replay got zeros or only part of its step.
+// Fails with the first reason, since the last check, why a replay got NaNs or only part of its step.
 understage_status understage_gate_check(const struct understage_gate *gate);
 
-// Waits for the work in its CUDA context. No graph that it was recorded into may be launched afterwards.
-void understage_gate_free(struct understage_gate *gate);
+// Waits for the work in its CUDA context, frees the gate, and fails as a last check would. No graph that it was
+// recorded into may be launched afterwards.
+understage_status understage_gate_free(struct understage_gate *gate);
 
 // Reads the engine's counters. This takes microseconds, and holds up no request.
 understage_status understage_engine_stats(const struct understage_engine *engine,

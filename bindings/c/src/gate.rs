@@ -9,7 +9,7 @@ use understage::{CudaStream, Device, Gate, GateOptions, GateStep};
 use crate::cancel::{token, understage_cancel_token};
 use crate::engine::{engine_of, understage_engine};
 use crate::opening::understage_memory;
-use crate::pointer::{Out, borrow, free, selection};
+use crate::pointer::{Out, borrow, selection};
 use crate::request::{
     self, Sequences, UNDERSTAGE_FILL_BEFORE_LAUNCH, UNDERSTAGE_LATE_TOKENS, With, dtype, flags,
     understage_sequence,
@@ -21,7 +21,7 @@ use crate::tagged::{read, report, tagged};
 ///
 /// Record it into each graph. Then for each step submit, launch one of the graphs on the same stream, and
 /// check before you trust its results. A replay never hangs: after an error, a cancellation, a timeout or
-/// the engine's shutdown, and if no submit came before it, it gets zeros.
+/// the engine's shutdown, and if no submit came before it, it gets NaNs, with every bit set.
 pub struct understage_gate {
     gate: Gate,
     device: Device,
@@ -134,7 +134,8 @@ pub unsafe extern "C" fn understage_gate_record(
 }
 
 /// Starts on the rows for the next replay on `stream`. Call it before the launch, outside any capture. You
-/// may be up to 64 steps ahead of the stream. Do not launch after a failure.
+/// may be up to 64 steps ahead of the stream. It also fails, once, for an earlier step whose failure no check
+/// has found. Do not launch after a failure.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_gate_submit(
     gate: *const understage_gate,
@@ -154,16 +155,17 @@ pub unsafe extern "C" fn understage_gate_submit(
     })
 }
 
-/// Fails with the first reason, since the last check, why a replay got zeros or only part of its step.
+/// Fails with the first reason, since the last check, why a replay got NaNs or only part of its step.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_gate_check(gate: *const understage_gate) -> understage_status {
     // SAFETY: the header's rules for pointers.
     guard(|| Ok(unsafe { borrow(gate, "gate") }?.gate.check()?))
 }
 
-/// Waits for the work in its CUDA context. No graph that it was recorded into may be launched afterwards.
+/// Waits for the work in its CUDA context, frees the gate, and fails as a last check would. No graph that it was
+/// recorded into may be launched afterwards.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn understage_gate_free(gate: *mut understage_gate) {
+pub unsafe extern "C" fn understage_gate_free(gate: *mut understage_gate) -> understage_status {
     // SAFETY: the header's rules for handles.
-    unsafe { free(gate) }
+    guard(|| Ok((!gate.is_null()).then(|| unsafe { Box::from_raw(gate) }.gate.close()).unwrap_or(Ok(()))?))
 }

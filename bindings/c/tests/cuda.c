@@ -113,14 +113,15 @@ static void graph_gate(const understage_engine *engine, uint64_t flags) {
     OK(understage_cancel(token));
     step.flags = 0, step.cancel = token;
     OK(understage_gate_submit(gate, stream, &step));
-    CHECK(!memcmp(replay(executable), ZEROS, BYTES));
+    got = replay(executable);
+    for (size_t at = 0; at < BYTES; at++) CHECK((unsigned char)got[at] == 0xFF);
     FAILS(CANCELLED, "cancelled", understage_gate_check(gate));
     OK(understage_gate_check(gate));
     understage_cancel_token_free(token);
 
     CUDA(cuGraphExecDestroy(executable));
     CUDA(cuGraphDestroy(graph));
-    understage_gate_free(gate);
+    OK(understage_gate_free(gate));
 
     options.heads = (size_t[]){HEADS}, options.head_count = 1;
     FAILS(REQUEST, "no head 24", understage_gate_new(engine, &options, &gate));

@@ -60,6 +60,7 @@ impl Config {
             max_slots,
             wants_all_cores,
             rank,
+            ..Adapter::default()
         };
         Ok(Self(adapter.apply_to(&self.0)))
     }

@@ -304,6 +304,12 @@ impl Engine {
         gil::released(py, || core.verify()).or_raise()
     }
 
+    /// Raises if a file's contents have changed, as a request would after its reads.
+    fn _check_files(&self, py: Python<'_>) -> PyResult<()> {
+        let core = self.core()?;
+        gil::released(py, || core.check_files()).or_raise()
+    }
+
     /// Refuses all later requests and ends the open ones with StoppedError, without waiting. Statistics can still
     /// be read, and finished tickets keep their results.
     fn shutdown(&self) {

@@ -115,7 +115,7 @@ impl Gate {
         gil::released(py, || open.gate.submit(stream.raw(), &step)).or_raise()
     }
 
-    /// Raises the first reason, since the last check, why a replay got zeros.
+    /// Raises the first reason, since the last check, why a replay got NaNs.
     fn check(&self) -> PyResult<()> {
         self.open()?.gate.check().or_raise()
     }
@@ -138,11 +138,20 @@ impl Gate {
         Ok(self.open()?.gate.waits_on_gpu())
     }
 
-    /// Waits for the GPU's work, and frees the gate. Its graphs must not be replayed afterwards.
-    fn close(&self, py: Python<'_>) {
-        let open = lock(&self.open).take().and_then(Arc::into_inner).and_then(ProcessOwned::into_inner);
-        if let Some(Open { gate, _engine, destinations: _kept }) = open {
-            gil::released(py, || drop(gate));
+    /// Waits for the GPU's work, and frees the gate. Its graphs must not be replayed afterwards. It raises as a
+    /// last check would.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let open = lock(&self.open).take();
+        match open.map(Arc::try_unwrap) {
+            Some(Ok(open)) => {
+                let Some(Open { gate, _engine, destinations: _kept }) = open.into_inner() else {
+                    return Ok(());
+                };
+                gil::released(py, || gate.close()).or_raise()
+            }
+            // A view of the late tokens keeps it.
+            Some(Err(open)) if !open.is_inherited() => open.gate.check().or_raise(),
+            _ => Ok(()),
         }
     }
 
@@ -151,7 +160,7 @@ impl Gate {
     }
 
     #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) {
-        self.close(py);
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
+        self.close(py)
     }
 }

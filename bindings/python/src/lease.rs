@@ -1,6 +1,6 @@
 //! Leases, and views of their slots.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -35,7 +35,7 @@ impl LeaseContext {
     pub fn wrap(self, lease: understage::Lease) -> PyResult<Lease> {
         let ids = copy(lease.ids())?;
         let slots = copy(lease.slots())?;
-        let held = self.engine.clone().sibling(Some((lease, self)).into());
+        let held = self.engine.clone().sibling(Some(Held::new(lease, self)).into());
         Ok(Lease(Arc::new(LeaseState { ids, slots, held })))
     }
 
@@ -51,11 +51,17 @@ impl LeaseContext {
         self.bank().ok_or_else(|| refusal!("layer {} has no such experts", self.layer))
     }
 
-    /// A view of slot memory, which the engine keeps allocated.
-    fn view(&self, plane: &Plane, address: usize, slots: Option<usize>) -> Array {
+    /// A view of slot memory, which `owner` keeps allocated.
+    fn view(
+        &self,
+        owner: Arc<dyn Send + Sync>,
+        plane: &Plane,
+        address: usize,
+        slots: Option<usize>,
+    ) -> Array {
         let (element, shape) = Element::with_shape_of(plane);
         Array {
-            owner: Arc::new(self.engine.clone()),
+            owner,
             address,
             device: self.engine.device(),
             element,
@@ -71,7 +77,8 @@ impl LeaseContext {
         for array in &info.slot_arrays {
             if array.chunk_experts == self.chunk_experts && array.layers.contains(&self.layer) {
                 let plane = &planes[array.plane];
-                let mut view = self.view(plane, array.address, Some(array.slots));
+                let mut view =
+                    self.view(Arc::new(self.engine.clone()), plane, array.address, Some(array.slots));
                 if array.joined_plane.is_some() {
                     // A scalar has no rows to double.
                     match view.shape.get_mut(1) {
@@ -119,7 +126,58 @@ struct LeaseState {
     ids: Vec<i32>,
     slots: Vec<i32>,
     /// `None` once it is released.
-    held: ProcessOwned<Mutex<Option<(understage::Lease, LeaseContext)>>>,
+    held: ProcessOwned<Mutex<Option<Held>>>,
+}
+
+struct Held {
+    slots: Arc<ProcessOwned<Slots>>,
+    /// Each slot of which views were made, and those views' owner.
+    viewed: Vec<(u32, Weak<ViewOwner>)>,
+}
+
+type ViewOwner = Arc<ProcessOwned<Slots>>;
+
+/// What a lease and its views share. The last of them to go releases the slots.
+struct Slots {
+    lease: Mutex<Option<understage::Lease>>,
+    context: LeaseContext,
+}
+
+impl Slots {
+    /// Releases all but the `kept` slots.
+    fn release(&self, kept: &[u32]) -> understage::Result<()> {
+        let stream = self.context.stream.as_ref().map(|stream| stream.raw());
+        let mut lease = lock(&self.lease);
+        match &mut *lease {
+            Some(lease) if !kept.is_empty() => lease.keep_only(kept, stream),
+            _ => lease.take().zip(stream).map_or(Ok(()), |(lease, stream)| lease.release_on(stream)),
+        }
+    }
+}
+
+impl Drop for Slots {
+    fn drop(&mut self) {
+        // They are released even if this fails, and a drop cannot raise the error.
+        let _ = self.release(&[]);
+    }
+}
+
+impl Held {
+    fn new(lease: understage::Lease, context: LeaseContext) -> Self {
+        let slots = context.engine.clone().sibling(Slots { lease: Some(lease).into(), context });
+        Self { slots: Arc::new(slots), viewed: Vec::new() }
+    }
+
+    /// The addresses of an expert's planes, and the owner of their views.
+    fn view(&mut self, expert: u32) -> Option<(Vec<usize>, Arc<ViewOwner>)> {
+        let lease = lock(&self.slots.lease);
+        let slot = lease.as_ref()?.slot_of(expert)?;
+        let addresses = lease.as_ref()?.planes(slot)?.iter().map(|buffer| buffer.address()).collect();
+        let owner = Arc::new(self.slots.clone());
+        self.viewed.retain(|(_, owner)| owner.strong_count() > 0);
+        self.viewed.push((slot, Arc::downgrade(&owner)));
+        Some((addresses, owner))
+    }
 }
 
 impl LeaseState {
@@ -129,14 +187,9 @@ impl LeaseState {
         }
         // The lock is kept, so that no other thread's release returns before the slots are free.
         let mut held = lock(&self.held);
-        let Some((lease, context)) = held.take() else { return Ok(()) };
-        let outcome = match &context.stream {
-            Some(stream) => lease.release_on(stream.raw()),
-            None => {
-                drop(lease);
-                Ok(())
-            }
-        };
+        let Some(Held { slots, viewed }) = held.take() else { return Ok(()) };
+        let in_view = viewed.iter().filter(|(_, owner)| owner.strong_count() > 0);
+        let outcome = slots.release(&in_view.map(|&(slot, _)| slot).collect::<Vec<_>>());
         // Raising, and dropping the context, may run Python code.
         drop(held);
         outcome.or_raise()
@@ -172,23 +225,20 @@ impl Lease {
     /// The slot of an expert, or None if the lease does not hold it.
     fn slot_of(&self, expert: i64) -> PyResult<Option<u32>> {
         self.0.held.check_process()?;
-        let slot_in = |(lease, _): &(understage::Lease, _)| lease.slot_of(u32::try_from(expert).ok()?);
+        let slot_in = |held: &Held| lock(&held.slots.lease).as_ref()?.slot_of(u32::try_from(expert).ok()?);
         Ok(lock(&self.0.held).as_ref().and_then(slot_in))
     }
 
-    /// An expert's planes by name. After the release they may hold another expert.
+    /// An expert's planes by name. They keep its slot for as long as they exist, even after the release.
     fn planes<'py>(&self, py: Python<'py>, expert: u32) -> PyResult<Bound<'py, PyDict>> {
         self.0.held.check_process()?;
-        let (addresses, context): (Vec<usize>, LeaseContext) = {
-            let held = lock(&self.0.held);
-            let (lease, context) = held.as_ref().ok_or_else(|| refusal!("the lease has been released"))?;
-            let buffers = lease.slot_of(expert).and_then(|slot| lease.planes(slot));
-            let buffers = buffers.ok_or_else(|| refusal!("the lease does not hold expert {expert}"))?;
-            (buffers.iter().map(|buffer| buffer.address()).collect(), context.clone())
-        };
+        let viewed = lock(&self.0.held).as_mut().map(|held| held.view(expert));
+        let viewed = viewed.ok_or_else(|| refusal!("the lease has been released"))?;
+        let (addresses, owner) = viewed.ok_or_else(|| refusal!("the lease does not hold expert {expert}"))?;
+        let context = &owner.context;
         let planes = PyDict::new(py);
         for (plane, address) in context.bank_to_view()?.planes().iter().zip(addresses) {
-            planes.set_item(plane.name(), context.view(plane, address, None))?;
+            planes.set_item(plane.name(), context.view(owner.clone(), plane, address, None))?;
         }
         Ok(planes)
     }

@@ -313,6 +313,10 @@ def test_gate_in_a_graph(qwen, engine, stream, fill_before_launch):
             gate.check()
         with pytest.raises(understage.RequestError, match="holds float32, expected bfloat16"):
             gate.record(Tensor((2, 2, 160), np.float32), stream=stream)
+        gate.submit(TOKENS[:3], stream=stream)
+        replay()
+        with pytest.raises(understage.RequestError, match="more tokens than the graph"):
+            gate.close()
     with pytest.raises(understage.StoppedError):
         gate.check()
 

@@ -32,7 +32,7 @@ def test_a_file_is_compared_with_its_record(copy, tmp_path):
     assert (file.verdict, file.recorded_sha256, file.recorded_in) == ("match", digest, sums)
 
 
-def test_holes_are_reported_and_warned_of(copy):
+def test_holes_are_reported_and_refused(copy):
     size = copy.stat().st_size
     os.truncate(copy, size // 5)
     os.truncate(copy, size)
@@ -40,7 +40,9 @@ def test_holes_are_reported_and_warned_of(copy):
     [file] = report.files
     assert (report.is_whole, file.verdict) == (False, "holes")
     assert file.hole_bytes > size // 2
-    with understage.open(copy, slots=8, cache_mib=64) as engine:
+    with pytest.raises(understage.CheckpointError, match=r"tensor blk\.\S+ has a hole at byte"):
+        understage.open(copy, slots=8)
+    with understage.open(copy, slots=8, config={"io": {"check_download": False}}) as engine:
         assert any(warning.startswith(file.problems[0]) for warning in engine.info.warnings)
 
 

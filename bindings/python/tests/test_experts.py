@@ -50,6 +50,25 @@ def test_a_lease_holds_its_slots_until_it_is_released_or_dropped(engine):
     assert sorted(engine.acquire(1, [4, 5, 6, 7]).slots) == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("how", ["dropped", "released", "waves"])
+def test_a_view_keeps_its_expert_and_no_other(engine, banks, how):
+    if how == "dropped":
+        planes = engine.acquire(1, [6, 5]).planes(6)
+    elif how == "released":
+        with engine.acquire(1, [6, 5]) as lease:
+            planes = lease.planes(6)
+    else:
+        [planes] = [lease.planes(6) for lease in engine.waves(1, [6, 5]) if 6 in lease.ids]
+    planes = {name: np.from_dlpack(plane) for name, plane in planes.items()}
+    for ids in ([0, 1, 2], [3, 4, 7]) * 3:
+        engine.acquire(1, ids).release()
+    assert np.array_equal(joined(planes), banks[1][6])
+    with pytest.raises(understage.SlotsBusyError):
+        engine.acquire(1, [0, 1, 2, 3])
+    del planes
+    assert sorted(engine.acquire(1, [0, 1, 2, 3]).slots) == [0, 1, 2, 3]
+
+
 def test_slots_out_gets_zeros_after_an_error(engine):
     out = np.full((2, 2), -1, np.int32)
     with engine.acquire(1, [[5, 9], [9, 2]], slots_out=out) as lease:

@@ -1,5 +1,8 @@
 """Checkpoints, settings, and what an engine reports."""
 
+import mmap
+import shutil
+
 import numpy as np
 import pytest
 
@@ -125,3 +128,13 @@ assert understage.open(sys.argv[1]).gather([1, 2]).shape == (2, 2, 16, 160)
 assert not {"numpy", "torch"} & sys.modules.keys()
 """
     run_python("-c", script, qwen_folder)
+
+
+def test_an_edit_through_a_mapping_is_not_taken_for_a_touch(experts_file, tmp_path):
+    path = shutil.copy(experts_file, tmp_path / "model.gguf")
+    with understage.open(path, slots=4) as engine:
+        path.chmod(0o600)
+        with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+            mapped[-1] ^= 1
+        with pytest.raises(understage.CheckpointError, match="its mtime changed"):
+            engine.acquire(1, [0])

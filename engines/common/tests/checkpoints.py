@@ -136,13 +136,14 @@ class EngramFolder:
 
 
 def _save_sparse(path, tensors):
-    """Each tensor is its type, its shape and some of its rows. The others are holes."""
+    """Each tensor is its type, its shape and some of its rows. The others are zeros or holes."""
     header, end = {}, 0
     for name, (kind, shape, table) in tensors.items():
         start, end = end, end + shape[0] * table.rows.shape[1]
         header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode().ljust(4088)
-    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    zeros = bytes(end if end < 1 << 30 else 0)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + zeros)
     os.truncate(path, 4096 + end)
     for name, (_, shape, table) in tensors.items():
         table.write(path, 4096 + header[name]["data_offsets"][0], 0, shape[0])

@@ -2,15 +2,16 @@
 
 mod flags;
 
+use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf, absolute};
 use std::process::{Command, ExitStatus};
-use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
 use understage::unstable::sys::command::child;
+use understage::unstable::sys::report_file::ReportFile;
 use understage::unstable::{Overrides, Source};
 
 use crate::output::Output;
@@ -43,8 +44,8 @@ struct Report {
 }
 
 impl Report {
-    fn read(path: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(path).ok()?).ok()
+    fn read(file: &ReportFile) -> Option<Self> {
+        serde_json::from_str(&file.read_line()?).ok()
     }
 
     /// Why the program cannot work at all, if so. A server would stay up, and fail every request.
@@ -66,20 +67,21 @@ fn launch(arguments: &Arguments) -> Result<ExitStatus> {
     if let Some(path) = &arguments.config {
         let source = Source::read(Some(path))?;
         source.load(&Overrides::default())?;
-        command.env("UNDERSTAGE_CONFIG", absolute(path)?).env("UNDERSTAGE_CONFIG_TEXT", source.text);
+        let path = absolute(source.path.as_ref().unwrap_or(path))?;
+        command.env("UNDERSTAGE_CONFIG", path).env("UNDERSTAGE_CONFIG_TEXT", source.text);
     }
     command.envs(arguments.memory.map(|size| ("UNDERSTAGE_MEMORY", size.0.to_string())));
-    let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
-    let report_path = absolute(folder.path().join("report.json"))?;
+    let (report_file, report_path) =
+        ReportFile::new().context("cannot make a file for the plug-in's report")?;
     command.env("UNDERSTAGE_REPORT", &report_path);
     let inputs: Vec<&Path> =
         program_arguments.iter().map(Path::new).chain(arguments.config.as_deref()).collect();
     let stats = arguments.stats.as_deref().map(|path| Output::create(path, &inputs)).transpose()?;
 
     let name = program.to_string_lossy();
-    let must_stop = || Report::read(&report_path).is_some_and(|report| report.fatal_refusal().is_some());
+    let must_stop = || Report::read(&report_file).is_some_and(|report| report.fatal_refusal().is_some());
     let status = child::run(&mut command, must_stop).with_context(|| format!("cannot run {name}"))?;
-    let Some(report) = Report::read(&report_path) else {
+    let Some(report) = Report::read(&report_file) else {
         let message = format!(
             "{name} did not load the plug-in, so nothing was served; expected a llama.cpp program with shared libraries"
         );

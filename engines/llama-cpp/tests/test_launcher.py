@@ -13,9 +13,9 @@ PRELUDE = """
 import json, os, signal, sys
 def report(**fields):
     path = os.environ["UNDERSTAGE_REPORT"]
-    with open(path + ".new", "w") as file:
+    with open(path, "r+") as file:
         json.dump({"stats": {"reads": 7}, "refusal": None, "has_served": True, **fields}, file)
-    os.rename(path + ".new", path)
+        print(file=file)
 """
 
 

@@ -68,24 +68,40 @@ def test_a_server_answers_two_requests_at_once(launcher, programs, granite, tmp_
     assert json.loads(stats.read_text())["expert_evictions"] > 0
 
 
-def test_a_server_outlives_a_read_error(launcher, programs, granite, tmp_path):
+def test_a_server_fails_for_good_once_its_file_has_changed(launcher, programs, granite, tmp_path):
     model = shutil.copy(granite("Q4_K_M"), tmp_path / "model.gguf")
-    start, stats = launcher()
     prompt = next(iter(QUESTIONS))
-    with server([*start, programs / "llama-server", "-m", model], tmp_path / "log") as complete:
+    with server(
+        [*launcher()[0], programs / "llama-server", "-m", model], tmp_path / "log"
+    ) as complete:
         answer = complete(prompt)
-        # The file ends with the last layer's `up` experts, which only we read.
         with open(model, "r+b") as file:
-            size = file.seek(-(8 << 20), os.SEEK_END)
-            tail = file.read()
-            file.truncate(size)
+            subprocess.run(["touch", model], check=True)
+            (tmp_path / "new").write_text("another file")
+            os.rename(tmp_path / "new", model)
+            assert complete(prompt) == answer
+            # The file ends with the last layer's `up` experts, which only we read.
+            os.pwrite(file.fileno(), bytes(1 << 20), file.seek(-(1 << 20), os.SEEK_END))
+        for _ in range(3):
             with pytest.raises(urllib.error.HTTPError, match="500"):
-                complete("Something else entirely: 1, 2, 3, and then " + prompt)
-            file.seek(size)
-            file.write(tail)
-        assert complete(prompt) == answer
-    assert re.search(r"understage: error: .*model\.gguf", (tmp_path / "log").read_text())
-    assert json.loads(stats.read_text())["expert_misses"] > 0
+                complete(prompt)
+    assert re.search(r"error: .*model\.gguf: its mtime changed", (tmp_path / "log").read_text())
+
+
+def test_a_half_downloaded_model_is_refused(launch, driver, tmp_path):
+    model = qwen3().save(tmp_path / "model.gguf")
+    size = model.stat().st_size
+    os.truncate(model, size // 2)
+    os.truncate(model, size)
+    run = launch(driver, model)
+    assert (run.status, run.stdout) == (1, b"")
+    assert re.search(r"model\.gguf: .* has a hole .*understage verify", run.stderr.splitlines()[-1])
+
+
+def test_a_launch_needs_no_temporary_folder(launch, driver, tmp_path):
+    run = launch(driver, qwen3().save(tmp_path / "model.gguf"), env={"TMPDIR": "/proc/absent"})
+    assert run.status == 0
+    assert run.stats["bytes_read"] > 0
 
 
 def test_a_draft_model_beside_the_main_one(launch, programs, granite):

@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 import pytest
 
-from tiny_ggufs import deepseek41, qwen4exp
+from tiny_ggufs import deepseek41, qwen3, qwen4exp
 
 PRELUDE = """
 import itertools, json, sys
@@ -99,6 +99,77 @@ print(json.dumps([generate(model, [5, 80, 9, 33], 12), vars(understage.llama_cpp
     (tokens, first), (again, second) = run(script, path), run(script, path)
     assert tokens == again
     assert first["rows_from_disk_cache"] == 0 < second["rows_from_disk_cache"]
+
+
+def test_a_split_model_with_hashed_names_has_a_disk_cache(tmp_path):
+    script = """
+rows = {"cache_mib": 0, "disk_cache": f"{path}.cache", "disk_cache_size": "8MiB"}
+understage.llama_cpp.enable(config={"rows": rows})
+generate(llama_cpp.Llama(path, verbose=False), [5, 80, 9, 33], 12)
+print(understage.llama_cpp.stats().rows_from_disk_cache)
+"""
+    first = qwen4exp().save(tmp_path / "model.gguf", split_max_tensors=9, small_first_shard=True)
+    for number, part in enumerate(tmp_path.glob("*.gguf")):
+        part.symlink_to(part.rename(tmp_path / f"{number:064x}"))
+    assert run(script, first) == 0 < run(script, first)
+
+
+@pytest.mark.parametrize("change", ["os.remove(path)", "os.rename(f'{path}.copy', path)"])
+def test_a_model_that_has_lost_its_name_is_served_when_the_engines_reopen(tmp_path, change):
+    script = f"""
+import os, shutil
+for name in ("copy", "other"):
+    shutil.copy(path, f"{{path}}.{{name}}")
+understage.llama_cpp.enable(config={{"experts": {{"slots": 5}}}})
+first = llama_cpp.Llama(path, verbose=False)
+{change}
+tokens = [generate(first, [5, 80, 9], 6)]
+second = llama_cpp.Llama(f"{{path}}.other", verbose=False)
+print(json.dumps(tokens + [generate(model, [5, 80, 9], 6) for model in (second, first)]))
+"""
+    before, other, after = run(script, qwen3().save(tmp_path / "model.gguf"))
+    assert before == other == after
+
+
+def test_an_overwritten_model_fails_alone_and_stays_failed(tmp_path):
+    script = """
+import shutil
+shutil.copy(path, f"{path}.other")
+understage.llama_cpp.enable(config={"experts": {"slots": 5}})
+models = [llama_cpp.Llama(name, verbose=False) for name in (path, f"{path}.other")]
+
+def outcomes():
+    for model in models:
+        try:
+            yield generate(model, [5, 80, 9], 6)
+        except RuntimeError:
+            yield None
+
+before = list(outcomes())
+with open(path, "r+b") as file:
+    file.seek(-4, 2)
+    file.write(b"edit")
+after = list(outcomes())
+models.append(llama_cpp.Llama(f"{path}.other", verbose=False))
+print(json.dumps([before, after, list(outcomes())]))
+"""
+    (tokens, _), after, reopened = run(script, qwen3().save(tmp_path / "model.gguf"))
+    assert len(tokens) == 6
+    assert after == [None, tokens]
+    assert reopened == [None, tokens, tokens]
+
+
+def test_a_recording_goes_on_when_the_engines_reopen(tmp_path):
+    script = """
+understage.llama_cpp.enable(config={"experts": {"slots": 5, "record": f"{path}.trace"}})
+first = llama_cpp.Llama(path, verbose=False)
+first.eval([5, 80, 9])
+second = llama_cpp.Llama(path, verbose=False)
+first.eval([33, 7])
+print(json.dumps([json.loads(line) for line in open(f"{path}.trace")]))
+"""
+    header, *steps = run(script, qwen3().save(tmp_path / "model.gguf"))
+    assert (header["version"], [type(step) for step in steps]) == (1, [list] * 5)
 
 
 def test_refusals_name_their_cause(granite):

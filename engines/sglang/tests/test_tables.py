@@ -93,7 +93,7 @@ def test_qwen(qwen_folders, form):
 @pytest.mark.parametrize("form", ENGRAM_FORMS)
 def test_engram(engram_folders, form):
     folder = engram_folders[form]
-    served = host.load_deepseek(folder)
+    served = host.load_deepseek(folder, config={"io": {"check_download": form != "huge"}})
     check_engram(served, folder)
     assert not [name for name, _ in served.model.named_parameters() if "engram.embed" in name]
     assert EngramRowStager.from_model(served.model, None, "cpu") is None

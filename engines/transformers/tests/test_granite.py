@@ -36,10 +36,14 @@ def test_example(run_python):
     assert "expert hits" in output.splitlines()[-1]
 
 
-def test_a_chat_remembers_its_turns(run_python):
+def test_a_chat_remembers_its_turns():
     lines = "In one word: what is the capital of France?\n\nAnd of Italy? One word.\n"
     options = ["--memory", "3GiB", "--system", "Be brief.", "--max-tokens", 5]
-    first, second = run_python(*COMMAND, "chat", MODEL, *options, input=lines).splitlines()
+    command = [sys.executable, *COMMAND, "chat", MODEL, *map(str, options)]
+    chat = subprocess.run(command, input=lines, capture_output=True, text=True, check=True)
+    assert "Warning" not in chat.stderr
+    assert "[transformers]" not in chat.stderr
+    first, second = chat.stdout.splitlines()
     assert "Paris" in first
     assert "Rome" in second
 
@@ -49,7 +53,8 @@ def client(tmp_path):
     import openai
 
     port = free_port()
-    command = [sys.executable, *COMMAND, "serve", MODEL, "--memory", "3GiB", "--port", str(port)]
+    options = ["--memory", "3GiB", "--port", str(port), "--parallel", "3"]
+    command = [sys.executable, *COMMAND, "serve", MODEL, *options]
     log = tmp_path / "log"
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
         try:

@@ -92,7 +92,7 @@ def test_fp8_form_equals_stock_on_its_dequantised_weights(torch, saved, tmp_path
 def test_a_table_of_the_published_size(torch, tmp_path):
     tokens = bundled.prose(30, 248_000)
     folder, reference = tiny_models.with_published_table(tmp_path, tokens)
-    model = load(folder)
+    model = load(folder, engine_config={"io": {"check_download": False}})
     rows = []
     embedding = model.model.language_model.layers[1].ple.ple_embedding
     embedding.register_forward_hook(lambda _module, _inputs, output: rows.append(output))

@@ -61,7 +61,7 @@ def loaded(folder):
 
 @pytest.mark.parametrize("form", ENGRAM_FORMS)
 def test_the_reference_rows(engram_folders, form):
-    loaded = load(engram_folders[form])
+    loaded = load(engram_folders[form], config={"io": {"check_download": form != "huge"}})
     check_rows(loaded, engram_folders[form])
     assert not [name for name, _ in loaded.model.named_parameters() if "engram.embed" in name]
     assert_bytes(loaded.model.language_model.model.norm.weight.data, engram_folders[form].DENSE)

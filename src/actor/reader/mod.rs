@@ -20,7 +20,7 @@ use super::{Actor, DeduperMessage, Message, Outbox, SharedState, Urgency, Wait};
 use crate::config::Role;
 use crate::error::Result;
 use crate::io::plan::MergeLimits;
-use crate::io::{Disk, Read};
+use crate::io::{Disk, Files, Read};
 use crate::memory::Buffer;
 
 /// After a decode step's rows, another step's are likely to come. So this many other reads are throttled.
@@ -132,6 +132,9 @@ impl Reader {
             && task.urgency().is_decode()
         {
             cache.counters.decode_reads.fetch_add(1, Relaxed);
+        }
+        if run.file != Files::DISK_CACHE && !task.files.iter().rev().any(|&file| file == run.file) {
+            task.files.push(run.file);
         }
         task.started = piece.range.end;
         task.references += 1;
@@ -246,10 +249,9 @@ impl Reader {
         }
         let mut task = self.tasks.remove(key);
         self.shared.profiler.stop(task.timer(), Role::Reader);
-        if task.error.is_none() {
-            // The reads may have waited for long since their request's own check.
-            task.error = self.shared.check_files(task.timer()).err();
-        }
+        // A write moves a file's times before it changes any byte, so this finds any that the reads have met.
+        let unchanged = self.shared.change_check.run(&self.shared.files, task.files.drain(..));
+        task.error = task.error.or(unchanged.err());
         self.shared.counters.useful_bytes.add(task.useful_bytes(&self.shared));
         let (work, error) = task.end();
         match work {

@@ -46,6 +46,8 @@ pub(super) struct Task {
     pub started: usize,
     /// One for each read in flight, and one more while the task has reads to start.
     pub references: usize,
+    /// The checkpoint's files that it has read from.
+    pub files: Vec<usize>,
     pub error: Option<Error>,
 }
 
@@ -62,6 +64,7 @@ impl Task {
             segment: 0,
             started: 0,
             references: 1,
+            files: Vec::new(),
             error: None,
         }
     }

@@ -84,11 +84,10 @@ fn summary(report: &DownloadReport) -> String {
     } else if matching == all {
         format!("all {all} file(s) match their recorded SHA-256")
     } else if matching == 0 {
-        "no holes, but nothing to compare the digests with: check them against the publisher's, or pass \
-         --sha256sums"
+        "not compared, because no digest is recorded: check these against the publisher's, or pass --sha256sums"
             .to_owned()
     } else {
-        format!("{matching} file(s) match; {unrecorded} have no holes, but nothing to compare with")
+        format!("{matching} file(s) match; {unrecorded} not compared, because no digest is recorded")
     }
 }
 

@@ -71,6 +71,7 @@ impl Header {
         })?;
         source.header = Some(HeaderEvidence {
             base: PREFIX_BYTES + len,
+            end: None,
             len: PREFIX_BYTES + len,
             digest: Sha256::new().chain_update(len.to_le_bytes()).chain_update(&text).finalize().into(),
             find_base: |_, reader| stated_len(reader).ok()?.checked_add(PREFIX_BYTES),
@@ -96,6 +97,12 @@ impl Header {
         Ok(entries.into_iter().map(|(name, _)| name).zip(checked).collect())
     }
 
+    /// The file, once it is known where its tensors `end`.
+    pub fn into_source(mut self, end: Option<u64>) -> SourceFile {
+        self.source.header.iter_mut().for_each(|header| header.end = end);
+        self.source
+    }
+
     fn layout(&self, entry: &Entry<'_>) -> Checked {
         let Entry { dtype: Text(ref name), shape, data_offsets: (begin, end) } = *entry;
         let dtype = Dtype::deserialize(StrDeserializer::<serde::de::value::Error>::new(name))
@@ -118,6 +125,11 @@ impl Header {
         }
         Ok(Layout { dtype, shape, offset: base + begin, len })
     }
+}
+
+/// Where the last of a header's tensors ends, unless that one is faulty.
+pub(super) fn end_of(tensors: &[(Cow<'_, str>, Checked)]) -> Option<u64> {
+    tensors.last()?.1.as_ref().ok().map(|layout| layout.offset + layout.len)
 }
 
 /// Refuses a file whose header does not parse, or which does not end where its last tensor does.

@@ -9,7 +9,7 @@ use std::thread;
 
 use serde::Deserialize;
 
-use super::header::{Checked, Header};
+use super::header::{Checked, Header, end_of};
 use super::json::{self, MAX_MEMBERS, Members, Text};
 use crate::checkpoint::SourceFile;
 use crate::error::{Error, Result};
@@ -51,6 +51,7 @@ impl<'a> Listing<'a> {
     pub fn of_file(path: &Path) -> Result<Self> {
         let header = Header::read(path)?;
         let entries = header.tensors()?;
+        let end = end_of(&entries);
         let mut tensors = Vec::with_capacity(entries.len());
         let mut layouts = Vec::with_capacity(entries.len());
         for (position, (name, layout)) in entries.into_iter().enumerate() {
@@ -58,7 +59,7 @@ impl<'a> Listing<'a> {
             layouts.push(Some(layout));
         }
         refuse_repeats(&tensors, path)?;
-        Ok(Self { tensors, files: vec![Ok((header.source, layouts))] })
+        Ok(Self { tensors, files: vec![Ok((header.into_source(end), layouts))] })
     }
 
     /// The index decides: a tensor in a file where it does not put it is passed over.
@@ -150,6 +151,7 @@ fn read_file<'a>(
     let positions: HashMap<&str, usize> = expected.zip(0..).collect();
     let mut layouts = vec![None; positions.len()];
     let listed = header.tensors()?;
+    let end = end_of(&listed);
     found.fetch_add(listed.len(), Ordering::Relaxed);
     for (name, layout) in listed {
         let Some(&position) = positions.get(&*name) else {
@@ -159,7 +161,7 @@ fn read_file<'a>(
             return Err(header.source.invalid(format_args!("tensor {name} is listed twice")));
         }
     }
-    Ok((header.source, layouts))
+    Ok((header.into_source(end), layouts))
 }
 
 fn refuse_repeats(tensors: &[Listed<'_>], origin: &Path) -> Result<()> {

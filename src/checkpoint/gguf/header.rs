@@ -6,6 +6,7 @@ use std::io::Read;
 
 use sha2::{Digest, Sha256};
 
+use super::{known_bytes, min_bytes};
 use crate::checkpoint::evidence::HeaderEvidence;
 use crate::checkpoint::unfinished::STARTS_WITH_ZEROS;
 use crate::checkpoint::{MAX_LABEL_BYTES, SourceFile};
@@ -110,16 +111,16 @@ pub(super) struct Usage {
     name_bytes: u64,
 }
 
-pub(super) struct Header {
-    pub keys: BTreeMap<String, Value>,
-    pub tensors: Vec<TensorRecord>,
+pub(in crate::checkpoint) struct Header {
+    pub(super) keys: BTreeMap<String, Value>,
+    pub(super) tensors: Vec<TensorRecord>,
     /// Every tensor's offset from the first is a multiple of this.
     pub alignment: u64,
     pub evidence: HeaderEvidence,
 }
 
 impl Header {
-    pub fn read(source: &SourceFile, reader: &mut dyn Read, usage: &mut Usage) -> Result<Self> {
+    pub(super) fn read(source: &SourceFile, reader: &mut dyn Read, usage: &mut Usage) -> Result<Self> {
         let mut parser =
             Parser { source, reader, usage, position: 0, hasher: Sha256::new(), buffer: Vec::new() };
         let magic = if source.size() < 4 { &[] } else { parser.bytes(4)? };
@@ -172,8 +173,10 @@ impl Header {
             }
             *offset = offset.saturating_add(data_start);
         }
+        let last = tensors.iter().max_by_key(|record| (record.offset, min_bytes(record)));
         let evidence = HeaderEvidence {
             base: data_start,
+            end: last.and_then(|record| record.offset.checked_add(known_bytes(record)?)),
             len: parser.position,
             digest: parser.hasher.finalize().into(),
             find_base: |source, reader| {

@@ -12,7 +12,7 @@ use std::fmt;
 
 use header::{TensorRecord, Usage, Value};
 pub(super) use keys::Keys;
-pub(super) use parts::{check_length, parts_of};
+pub(super) use parts::{check_length, ngram_rows, parts_of, read_header};
 pub(super) use rows::{JOINED, JOINED_STEM, RowTensor};
 pub(super) use types::GgmlType;
 
@@ -167,7 +167,10 @@ impl Gguf {
 /// A lower bound on a tensor's size that holds in every fork of ggml. If the size is unknown, it is 1
 /// byte, or 0 for an empty tensor.
 fn min_bytes(record: &TensorRecord) -> u64 {
-    let kind = GgmlType::of(record.type_id).filter(|kind| !kind.differs_between_forks());
-    let if_unknown = if record.dims.contains(&0) { 0 } else { 1 };
-    kind.and_then(|kind| kind.tensor_bytes(&record.dims)).unwrap_or(if_unknown)
+    known_bytes(record).unwrap_or(if record.dims.contains(&0) { 0 } else { 1 })
+}
+
+/// A tensor's size, if every fork of ggml agrees on it.
+fn known_bytes(record: &TensorRecord) -> Option<u64> {
+    GgmlType::of(record.type_id).filter(|kind| !kind.differs_between_forks())?.tensor_bytes(&record.dims)
 }

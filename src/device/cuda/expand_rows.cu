@@ -6,6 +6,7 @@
 // Mirrors the cells in doorbell/mod.rs.
 typedef struct { unsigned int lines, overflowed, unannounced, flag_down; } Tally;
 #define NO_STEP 0xFFFFFFFFu
+#define FAILED_STEP 0xFFFFFFFEu
 #define RAISED 1u
 
 // Mirrors `ExpandArguments` in kernel.rs.
@@ -35,6 +36,8 @@ enum {
 // Added to a codec whose values are multiplied by the table's scale.
 #define SCALED 256u
 #define BLANK_ROW 0xFFFFFFFFu
+// The rows of a step that failed have every bit set, which is a NaN in BF16, f32 and FP8.
+#define FAILED_ROW 0xFFFFFFFEu
 #define QUIET_NAN 0x7FC00000u
 #define INFINITE 0x7F800000u
 
@@ -222,16 +225,17 @@ static __device__ unsigned int source_of_block(const ExpandArguments *a) {
         // The other bits are the number of the step.
         if (word) a->tally->flag_down = 1;
         else a->tally->unannounced = 1;
-        return BLANK_ROW;
+        return FAILED_ROW;
     }
     unsigned int source = a->index[blockIdx.x];
     if (!a->tally) return source;
     unsigned int lines = a->tally->lines;
     if (blockIdx.x + threadIdx.x == 0) {
         if (lines == NO_STEP) a->tally->unannounced = 1;
-        else if (lines > gridDim.x / a->heads) a->tally->overflowed = 1;
+        else if (lines != FAILED_STEP && lines > gridDim.x / a->heads) a->tally->overflowed = 1;
     }
-    return lines == NO_STEP || blockIdx.x / a->heads >= lines ? BLANK_ROW : source;
+    if (lines == NO_STEP || lines == FAILED_STEP) return FAILED_ROW;
+    return blockIdx.x / a->heads >= lines ? BLANK_ROW : source;
 }
 
 #ifdef __cplusplus
@@ -244,7 +248,9 @@ __global__ void expand_rows(ExpandArguments a) {
                          (unsigned long long)(blockIdx.x % a.heads) * a.width * a.value_bytes;
 
     for (unsigned int column = threadIdx.x; column < a.width; column += blockDim.x) {
-        unsigned int bits = source == BLANK_ROW ? 0 : value(a.codec, row, column, a.width, a.values, a.scale);
+        unsigned int bits = source == BLANK_ROW ? 0
+                            : source == FAILED_ROW ? 0xFFFFFFFFu
+                            : value(a.codec, row, column, a.width, a.values, a.scale);
         store(a.codec, bits, out, column, a.value_bytes);
     }
 }

@@ -127,7 +127,7 @@ impl<'a> Trial<'a> {
                 has_arrived =
                     poll_until(gpu.timeout, POLL_INTERVAL, || doorbell.has_changed_since_announcing(STEP));
                 thread::sleep(HOLD);
-                doorbell.raise(STEP, 0);
+                doorbell.raise(STEP, Some(0));
             };
             spawn_scoped(scope, "us-gate-probe", raise_late)
                 .map_err(|cause| error!(Io, "cannot start a thread for a gate's trial graph: {cause}"))?;
@@ -135,7 +135,7 @@ impl<'a> Trial<'a> {
             let launched = unsafe { call!(gpu.driver, cuGraphLaunch(self.graph, self.stream)) };
             if launched.is_err() {
                 // This ends the other thread's wait.
-                doorbell.raise(STEP, 0);
+                doorbell.raise(STEP, Some(0));
             }
             launched
         })?;

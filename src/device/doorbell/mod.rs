@@ -112,9 +112,12 @@ impl Doorbell {
         flag::poll(self.word())
     }
 
-    /// Lets the replay of `step` decode `lines` lines and zero the rest. Step 0 is an unannounced replay.
-    pub fn raise(&self, step: u32, lines: usize) {
-        self.cell(LINES).store(lines as u32, Relaxed);
+    /// Lets the replay of `step` decode `lines` lines and zero the rest. With none, the step has failed, and its
+    /// replay gets NaNs. Step 0 is an unannounced replay.
+    pub fn raise(&self, step: u32, lines: Option<usize>) {
+        // Mirrors expand_rows.cu.
+        const FAILED_STEP: u32 = u32::MAX - 1;
+        self.cell(LINES).store(lines.map_or(FAILED_STEP, |lines| lines as u32), Relaxed);
         flag::raise(self.word(), step);
     }
 

@@ -51,7 +51,7 @@ impl<'a> GateOptions<'a> {
         self
     }
 
-    /// How long a step's rows may take before its replay gets zeros instead. The default is 10 s. Time in
+    /// How long a step's rows may take before its replay gets NaNs instead. The default is 10 s. Time in
     /// which the process is stopped does not count.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
@@ -88,7 +88,7 @@ impl<'a> GateStep<'a> {
         self
     }
 
-    /// Gives the step up when `token` is cancelled. Its replay then gets zeros.
+    /// Gives the step up when `token` is cancelled. Its replay then gets NaNs.
     pub fn cancel_on(mut self, token: &'a CancelToken) -> Self {
         self.cancel = Some(token);
         self
@@ -102,7 +102,7 @@ impl<'a> GateStep<'a> {
 /// are read while the layers before the gate run.
 ///
 /// A replay never hangs. After an error, a cancellation, a timeout or the engine's close, and if no
-/// submit came before it, it gets zeros. Dropping the gate waits for the work in its CUDA context, and
+/// submit came before it, it gets NaNs. Dropping the gate waits for the work in its CUDA context, and
 /// so must not happen during a capture.
 pub struct Gate {
     pub(crate) state: Arc<GateState>,
@@ -231,8 +231,11 @@ impl Gate {
     /// Starts on the rows for the next replay on `stream`. Call it before the launch, outside any capture.
     ///
     /// The application may be up to 64 steps ahead of the stream, and may leave a step's launch out. If the
-    /// step is refused, a launch gets zeros. Before a gate moves to another stream, its replays on the
+    /// step is refused, a launch gets NaNs. Before a gate moves to another stream, its replays on the
     /// last one must have finished.
+    ///
+    /// If an earlier step has failed and no [`check`](Self::check) has said so, this returns that error. The new
+    /// step is submitted all the same.
     pub fn submit(&self, stream: CudaStream, step: &GateStep<'_>) -> Result<()> {
         self.state.status.check_process()?;
         let mut last_step = lock(&self.last_step);
@@ -244,7 +247,7 @@ impl Gate {
             Busy,
             "the gate is {MAX_STEPS_AHEAD} steps ahead of its stream"
         );
-        // A step that is refused is announced too, so that its replay gets zeros.
+        // A step that is refused is announced too, so that its replay gets NaNs.
         let sequences = self.check_step(step);
         let outcome = match &sequences {
             Ok(_) => Ok(()),
@@ -253,6 +256,7 @@ impl Gate {
         *last_step = *last_step % Doorbell::LAST_STEP + 1;
         self.on_device.announce(*last_step, stream.handle())?;
 
+        let earlier = self.check();
         let (served, wait_for_served) = bounded::<()>(0);
         self.server.send(Step {
             number: *last_step,
@@ -264,7 +268,7 @@ impl Gate {
         if !is_waiting_on_gpu {
             let _ = wait_for_served.recv();
         }
-        outcome
+        earlier.and(outcome)
     }
 
     fn check_step(&self, step: &GateStep<'_>) -> Result<Vec<CheckedSequence>> {
@@ -279,12 +283,19 @@ impl Gate {
         Ok(sequences)
     }
 
-    /// The first reason, since this was last called, why a replay got zeros or only part of its step.
+    /// The first reason, since this was last called, why a replay got NaNs or only part of its step.
     /// It knows of every replay that has passed the gate.
     pub fn check(&self) -> Result<()> {
         self.state.status.check_process()?;
         self.collect_mismatches();
         lock(&self.state.first_error).take().map_or(Ok(()), Err)
+    }
+
+    /// Waits for the work in its CUDA context, and then makes a last [`check`](Self::check). A drop can only log
+    /// what that finds.
+    pub fn close(self) -> Result<()> {
+        self.state.status.check_process()?;
+        self.on_device.wait_for_replays().and(self.check())
     }
 
     /// Turns what the kernel has reported into errors.
@@ -332,6 +343,9 @@ impl Drop for Gate {
         }
         // The server goes on raising flags meanwhile.
         let _ = self.on_device.wait_for_replays();
+        if let Err(cause) = self.check() {
+            tracing::error!("a gate was dropped after a step that failed, which no check had found: {cause}");
+        }
     }
 }
 

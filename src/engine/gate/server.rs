@@ -202,7 +202,7 @@ impl Server {
     /// Returns the step that the stream has reached, if that is later than `last_served` and needs its flag.
     ///
     /// If the stream waits for anything else, the application has misused the gate. This then records an
-    /// error and lets the replay through with zeros.
+    /// error and lets the replay through with NaNs.
     fn poll_doorbell(&self, last_served: u32) -> Option<u32> {
         let (step, cause) = match self.state.doorbell.poll() {
             DoorbellState::Idle | DoorbellState::Raised { .. } => return None,
@@ -213,7 +213,7 @@ impl Server {
             DoorbellState::UnannouncedReplay => (0, no_submit()),
         };
         self.state.fail(cause);
-        self.state.doorbell.raise(step, 0);
+        self.state.doorbell.raise(step, None);
         None
     }
 
@@ -246,10 +246,7 @@ impl Server {
         let staged = catch_unwind(AssertUnwindSafe(|| self.stage(sequences?, is_late, cancel)));
         let staged = staged
             .unwrap_or_else(|panic| Err(error!(Stopped, "the gate panicked: {}", panic_message(&*panic))));
-        let lines = staged.unwrap_or_else(|error| {
-            self.state.fail(error);
-            0
-        });
+        let lines = staged.map_err(|error| self.state.fail(error)).ok();
         self.state.doorbell.raise(number, lines);
     }
 

@@ -86,8 +86,9 @@ impl Plan {
         let served = Served::new(checkpoint, config)?;
         // The files on one drive share an alignment.
         let drives = served.file_on_each_drive(checkpoint);
-        let open =
-            |mode| Files::open(&*platform.storage, checkpoint, drives.iter().copied(), mode, &mut Vec::new());
+        let open = |mode| {
+            Files::open(&*platform.storage, checkpoint, drives.iter().copied(), mode, None, &mut Vec::new())
+        };
         // What a model would need is worth knowing also where it cannot be served.
         let files = match open(config.io.direct) {
             Err(error) if error.kind() == ErrorKind::DirectIo => open(DirectIo::Off)?,

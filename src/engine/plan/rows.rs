@@ -71,9 +71,10 @@ impl RowPlan {
                 return Ok(Held::Planes(vec![None; table.planes.len()]));
             }
             ensure!(
-                table.rows() <= BLANK_ROW.into(),
+                // The last two indices mean a blank row, and a gate's failed one.
+                table.rows() < BLANK_ROW.into(),
                 Capacity,
-                "the table of layer {} has {} rows, but backend \"pinned\" holds at most {BLANK_ROW}",
+                "the table of layer {} has {} rows, but backend \"pinned\" holds fewer than {BLANK_ROW}",
                 table.layer(),
                 table.rows()
             );

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::checkpoint::{Checkpoint, ExpertBank, Table};
+use crate::checkpoint::{Checkpoint, ExpertBank, Extent, Table};
 use crate::codec::Dtype;
 use crate::config::{Config, ExpertConfig, SIZE_THE_EXPERTS};
 use crate::error::{Result, ensure, error};
@@ -59,10 +59,14 @@ impl<'a> Served<'a> {
     }
 
     pub fn files(&self) -> impl Iterator<Item = usize> {
+        self.extents().map(|extent| extent.file)
+    }
+
+    pub fn extents(&self) -> impl Iterator<Item = &'a Extent> {
         let planes = self.tables.iter().flat_map(|table| &table.planes);
         let shards = planes.flat_map(|plane| &plane.shards).map(|(_, extent)| extent);
         let expert_planes = self.bank_indices().flat_map(|index| self.banks[index].planes());
-        shards.chain(expert_planes.flat_map(|plane| plane.extents())).map(|extent| extent.file)
+        shards.chain(expert_planes.flat_map(|plane| plane.extents()))
     }
 
     pub fn file_on_each_drive(&self, checkpoint: &Checkpoint) -> Vec<usize> {

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::replays::Step::{BadLateToken, Late, Normal, NotLaunched, NotSubmitted};
 use super::replays::{DecodeLoop, MAX_STEPS};
-use super::rig::{Rig, UNWRITTEN, compare, expect};
+use super::rig::{FAILED, Rig, UNWRITTEN, compare, expect};
 use crate::{Config, Dtype, ErrorKind, GateOptions, GateStep, Pipeline, Sequence};
 
 const STALL: Duration = Duration::from_millis(20);
@@ -68,7 +68,7 @@ pub(super) fn watchdog(rig: &Rig) -> Result<String> {
     {
         decode.run(steps)?;
     }
-    Ok("4 replays with no submit got zeros and an error".into())
+    Ok("4 replays with no submit got NaNs and an error".into())
 }
 
 pub(super) fn timeout(rig: &Rig) -> Result<String> {
@@ -79,11 +79,11 @@ pub(super) fn timeout(rig: &Rig) -> Result<String> {
     for _ in 0..30 {
         decode.launch(&[Normal], Duration::ZERO)?;
         let failures = decode.compare(true)?;
-        expect(decode.gate.check(), (failures > 0).then_some(ErrorKind::Io), "the gate's check")?;
+        expect(decode.check(), (failures > 0).then_some(ErrorKind::Io), "the gate's check")?;
         timeouts += failures;
     }
     ensure!(timeouts > 0, "no step timed out, expected most to");
-    Ok(format!("{timeouts} of 30 steps with no time for their rows got zeros and an error"))
+    Ok(format!("{timeouts} of 30 steps with no time for their rows got NaNs and an error"))
 }
 
 pub(super) fn shutdown(rig: &Rig) -> Result<String> {
@@ -96,15 +96,16 @@ pub(super) fn shutdown(rig: &Rig) -> Result<String> {
         engine.close()?;
         let stopped = (decode.compare(true)? > 0).then_some(ErrorKind::Stopped);
         let expected = if steps == [NotSubmitted] { Some(ErrorKind::Request) } else { stopped };
-        expect(decode.gate.check(), expected, "the gate's check after the close")?;
+        expect(decode.check(), expected, "the gate's check after the close")?;
 
         decode.launch(&[Normal], Duration::ZERO)?;
-        ensure!(decode.compare(true)? == 1, "a closed engine served a step, expected zeros");
-        expect(decode.gate.check(), Some(ErrorKind::Stopped), "a step after the close")?;
-        // The gate itself is dropped while this replay waits for it.
+        ensure!(decode.compare(true)? == 1, "a closed engine served a step, expected NaNs");
+        expect(decode.check(), Some(ErrorKind::Stopped), "a step after the close")?;
+        // The gate itself is closed while this replay waits for it.
         decode.launch(&[NotSubmitted], Duration::ZERO)?;
+        expect(decode.close(), Some(ErrorKind::Request), "closing the gate")?;
     }
-    Ok("engines closed and gates dropped while their graphs waited".into())
+    Ok("engines and gates closed while their graphs waited".into())
 }
 
 /// DeepSeek's two tables, side by side in one destination. One of them has a damaged row.
@@ -141,9 +142,8 @@ pub(super) fn two_tables(rig: &Rig) -> Result<String> {
             let rows = rows.collect::<crate::Result<Vec<_>>>();
             expect(gate.check(), rows.as_ref().err().map(crate::Error::kind), "the gate's check")?;
             refused += usize::from(rows.is_err());
-            for (line, rows) in
-                expected.chunks_mut(stride).zip(rows.unwrap_or_default().concat().chunks(half))
-            {
+            let rows = rows.map_or(vec![FAILED; 2 * half], |rows| rows.concat());
+            for (line, rows) in expected.chunks_mut(stride).zip(rows.chunks(half)) {
                 line[index * half..][..half].copy_from_slice(rows);
             }
         }

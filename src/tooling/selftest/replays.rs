@@ -1,12 +1,13 @@
 //! An application's decode loop over Qwen's table: graphs of several sizes on one gate, and faulty steps.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::Result;
 
-use super::rig::{Rig, UNWRITTEN, compare, expect};
+use super::rig::{FAILED, Rig, UNWRITTEN, compare, expect};
 use super::stand_in::{Graph, Memory, Stream};
-use crate::{CancelToken, Dtype, Engine, ErrorKind, Gate, GateOptions, GateStep, Sequence};
+use crate::{CancelToken, Dtype, Engine, Error, ErrorKind, Gate, GateOptions, GateStep, Sequence};
 
 const GRAPH_TOKENS: [usize; 3] = [1, 4, MAX_TOKENS];
 pub(super) const MAX_TOKENS: usize = 16;
@@ -46,6 +47,8 @@ pub(super) struct DecodeLoop<'a> {
     rig: &'a Rig,
     graphs: Vec<Graph<'a>>,
     pub gate: Gate,
+    /// The first error that a submit has returned since the last check.
+    reported: Cell<Option<Error>>,
     pub stream: Stream<'a>,
     /// What the graphs write.
     out: Memory<'a>,
@@ -90,7 +93,17 @@ impl<'a> DecodeLoop<'a> {
             })
         };
         let graphs = GRAPH_TOKENS.iter().map(capture).collect::<crate::Result<_>>()?;
-        Ok(Self { rig, graphs, gate, stream, out, copies, sampled, launched: Vec::new() })
+        Ok(Self {
+            rig,
+            graphs,
+            gate,
+            reported: Cell::new(None),
+            stream,
+            out,
+            copies,
+            sampled,
+            launched: Vec::new(),
+        })
     }
 
     fn draw(&self, step: Step) -> Drawn {
@@ -126,8 +139,22 @@ impl<'a> DecodeLoop<'a> {
         if *step == Step::Cancelled {
             cancel.cancel();
         }
-        let refusal = matches!(step, Step::BadToken | Step::TooManyTokens).then_some(ErrorKind::Request);
-        expect(self.gate.submit(self.stream.raw(), &request), refusal, "a submit")
+        let outcome = self.gate.submit(self.stream.raw(), &request);
+        if matches!(step, Step::BadToken | Step::TooManyTokens) {
+            expect(outcome.clone(), Some(ErrorKind::Request), "a submit")?;
+        }
+        self.reported.set(self.reported.take().or(outcome.err()));
+        Ok(())
+    }
+
+    /// The first failure since this was last called, whether a submit or the gate's check reports it.
+    pub fn check(&self) -> crate::Result<()> {
+        self.reported.take().map_or(Ok(()), Err).and(self.gate.check())
+    }
+
+    pub fn close(self) -> crate::Result<()> {
+        drop(self.graphs);
+        self.gate.close()
     }
 
     /// Enqueues the steps behind a kernel that runs for `stall`, and waits for none of them.
@@ -151,7 +178,7 @@ impl<'a> DecodeLoop<'a> {
         Ok(())
     }
 
-    /// Waits, and compares each replay with the oracle. With `may_fail`, zeros may stand in for a step's
+    /// Waits, and compares each replay with the oracle. With `may_fail`, NaNs may stand in for a step's
     /// rows, and it returns how often they did.
     pub fn compare(&self, may_fail: bool) -> Result<usize> {
         let model = &self.rig.qwen;
@@ -162,12 +189,12 @@ impl<'a> DecodeLoop<'a> {
         {
             let written = GRAPH_TOKENS[*graph] * model.line_bytes();
             let mut expected = Vec::new();
-            let mut has_rows = matches!(step, Step::Normal | Step::Late | Step::Overflowing);
-            if has_rows && may_fail && served[..written].iter().all(|&byte| byte == 0) {
-                has_rows = false;
-                failures += 1;
-            }
-            if has_rows {
+            let has_rows = matches!(step, Step::Normal | Step::Late | Step::Overflowing);
+            let has_failed = has_rows && may_fail && served[..written].iter().all(|&byte| byte == FAILED);
+            failures += usize::from(has_failed);
+            if has_failed || (!has_rows && step.error().is_some()) {
+                expected.resize(written, FAILED);
+            } else if has_rows {
                 for (history, token) in histories.chunks(HISTORY).zip(tokens.chunks(1)) {
                     expected.extend(model.rows(history, token)?);
                 }
@@ -190,11 +217,7 @@ impl<'a> DecodeLoop<'a> {
     pub fn finish(&self) -> Result<()> {
         let compared = self.compare(false);
         // Report an unexpected error of the gate first, because it would also explain wrong rows.
-        expect(
-            self.gate.check(),
-            self.launched.iter().find_map(|drawn| drawn.step.error()),
-            "the gate's check",
-        )?;
+        expect(self.check(), self.launched.iter().find_map(|drawn| drawn.step.error()), "the gate's check")?;
         compared.map(drop)
     }
 

@@ -19,6 +19,8 @@ use crate::{
 
 /// What a destination holds before anything is delivered.
 pub(super) const UNWRITTEN: u8 = 0xEE;
+/// Each byte of a gate's step that failed.
+pub(super) const FAILED: u8 = 0xFF;
 
 pub(super) struct Model {
     pub checkpoint: Checkpoint,

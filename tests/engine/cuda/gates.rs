@@ -10,7 +10,9 @@ use tracing::span::{Attributes, Id};
 use tracing_subscriber::Layer;
 use tracing_subscriber::layer::{Context, SubscriberExt};
 use understage::unstable::open_with_device_timeout;
-use understage::{Dtype, Engine, ErrorKind, Gate, GateOptions, GateStep, OpenOptions, Pipeline, Sequence};
+use understage::{
+    CancelToken, Dtype, Engine, ErrorKind, Gate, GateOptions, GateStep, OpenOptions, Pipeline, Sequence,
+};
 
 use super::application::{Application, Graph, live_objects, lose_captured_waits, pause_graphs};
 use super::{on_cuda, rerun_with_fake};
@@ -102,8 +104,28 @@ fn options() -> GateOptions<'static> {
     GateOptions::new(0, 1, Dtype::Bf16).timeout(WAIT)
 }
 
-fn is_zeros(rows: &[u8]) -> bool {
-    rows.iter().all(|&byte| byte == 0)
+fn is_nans(rows: &[u8]) -> bool {
+    rows.as_chunks().0.iter().all(|&bits| half::bf16::from_le_bytes(bits).is_nan())
+}
+
+#[test]
+fn a_failure_that_no_check_has_found_fails_the_next_submit_or_the_close() {
+    if rerun_with_fake(&[]) {
+        return;
+    }
+    let rig = Rig::new();
+    let gate = rig.engine.gate(&options().fill_before_launch()).unwrap();
+    let graph = rig.capture(&gate);
+    let cancel = CancelToken::new();
+    cancel.cancel();
+    let sequence = [Sequence::new(&[], &[5])];
+    let submit = |step: GateStep<'_>| gate.submit(rig.app.stream(), &step).map_err(|error| error.kind());
+    let step = GateStep::new(&sequence);
+    assert_eq!(submit(step.cancel_on(&cancel)), Ok(()));
+    assert_eq!(submit(step), Err(ErrorKind::Cancelled));
+    rig.assert_serves(&gate, graph);
+    assert_eq!(submit(step.cancel_on(&cancel)), Ok(()));
+    assert_eq!(gate.close().unwrap_err().kind(), ErrorKind::Cancelled);
 }
 
 #[test]
@@ -118,7 +140,7 @@ fn the_probe_finds_a_captured_wait_that_does_not_wait() {
 }
 
 #[test]
-fn a_replay_that_does_not_wait_gets_zeros_and_the_gate_falls_back() {
+fn a_replay_that_does_not_wait_gets_nans_and_the_gate_falls_back() {
     if rerun_with_fake(&[]) {
         return;
     }
@@ -134,7 +156,7 @@ fn a_replay_that_does_not_wait_gets_zeros_and_the_gate_falls_back() {
     drop(hold);
     let error = gate.check().expect_err("the check passed, though the replay did not wait");
     assert!(error.kind() == ErrorKind::Device && error.to_string().contains("without waiting"), "{error}");
-    assert!(is_zeros(&served) && !gate.waits_on_gpu());
+    assert!(is_nans(&served) && !gate.waits_on_gpu());
     rig.assert_serves(&gate, graph);
 }
 
@@ -201,14 +223,14 @@ fn a_step_that_times_out_frees_its_stream_and_its_submit() {
         let hold = hold_next_batch();
         // The first step waits for its rows, and the second for the first one's workspace.
         for token in [5, 6] {
-            assert!(is_zeros(&rig.step(&gate, graph, token)));
+            assert!(is_nans(&rig.step(&gate, graph, token)));
             assert_eq!(gate.check().unwrap_err().to_string(), "a gate's rows did not arrive within 20ms");
         }
         drop(hold);
         wait_until("a step is served in time", || {
             let served = rig.step(&gate, graph, 7);
             let is_in_time = gate.check().is_ok();
-            assert!(if is_in_time { served == rig.rows(7) } else { is_zeros(&served) });
+            assert!(if is_in_time { served == rig.rows(7) } else { is_nans(&served) });
             is_in_time
         });
     }

@@ -64,16 +64,38 @@ fn a_checkpoint_that_was_edited_in_place_gets_none_of_its_old_rows() {
 }
 
 #[test]
-fn two_models_that_are_given_one_file_both_serve_their_own_rows() {
-    let [first, second] = [false, true].map(Model::qwen);
+fn a_chmod_a_new_link_and_a_rename_keep_the_cache() {
+    let mut model = Model::qwen(false);
+    let config = with_cache(&model, LARGE);
+    let text = text(0, 300);
+    serve(&model, &config, &text);
+    let weights = model.checkpoint.external_tensors().next().unwrap().path().to_owned();
+    let elsewhere = model.folder.path().join("elsewhere");
+    let changes: [&dyn Fn(); 3] = [
+        &|| fs::set_permissions(&weights, PermissionsExt::from_mode(0o400)).unwrap(),
+        &|| fs::hard_link(&weights, elsewhere.with_extension("link")).unwrap(),
+        &|| {
+            fs::rename(&weights, &elsewhere).unwrap();
+            std::os::unix::fs::symlink(&elsewhere, &weights).unwrap();
+        },
+    ];
+    for change in changes {
+        change();
+        model.checkpoint = Checkpoint::open(&model.path).unwrap();
+        assert_eq!(share_found(&model, &config, &text), 1.0);
+    }
+}
+
+#[test]
+fn another_checkpoints_cache_is_refused_and_left_as_it_is() {
+    let [first, second] = [false, false].map(Model::qwen);
     let config = with_cache(&first, LARGE);
-    let text = text(0, 1500);
+    let text = text(0, 300);
     serve(&first, &config, &text);
-    let loser = first.engine(&config);
-    serve(&second, &config, &text);
-    gather(&first, &loser, &text);
-    loser.close().unwrap();
-    assert_eq!(share_found(&second, &config, &text), 1.0);
+    let refusal = Engine::open(&second.checkpoint, &second.adapt(&config)).unwrap_err();
+    assert_eq!((refusal.kind(), refusal.path()), (ErrorKind::Config, Some(&*cache_path(&first))));
+    assert!(refusal.to_string().contains("filled from other files"), "{refusal}");
+    assert_eq!(share_found(&first, &config, &text), 1.0);
 }
 
 #[test]
@@ -97,10 +119,10 @@ fn a_file_that_is_no_cache_of_this_version_is_left_as_it_is() {
     }
     assert!(fs::read(&notes).unwrap() == b"understage" && fs::read(&model.path).unwrap() == before);
 
-    let newer = [&b"understage cache\x02"[..], &[0; 5000]].concat();
+    let newer = [&b"understage cache\x03"[..], &[0; 5000]].concat();
     fs::write(cache_path(&model), &newer).unwrap();
     run(&model, &with_cache(&model, LARGE), |engine| {
-        assert!(warnings(engine).contains("version 2, expected 1"));
+        assert!(warnings(engine).contains("version 3, expected at most 2"));
         gather(&model, engine, &text(0, 10));
     });
     assert!(fs::read(cache_path(&model)).unwrap() == newer);

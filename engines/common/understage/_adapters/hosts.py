@@ -19,19 +19,21 @@ from .._errors import UnsupportedError
 @dataclass(frozen=True)
 class Host:
     name: str
-    release: str
-    """The major and minor version that is supported."""
+    releases: tuple[str, ...]
+    """The major and minor versions that are supported."""
     names: Mapping[str, Mapping[str, tuple[str, ...]]]
     """For each part of the plug-in: the host's modules that it needs, and the names in them."""
+    user: str = "--load-format understage"
+    """What needs it, in messages."""
 
     @property
     def version(self) -> str:
         return str(importlib.import_module(self.name.lower()).__version__)
 
     def check_version(self) -> None:
-        if self.version.split(".")[:2] != self.release.split("."):
+        if ".".join(self.version.split(".")[:2]) not in self.releases:
             raise UnsupportedError(
-                f"--load-format understage needs {self.name} {self.release}, found {self.version}"
+                f"{self.user} needs {self.name} {' or '.join(self.releases)}, found {self.version}"
             )
 
     def check_names(self, part: str) -> None:
@@ -55,7 +57,7 @@ class Host:
 
     def _missing(self, name: str) -> UnsupportedError:
         return UnsupportedError(
-            f"--load-format understage needs {name}, which this {self.name} {self.version} lacks"
+            f"{self.user} needs {name}, which this {self.name} {self.version} lacks"
         )
 
 

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result};
-use understage::{Dtype, Engine, Rows};
+use understage::{Dtype, Engine, Error, ErrorKind, Rows};
 
 use crate::chain::Chain;
 use crate::ggml::{ABORTED, AbortCallback, FAILED, Handle, Node, Program, SUCCESS, Tensor, ggml};
@@ -158,8 +158,10 @@ unsafe extern "C" fn compute(backend: Handle, graph: Handle) -> c_int {
         Err(error) if error.is::<Aborted>() => ABORTED,
         Err(error) => {
             messages::error(&error);
-            // An engine fails for good once its file has changed. A new one serves the file that llama.cpp now sees.
-            guard_and_report(engines::close);
+            // The next computation opens a new engine in place of one that has stopped.
+            if error.downcast_ref().is_some_and(|error: &Error| error.kind() == ErrorKind::Stopped) {
+                guard_and_report(engines::close);
+            }
             FAILED
         }
     }

@@ -4,6 +4,7 @@
 //! to allocate more, for another model or context, and open again with what is left.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use anyhow::{Context, Result};
@@ -11,10 +12,10 @@ use bytesize::ByteSize;
 use understage::unstable::sys::mapped_files::{FileMapping, Resident};
 use understage::unstable::sys::process::{free_bytes, resident_bytes};
 use understage::unstable::{Application, Budget, Footprint};
-use understage::{Checkpoint, Config, Engine};
+use understage::{Config, Engine, ErrorKind};
 
 use crate::look_ahead::Router;
-use crate::models::{Model, ModelId, mapping_of, models};
+use crate::models::{Model, ModelId, check_files, mapping_of, models};
 use crate::settings::Settings;
 use crate::{messages, report};
 
@@ -25,7 +26,8 @@ pub struct OpenModel {
 }
 
 struct Open {
-    models: BTreeMap<ModelId, OpenModel>,
+    /// A model whose files cannot be served has the reason, and holds up no other.
+    models: BTreeMap<ModelId, understage::Result<OpenModel>>,
     _dense_weights: Resident,
 }
 
@@ -36,7 +38,10 @@ pub struct Engines(RwLockReadGuard<'static, Option<Open>>);
 
 impl Engines {
     pub fn of(&self, model: ModelId) -> Result<&OpenModel> {
-        self.0.as_ref().and_then(|open| open.models.get(&model)).context("the model has no engine")
+        check_files(model)?;
+        let opened =
+            self.0.as_ref().and_then(|open| open.models.get(&model)).context("the model has no engine")?;
+        Ok(opened.as_ref().map_err(Clone::clone)?)
     }
 }
 
@@ -69,8 +74,17 @@ fn retire(open: &mut Option<Open>) -> bool {
 
 fn open_all(working_bytes: u64) -> Result<Open> {
     let settings = Settings::current();
-    let models = models();
-    let used: Vec<(&ModelId, &Model)> = models.all.iter().filter(|(_, model)| model.is_used).collect();
+    let mut models = models();
+    let mut opened = BTreeMap::new();
+    let (mut used, mut checkpoints) = (Vec::new(), Vec::new());
+    for (&id, model) in models.all.iter_mut().filter(|(_, model)| model.is_used) {
+        if let Err(change) = model.files.check() {
+            opened.insert(id, Err(change));
+            continue;
+        }
+        checkpoints.push(model.checkpoint()?);
+        used.push((id, model));
+    }
     let mut mappings = FileMapping::all();
     mappings.retain(|mapping| used.iter().any(|(_, model)| model.owns(mapping)));
     // SAFETY: these have just been listed, and a model's buffers are freed, under our lock, before its mappings.
@@ -85,23 +99,30 @@ fn open_all(working_bytes: u64) -> Result<Open> {
 
     let dense_bytes = dense.iter().map(|range| range.len() as u64).sum();
     let footprint = footprint(&settings, dense_bytes, working_bytes)?;
-    let checkpoints: Vec<Checkpoint> =
-        used.iter().map(|(_, model)| model.checkpoint(&mappings)).collect::<Result<_>>()?;
-    let mut configs: Vec<Config> =
-        checkpoints.iter().map(|checkpoint| settings.config_for(checkpoint)).collect();
-    give_disk_cache_to_one(&mut configs, used.iter().map(|(_, model)| model.ngram_rows(&mappings)));
-    // A trace holds one model's routing.
-    let with_experts = configs.iter_mut().zip(&used).filter(|(_, (_, model))| model.expert_bytes() > 0);
-    with_experts.skip(1).for_each(|(config, _)| config.experts.get_or_insert_default().record = None);
+    let mut configs: Vec<Config> = used
+        .iter()
+        .zip(&checkpoints)
+        .map(|((_, model), checkpoint)| settings.config_for(model, checkpoint))
+        .collect();
+    give_disk_cache_to_one(&mut configs, used.iter().map(|(_, model)| model.ngram_rows()));
     let engines: Vec<_> = checkpoints.iter().zip(configs).collect();
     let budget = Budget::divide(Application::Process(footprint), &engines)?;
 
-    let mut opened = BTreeMap::new();
-    for ((&(&id, model), checkpoint), config) in used.iter().zip(&checkpoints).zip(&budget.configs) {
-        let engine = Arc::new(Engine::open(checkpoint, config)?);
+    for (((id, model), checkpoint), config) in used.into_iter().zip(&checkpoints).zip(&budget.configs) {
+        let engine = match Engine::open(checkpoint, config) {
+            Err(fault) if fault.kind() == ErrorKind::Checkpoint => {
+                report::note_refusal(&fault.clone().into());
+                opened.insert(id, Err(fault));
+                continue;
+            }
+            engine => Arc::new(engine?),
+        };
+        model.has_been_served = true;
+        let is_recording = config.experts.as_ref().is_some_and(|experts| experts.record.is_some());
+        settings.has_begun_record.fetch_or(is_recording, Relaxed);
         messages::say(describe(model, &engine, &budget));
         report::add_engine(engine.clone());
-        opened.insert(id, OpenModel { engine, routers: model.routers() });
+        opened.insert(id, Ok(OpenModel { engine, routers: model.routers() }));
     }
     Ok(Open { models: opened, _dense_weights: Resident::new(dense) })
 }

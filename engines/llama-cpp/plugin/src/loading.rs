@@ -107,8 +107,7 @@ pub fn add_buffer(buffer: usize, start: usize) -> Result<()> {
     let mapping = models::mapping_of(&FileMapping::all(), start)?.clone();
     // The loader has turned read-ahead off, which would slow down the weights that it repacks or sends to a GPU.
     mapping.allow_read_ahead();
-    models::add_buffer(model, buffer, mapping);
-    Ok(())
+    models::add_buffer(model, buffer, mapping)
 }
 
 pub fn remove_buffer(buffer: usize) {

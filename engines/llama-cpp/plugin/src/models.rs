@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, Result, ensure};
-use understage::unstable::GgufExperts;
 use understage::unstable::sys::mapped_files::FileMapping;
+use understage::unstable::{GgufExperts, KeptFiles};
 use understage::{Checkpoint, RawBank, RawCheckpoint, RawPlane, RawTable};
 
 use crate::ggml::{Node, Op};
@@ -68,12 +69,16 @@ pub struct Model {
     buffers: BTreeSet<usize>,
     /// As they were when they were made. The loader then unmaps their unused ends.
     mappings: Vec<FileMapping>,
+    /// The files of those mappings.
+    pub files: KeptFiles,
     layers: BTreeMap<u32, Layer>,
     tables: Vec<Weight>,
     /// The start and end of each other weight that the CPU reads from the mappings for every token.
     dense: BTreeMap<usize, usize>,
     /// Whether a context has built a graph for it.
     pub is_used: bool,
+    /// Whether an engine has opened on it before.
+    pub has_been_served: bool,
 }
 
 pub struct Models {
@@ -93,13 +98,22 @@ pub fn add_model() -> ModelId {
     ModelId(NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
-pub fn add_buffer(model: ModelId, buffer: usize, mapping: FileMapping) {
+pub fn add_buffer(model: ModelId, buffer: usize, mapping: FileMapping) -> Result<()> {
     let mut models = models();
     let model = models.all.entry(model).or_default();
     model.buffers.insert(buffer);
     if !model.mappings.contains(&mapping) {
+        let file = mapping.open().with_context(|| format!("cannot open {}", mapping.path.display()))?;
+        model.files.add(&mapping.path, file)?;
         model.mappings.push(mapping);
     }
+    Ok(())
+}
+
+/// Fails once the model's files have changed. llama.cpp reads its dense weights from the same files, so this holds
+/// even for a computation that needs no read of ours.
+pub fn check_files(model: ModelId) -> Result<()> {
+    Ok(models().all.get(&model).map_or(Ok(()), |model| model.files.check())?)
 }
 
 pub fn mapping_of(mappings: &[FileMapping], address: usize) -> Result<&FileMapping> {
@@ -219,19 +233,21 @@ impl Model {
         self.layers.iter().filter_map(|(&number, layer)| Some((number, layer.router.clone()?))).collect()
     }
 
-    /// How many rows one n-gram has in its table, if the file that holds that says so.
-    pub fn ngram_rows(&self, mappings: &[FileMapping]) -> Option<usize> {
-        let mapping = mapping_of(mappings, self.tables.first()?.bytes.start).ok()?;
-        let checkpoint = Checkpoint::open(&mapping.path).ok()?;
-        let table = checkpoint.tables().first()?;
-        // A token ends one n-gram for each token of history.
-        table.heads().checked_div(table.history()).filter(|rows| (2..=MAX_DISK_CACHE_GROUP).contains(rows))
+    /// How many rows one n-gram has in its table, if it has such a table.
+    pub fn ngram_rows(&self) -> Option<usize> {
+        let rows = self.files.ngram_rows().filter(|_| !self.tables.is_empty())? as usize;
+        (2..=MAX_DISK_CACHE_GROUP).contains(&rows).then_some(rows)
+    }
+
+    /// The first of its files, by the name that it was loaded under.
+    pub fn name(&self) -> Option<&Path> {
+        self.mappings.first().map(|mapping| &*mapping.path)
     }
 
     /// Describes the served weights by where they lie in their files. So whatever llama.cpp can load is served.
-    pub fn checkpoint(&self, mappings: &[FileMapping]) -> Result<Checkpoint> {
+    pub fn checkpoint(&self) -> Result<Checkpoint> {
         let place = |weight: &Weight| -> Result<_> {
-            let mapping = mapping_of(mappings, weight.bytes.start)?;
+            let mapping = mapping_of(&self.mappings, weight.bytes.start)?;
             Ok((&mapping.path, mapping.offset_of(weight.bytes.start), weight.bytes.len() / weight.count))
         };
         let mut checkpoint = RawCheckpoint::new();
@@ -251,6 +267,6 @@ impl Model {
             }
             checkpoint = checkpoint.bank(bank);
         }
-        Ok(checkpoint.open()?)
+        Ok(checkpoint.open_among(&self.files)?)
     }
 }

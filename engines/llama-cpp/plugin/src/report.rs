@@ -2,13 +2,13 @@
 //!
 //! `understage llama` reads them from the file that `UNDERSTAGE_REPORT` names. Python asks for them.
 
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Once};
 use std::time::{Duration, Instant};
-use std::{env, fs, process};
+use std::{env, process};
 
 use serde_json::json;
 use understage::unstable::sys::process::at_exit;
+use understage::unstable::sys::report_file::ReportFile;
 use understage::{Engine, Stats};
 
 use crate::{lock, messages};
@@ -18,7 +18,7 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 
 struct Report {
     /// The file, and the process that writes it. A forked child does not.
-    file: Option<(PathBuf, u32)>,
+    file: Option<(ReportFile, u32)>,
     saved_at: Option<Instant>,
     engines: Vec<Arc<Engine>>,
     /// Of the engines that have closed.
@@ -47,10 +47,9 @@ impl Report {
 
     fn save(&mut self) {
         self.saved_at = Some(Instant::now());
-        if let Some((path, _)) = self.file.as_ref().filter(|(_, writer)| *writer == process::id()) {
-            let draft = path.with_extension(process::id().to_string());
+        if let Some((file, _)) = self.file.as_ref().filter(|(_, writer)| *writer == process::id()) {
             // If this fails, the launcher says that the plug-in did not report.
-            let _ = fs::write(&draft, self.to_json()).and_then(|()| fs::rename(&draft, path));
+            let _ = file.write_line(&self.to_json());
         }
     }
 }
@@ -69,7 +68,8 @@ pub fn start() {
     static START: Once = Once::new();
     START.call_once(|| {
         let mut report = lock(&REPORT);
-        report.file = env::var_os("UNDERSTAGE_REPORT").map(|path| (path.into(), process::id()));
+        let file = env::var_os("UNDERSTAGE_REPORT").and_then(|path| ReportFile::open(path.as_ref()));
+        report.file = file.map(|file| (file, process::id()));
         report.save();
         at_exit(finish);
     });

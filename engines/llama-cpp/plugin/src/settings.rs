@@ -3,20 +3,27 @@
 use std::env;
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Context, Result};
 use understage::unstable::{Adapter, Overrides, Source};
 use understage::{Checkpoint, Config};
 
 use crate::lock;
+use crate::models::Model;
 
 #[derive(Default)]
 pub struct Settings {
     /// What the program will allocate later, such as llama-server's cache of prompts.
     pub reserved_bytes: u64,
     pub config: Config,
+    /// The model whose routing is being recorded. A trace holds only one's.
+    recorded: OnceLock<PathBuf>,
+    /// Whether an engine has opened that trace.
+    pub has_begun_record: AtomicBool,
 }
 
 static CURRENT: Mutex<Option<Arc<Settings>>> = Mutex::new(None);
@@ -55,7 +62,7 @@ impl Settings {
         }
         let config = source.load(&overrides)?;
         Adapter::refuse(&config, &["device"], "llama.cpp decides what runs on a GPU")?;
-        *lock(&CURRENT) = Some(Arc::new(Self { reserved_bytes, config }));
+        *lock(&CURRENT) = Some(Arc::new(Self { reserved_bytes, config, ..Self::default() }));
         Ok(())
     }
 
@@ -71,11 +78,19 @@ impl Settings {
             || self.config.rows.cache_mib.is_some()
     }
 
-    pub fn config_for(&self, checkpoint: &Checkpoint) -> Config {
-        let mut config = Adapter { wants_all_cores: true, ..Adapter::default() }.apply_to(&self.config);
+    pub fn config_for(&self, model: &Model, checkpoint: &Checkpoint) -> Config {
+        let appends_to_record = self.has_begun_record.load(Relaxed);
+        let name = model.name().filter(|_| model.expert_bytes() > 0);
+        let is_recorded = name.is_some_and(|name| self.recorded.get_or_init(|| name.into()) == name);
+        let adapter = Adapter { wants_all_cores: true, appends_to_record, ..Adapter::default() };
+        let mut config = adapter.apply_to(&self.config);
+        let experts = config.experts.get_or_insert_default();
         // The checkpoint has only the layers that are served.
-        config.experts.get_or_insert_default().layers = None;
+        experts.layers = None;
+        experts.record.take_if(|_| !is_recorded);
         config.rows.enabled = !checkpoint.tables().is_empty();
+        // The check may have to read the whole file, and its contents are watched since.
+        config.io.check_download &= !model.has_been_served;
         config
     }
 }

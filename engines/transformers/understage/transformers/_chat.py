@@ -14,6 +14,8 @@ from .._errors import CheckpointError, UnsupportedError
 from ._files import check
 from ._load import load
 
+_DECODING = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+
 
 def chat(name: str, options: dict[str, Any], system: str | None, max_tokens: int) -> None:
     check(name, {})
@@ -66,23 +68,19 @@ class _Conversation:
             **inputs,
             **self._take_cache(prompt),
             max_new_tokens=self._max_tokens,
-            streamer=transformers.TextStreamer(
-                self._tokenizer, skip_prompt=True, skip_special_tokens=True
-            ),
+            streamer=transformers.TextStreamer(self._tokenizer, skip_prompt=True, **_DECODING),
             return_dict_in_generate=True,
         )
-        answer = self._tokenizer.decode(
-            output.sequences[0, len(prompt) :], skip_special_tokens=True
-        )
+        answer = self._tokenizer.decode(output.sequences[0, len(prompt) :], **_DECODING)
         self._messages = [*messages, {"role": "assistant", "content": answer}]
         self._last = output
 
     def _take_cache(self, prompt: torch.Tensor) -> dict[str, Any]:
         """The last turn's, if the prompt goes on from it. A prefill reads most experts again."""
         last, self._last = self._last, None
-        if last is None or last.past_key_values is None:
+        if last is None or last.cache is None:
             return {}
         # The last token was never fed to the model.
         seen = last.sequences[0, :-1]
         goes_on = len(prompt) > len(seen) and torch.equal(prompt[: len(seen)], seen)
-        return {"past_key_values": last.past_key_values} if goes_on else {}
+        return {"cache": last.cache} if goes_on else {}

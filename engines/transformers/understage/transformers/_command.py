@@ -38,10 +38,11 @@ def _parser() -> argparse.ArgumentParser:
     chat.add_argument(
         "--max-tokens", type=_positive, default=2048, metavar="N", help="the longest answer"
     )
-    serve = commands.add_parser("serve", parents=[common], help="serve OpenAI's API on 127.0.0.1")
+    serve = commands.add_parser("serve", parents=[common], help="serve OpenAI's API")
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on")
     serve.add_argument("--port", type=_positive, default=8000)
     serve.add_argument(
-        "--parallel", type=_positive, default=4, metavar="N", help="requests that generate at once"
+        "--parallel", type=_positive, default=1, metavar="N", help="requests that generate at once"
     )
     return parser
 
@@ -52,7 +53,7 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def show_logs() -> None:
+def _show_logs() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("understage: %(message)s"))
     logger = logging.getLogger("understage")
@@ -69,7 +70,7 @@ def main() -> None:
         "engine_config": arguments.config,
         "bit_equal": not arguments.not_bit_equal,
     }
-    show_logs()
+    _show_logs()
     try:
         if arguments.command == "chat":
             from ._chat import chat
@@ -78,7 +79,7 @@ def main() -> None:
         else:
             from ._serve import serve
 
-            serve(arguments.model, options, arguments.port, arguments.parallel)
+            serve(arguments.model, options, arguments.host, arguments.port, arguments.parallel)
     except (Error, OSError) as error:
         sys.exit(f"understage: {error}")
     except KeyboardInterrupt:

@@ -17,6 +17,7 @@ import torch.distributed as dist
 import transformers
 
 from .. import _native
+from .._adapters.hosts import Host
 from .._adapters.reports import describe_experts, describe_tables, in_mib
 from .._errors import CapacityError, ConfigError, StoppedError, UnsupportedError
 from .._native import Checkpoint, Engine, _Config, _describe_totals
@@ -27,6 +28,8 @@ from ._skeleton import Skeleton, load_skeleton
 from ._tables import serve_table, torch_device
 
 _LOG = logging.getLogger("understage")
+# The experts' arithmetic follows transformers' own, which another version may do in another order.
+_HOST = Host("transformers", ("5.25", "5.26", "5.27"), {}, user="understage.transformers")
 # These would place, compute or pick the weights in some way that the engine does not follow.
 _REFUSED_OPTIONS = (
     "device_map",
@@ -72,6 +75,7 @@ def load(
             Without that they are faster, and their products may round differently.
         options: For `from_pretrained`, such as `dtype` or `revision`.
     """
+    _HOST.check_version()
     for option in _REFUSED_OPTIONS:
         if options.pop(option, None):
             raise ConfigError(f"load does not take {option}; see its device and group arguments")
@@ -130,10 +134,12 @@ def load(
     for index, name in enumerate(skeleton.tables):
         serve_table(model.get_submodule(name), engine, index, group)
     model._understage_engine = engine
+    # The dense weights may be mapped from the same files, so a pass with no miss must check too.
+    model.get_input_embeddings().register_forward_pre_hook(lambda *_: engine._check_files())
     model.save_pretrained = _refuse_to_save
     model.set_experts_implementation = _refuse_to_switch
     _log_choice(name_or_path, engine, division)
-    weakref.finalize(model, _log_totals, engine)
+    weakref.finalize(model, log_totals, engine)
     return model
 
 
@@ -241,7 +247,7 @@ def _log_choice(name: object, engine: Engine, division: str) -> None:
     _LOG.info("%s: serving %s, in %s; %s", name, " and ".join(parts), held, division)
 
 
-def _log_totals(engine: Engine) -> None:
+def log_totals(engine: Engine) -> None:
     with suppress(StoppedError):
         _LOG.info("%s", _describe_totals([engine]))
 

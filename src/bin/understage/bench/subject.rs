@@ -86,6 +86,8 @@ impl Subject {
         let family = if checkpoint.family().contains("deepseek") { Family::Engram } else { Family::Qwen };
         let drive = Drive::under(&checkpoint)?;
         let mut config = config.clone();
+        // The bytes are only timed, and a note says if they are holes.
+        config.io.check_download = false;
         let mut note = |applies: bool, text: &str| {
             if applies {
                 notes.push(format!("{}: {text}", name(family)));

@@ -57,6 +57,8 @@ impl Speed {
         experts.policy = Policy::Lru;
         let mut probe = Config::default();
         probe.io = config.io.clone();
+        // The bytes are only timed.
+        probe.io.check_download = false;
         probe.pipeline = config.pipeline.clone();
         probe.device = Device::Host;
         probe.rows.enabled = false;
