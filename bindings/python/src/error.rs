@@ -37,7 +37,9 @@ fn exception(error: &understage::Error) -> PyErr {
     let raise: fn(String) -> PyErr = match error.kind() {
         ErrorKind::Busy => BusyError::new_err,
         ErrorKind::Cancelled => CancelledError::new_err,
-        ErrorKind::Capacity if error.is_temporary() => SlotsBusyError::new_err,
+        ErrorKind::Capacity if error.is_temporary() => |message| {
+            SlotsBusyError::new_err(format!("{message}; an array from Lease.planes holds its slot too"))
+        },
         ErrorKind::Capacity => CapacityError::new_err,
         ErrorKind::Checkpoint => CheckpointError::new_err,
         ErrorKind::Config => ConfigError::new_err,

@@ -265,6 +265,10 @@ def test_slots_are_not_reused_before_the_stream_has_read_them(experts_file, bank
                     down = lease.planes(expert)["down"]
                     copies.append((expert, Tensor(down.nbytes, np.uint8)))
                     stream.copy(copies[-1][1], down.address)
+                # With `waves`, one view outlives its lease, and is the last to release its slot.
+                if method == "waves":
+                    lease.release()
+                del down
     assert len(copies) == 120
     for expert, copy in copies:
         assert np.array_equal(stream.read(copy), banks[1][expert][-copy.size.value :])

@@ -56,6 +56,7 @@ def test_slots_are_not_reused_before_the_stream_has_read_them(experts_file, bank
                         copies.append(
                             (expert, {k: torch.from_dlpack(v).clone() for k, v in planes})
                         )
+                    del planes
         assert len(copies) == 120
         for expert, planes in copies:
             assert np.array_equal(joined(planes, lambda each: each.cpu().numpy()), banks[1][expert])

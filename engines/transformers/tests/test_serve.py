@@ -34,6 +34,7 @@ def save(family, folder, **options):
     template = "{% for each in messages %}{{ each.content }} {% endfor %}"
     tokenizer = transformers.TokenizersBackend(tokenizer_object=words, chat_template=template)
     tokenizer.save_pretrained(tiny_models.save(family, folder, **options))
+    transformers.GenerationConfig(do_sample=True).save_pretrained(folder)
     return folder
 
 
@@ -128,7 +129,7 @@ def test_a_model_that_keeps_a_requests_positions_is_not_run_in_parallel(tmp_path
     import understage
 
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    options = {"rope_parameters": rope} if family == "mixtral" else {}
+    options = {"rope_parameters": rope, "head_dim": 16} if family == "mixtral" else {}
     model = understage.transformers.load(tiny_models.save(family, tmp_path), **options)
     with pytest.raises(understage.UnsupportedError, match="--parallel would mix up requests"):
         Runner(model, None, threads=2)

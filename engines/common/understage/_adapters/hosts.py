@@ -19,8 +19,8 @@ from .._errors import UnsupportedError
 @dataclass(frozen=True)
 class Host:
     name: str
-    releases: tuple[str, ...]
-    """The major and minor versions that are supported."""
+    release: str
+    """The major and minor version that is supported."""
     names: Mapping[str, Mapping[str, tuple[str, ...]]]
     """For each part of the plug-in: the host's modules that it needs, and the names in them."""
     user: str = "--load-format understage"
@@ -31,9 +31,9 @@ class Host:
         return str(importlib.import_module(self.name.lower()).__version__)
 
     def check_version(self) -> None:
-        if ".".join(self.version.split(".")[:2]) not in self.releases:
+        if self.version.split(".")[:2] != self.release.split("."):
             raise UnsupportedError(
-                f"{self.user} needs {self.name} {' or '.join(self.releases)}, found {self.version}"
+                f"{self.user} needs {self.name} {self.release}, found {self.version}"
             )
 
     def check_names(self, part: str) -> None:

@@ -34,4 +34,4 @@ _NAMES: dict[str, dict[str, tuple[str, ...]]] = {
         ),
     },
 }
-SGLANG = Host("SGLang", ("1.0",), _NAMES)
+SGLANG = Host("SGLang", "1.0", _NAMES)

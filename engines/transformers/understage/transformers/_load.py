@@ -29,7 +29,7 @@ from ._tables import serve_table, torch_device
 
 _LOG = logging.getLogger("understage")
 # The experts' arithmetic follows transformers' own, which another version may do in another order.
-_HOST = Host("transformers", ("5.25", "5.26", "5.27"), {}, user="understage.transformers")
+_HOST = Host("transformers", "5.27", {}, user="understage.transformers")
 # These would place, compute or pick the weights in some way that the engine does not follow.
 _REFUSED_OPTIONS = (
     "device_map",

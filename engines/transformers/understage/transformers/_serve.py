@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import signal
 import sys
@@ -54,6 +55,8 @@ def serve(name: str, options: dict[str, Any], host: str, port: int, parallel: in
                 log_totals(engine_of(model))
                 # This writes what the disk cache has waiting.
                 engine_of(model).close()
+                # Triton reports leaks if the server's objects are still frozen at the exit.
+                gc.unfreeze()
 
     # The server raises the signal again when it has stopped, which would end the process at once.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))

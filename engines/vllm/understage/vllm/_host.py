@@ -65,7 +65,7 @@ _NAMES: dict[str, dict[str, tuple[str, ...]]] = {
         f"{_MOE}.runner.moe_runner": ("MoERunner.shared_experts",),
     },
 }
-VLLM = Host("vLLM", ("0.35",), _NAMES)
+VLLM = Host("vLLM", "0.35", _NAMES)
 
 
 @contextmanager
