@@ -50,15 +50,13 @@ impl SourceFile {
         let file = open_read_only(&resolved, Access::Buffered).map_err(failed)?;
         let metadata = file.metadata().map_err(failed)?;
         require_regular(path, metadata.file_type())?;
-        Ok((
-            Self { path: path.to_owned(), resolved, descriptor: None, status: metadata.into(), header: None },
-            file,
-        ))
+        let status = FileStatus::of(&file).map_err(failed)?;
+        Ok((Self { path: path.to_owned(), resolved, descriptor: None, status, header: None }, file))
     }
 
     /// A file that is open already. `path` is its present name, with links resolved.
     pub(super) fn of_descriptor(path: &Path, file: Arc<File>) -> Result<Self> {
-        let status = file.metadata().map_err(|cause| Error::cannot("read", path, &cause))?.into();
+        let status = FileStatus::of(&file).map_err(|cause| Error::cannot("read", path, &cause))?;
         Ok(Self {
             path: path.to_owned(),
             resolved: path.to_owned(),
@@ -105,12 +103,12 @@ impl SourceFile {
 
     /// Its status now, unless it has been deleted, renamed or replaced.
     pub(super) fn status_at_path(&self) -> Option<FileStatus> {
-        let status = FileStatus::from(self.resolved.symlink_metadata().ok()?);
+        let status = FileStatus::at(&self.resolved).ok()?;
         ((status.device, status.inode) == self.identity()).then_some(status)
     }
 
     pub(super) fn status_of(&self, file: &File) -> Result<FileStatus> {
-        Ok(file.metadata().map_err(|cause| self.io_error(cause))?.into())
+        FileStatus::of(file).map_err(|cause| self.io_error(cause))
     }
 
     /// Refuses a descriptor whose status is not what was recorded.

@@ -86,8 +86,7 @@ impl FileWatch {
 
     fn is_accepted(&self, now: &FileStatus) -> bool {
         // A write is reported only when it ends, so it may have been under way when a new mtime was accepted.
-        status_changes(&self.status(), now).is_empty()
-            && (now.mtime == self.source.status.mtime || !self.is_written())
+        self.status() == *now && (now.mtime == self.source.status.mtime || !self.is_written())
     }
 
     fn is_written(&self) -> bool {

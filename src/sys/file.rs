@@ -1,9 +1,9 @@
 //! Opening and reading files, with or without the page cache.
 
-use std::fs::{File, FileType, Metadata};
+use std::fs::{File, FileType};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
@@ -11,7 +11,7 @@ use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::statfs::{EXT4_SUPER_MAGIC, FsType, XFS_SUPER_MAGIC, fstatfs};
-use rustix::fs::{AtFlags, StatxFlags, statx};
+use rustix::fs::{AtFlags, Stat, StatxFlags, statx};
 use rustix::param::page_size;
 
 /// How a file's reads reach the drive.
@@ -158,7 +158,7 @@ pub(crate) fn is_socket(kind: FileType) -> bool {
 }
 
 /// The parts of a file's metadata that tell it from another file, or from itself after a change.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct FileStatus {
     pub device: u64,
     pub inode: u64,
@@ -179,19 +179,32 @@ pub(crate) struct Attributes {
     pub links: u64,
 }
 
-impl From<Metadata> for FileStatus {
-    fn from(metadata: Metadata) -> Self {
+impl FileStatus {
+    /// An open file's. Every read is followed by this, and `fstat` is quicker than the standard library's `statx`.
+    pub fn of(file: &File) -> io::Result<Self> {
+        Ok(rustix::fs::fstat(file)?.into())
+    }
+
+    /// That of what is at a path, which is not followed if it is a link.
+    pub fn at(path: &Path) -> io::Result<Self> {
+        Ok(rustix::fs::lstat(path)?.into())
+    }
+}
+
+impl From<Stat> for FileStatus {
+    #[allow(clippy::unnecessary_cast, reason = "the fields' types depend on the processor")]
+    fn from(status: Stat) -> Self {
         Self {
-            device: metadata.dev(),
-            inode: metadata.ino(),
-            size: metadata.len(),
-            mtime: (metadata.mtime(), metadata.mtime_nsec()),
-            ctime: (metadata.ctime(), metadata.ctime_nsec()),
+            device: status.st_dev as u64,
+            inode: status.st_ino as u64,
+            size: status.st_size as u64,
+            mtime: (status.st_mtime as i64, status.st_mtime_nsec as i64),
+            ctime: (status.st_ctime as i64, status.st_ctime_nsec as i64),
             attributes: Attributes {
-                mode: metadata.mode(),
-                owner: metadata.uid(),
-                group: metadata.gid(),
-                links: metadata.nlink(),
+                mode: status.st_mode,
+                owner: status.st_uid,
+                group: status.st_gid,
+                links: status.st_nlink as u64,
             },
         }
     }

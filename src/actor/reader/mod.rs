@@ -133,11 +133,7 @@ impl Reader {
         {
             cache.counters.decode_reads.fetch_add(1, Relaxed);
         }
-        if run.file != Files::DISK_CACHE && !task.files.iter().rev().any(|&file| file == run.file) {
-            task.files.push(run.file);
-        }
-        task.started = piece.range.end;
-        task.references += 1;
+        task.begin_read(&piece);
         let tag = self.in_flight.insert(Purpose::Task { key, piece });
         NextRead::Ready(Read::new(file, run.offset, run.needed, buffer, tag))
     }
@@ -222,6 +218,12 @@ impl Reader {
             return None;
         };
         let task = &mut self.tasks[key];
+        let mut outcome = outcome;
+        // A write moves a file's times before it changes any byte, so this finds any that the reads have met. It
+        // takes little time, because the reads of other files go on meanwhile.
+        if task.end_read(&piece) && piece.file != Files::DISK_CACHE {
+            outcome = outcome.and(self.shared.change_check.run(&self.shared.files, [piece.file]));
+        }
         match &mut task.work {
             ReaderMessage::Rows(batch) if piece.segment == RECORDS => {
                 pack_records(batch, &self.shared, piece, outcome.is_ok().then(|| buffer.host()));
@@ -249,9 +251,6 @@ impl Reader {
         }
         let mut task = self.tasks.remove(key);
         self.shared.profiler.stop(task.timer(), Role::Reader);
-        // A write moves a file's times before it changes any byte, so this finds any that the reads have met.
-        let unchanged = self.shared.change_check.run(&self.shared.files, task.files.drain(..));
-        task.error = task.error.or(unchanged.err());
         self.shared.counters.useful_bytes.add(task.useful_bytes(&self.shared));
         let (work, error) = task.end();
         match work {

@@ -31,6 +31,7 @@ pub(super) struct Piece {
     pub segment: usize,
     /// The rows or bytes of that segment.
     pub range: Range<usize>,
+    pub file: usize,
     /// Where the read starts in its file.
     file_offset: u64,
 }
@@ -46,8 +47,8 @@ pub(super) struct Task {
     pub started: usize,
     /// One for each read in flight, and one more while the task has reads to start.
     pub references: usize,
-    /// The checkpoint's files that it has read from.
-    pub files: Vec<usize>,
+    /// Each file that it has reads in flight from, and how many.
+    reads_by_file: Vec<(usize, usize)>,
     pub error: Option<Error>,
 }
 
@@ -64,7 +65,7 @@ impl Task {
             segment: 0,
             started: 0,
             references: 1,
-            files: Vec::new(),
+            reads_by_file: Vec::new(),
             error: None,
         }
     }
@@ -81,6 +82,27 @@ impl Task {
             ReaderMessage::Rows(batch) => &mut batch.part.timer,
             ReaderMessage::Expert(load) => &mut load.timer,
         }
+    }
+
+    pub fn begin_read(&mut self, piece: &Piece) {
+        self.started = piece.range.end;
+        self.references += 1;
+        match self.reads_by_file.iter_mut().rfind(|(file, _)| *file == piece.file) {
+            Some((_, reads)) => *reads += 1,
+            None => self.reads_by_file.push((piece.file, 1)),
+        }
+    }
+
+    /// Says whether it was the last of its reads in flight from that file.
+    pub fn end_read(&mut self, piece: &Piece) -> bool {
+        let index =
+            self.reads_by_file.iter().position(|&(file, _)| file == piece.file).expect("it has begun");
+        self.reads_by_file[index].1 -= 1;
+        let is_last = self.reads_by_file[index].1 == 0;
+        if is_last {
+            self.reads_by_file.swap_remove(index);
+        }
+        is_last
     }
 
     pub fn is_expert(&self) -> bool {
@@ -165,7 +187,7 @@ impl Task {
             }
         };
         let range = self.started..self.started + len;
-        Some((run, Piece { segment: self.segment, range, file_offset: run.offset }))
+        Some((run, Piece { segment: self.segment, range, file: run.file, file_offset: run.offset }))
     }
 }
 
