@@ -210,7 +210,11 @@ impl Reader {
     }
 
     /// Puts a read's bytes where they belong. It returns the key of the task that the read was for.
-    fn complete(&mut self, Read { buffer, tag, retries, .. }: Read, outcome: Result<()>) -> Option<usize> {
+    fn complete(
+        &mut self,
+        Read { buffer, tag, retries, .. }: Read,
+        mut outcome: Result<()>,
+    ) -> Option<usize> {
         self.shared.counters.read_retries.add(retries.into());
         self.shared.counters.read_errors.add(outcome.is_err().into());
         let Purpose::Task { key, piece } = self.in_flight.remove(tag) else {
@@ -218,9 +222,7 @@ impl Reader {
             return None;
         };
         let task = &mut self.tasks[key];
-        let mut outcome = outcome;
-        // A write moves a file's times before it changes any byte, so this finds any that the reads have met. It
-        // takes little time, because the reads of other files go on meanwhile.
+        // A write moves a file's times before it changes any byte, so this finds any that the reads have met.
         if task.end_read(&piece) && piece.file != Files::DISK_CACHE {
             outcome = outcome.and(self.shared.change_check.run(&self.shared.files, [piece.file]));
         }
