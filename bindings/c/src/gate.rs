@@ -167,5 +167,5 @@ pub unsafe extern "C" fn understage_gate_check(gate: *const understage_gate) -> 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_gate_free(gate: *mut understage_gate) -> understage_status {
     // SAFETY: the header's rules for handles.
-    guard(|| Ok((!gate.is_null()).then(|| unsafe { Box::from_raw(gate) }.gate.close()).unwrap_or(Ok(()))?))
+    guard(|| if gate.is_null() { Ok(()) } else { Ok(unsafe { Box::from_raw(gate) }.gate.close()?) })
 }
