@@ -18,6 +18,7 @@ pub enum Piece<'a> {
 }
 
 #[derive(Logos, Clone, Copy, PartialEq)]
+#[allow(clippy::duplicated_attributes, reason = "each pattern has a priority of its own")]
 #[logos(skip r#"[\s\u{feff},;"']"#)]
 // Comments. `#N/A` and its like are a spreadsheet's errors, which stand where a value should.
 #[logos(skip(
