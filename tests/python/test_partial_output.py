@@ -62,6 +62,7 @@ def test_an_earlier_result_survives(cli, command):
 
 def test_a_disk_that_fills_at_the_last_write(cli):
     model = arguments(cli, "gather")[1]
-    assert "No space left" in cli.refusal(*cli.gather_arguments(model, [1], out="/dev/full"))
+    to_full_disk = cli.gather_arguments(model, [1], out="/dev/full", sparse=True)
+    assert "No space left" in cli.refusal(*to_full_disk)
     cli.limits = {resource.RLIMIT_FSIZE: 100}
-    assert "File too large" in cli.refusal(*cli.gather_arguments(model, [1]))
+    assert "File too large" in cli.refusal(*cli.gather_arguments(model, [1], sparse=True))

@@ -135,7 +135,9 @@ def load(
         serve_table(model.get_submodule(name), engine, index, group)
     model._understage_engine = engine
     # The dense weights may be mapped from the same files, so a pass with no miss must check too.
-    model.get_input_embeddings().register_forward_pre_hook(lambda *_: engine._check_files())
+    check_files = torch.compiler.disable(lambda *_: engine._check_files())
+    last_served = skeleton.banks[-1].name if skeleton.banks else skeleton.tables[-1]
+    model.get_submodule(last_served).register_forward_pre_hook(check_files)
     model.save_pretrained = _refuse_to_save
     model.set_experts_implementation = _refuse_to_switch
     _log_choice(name_or_path, engine, division)
