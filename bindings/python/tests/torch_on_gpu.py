@@ -65,7 +65,7 @@ def test_slots_are_not_reused_before_the_stream_has_read_them(experts_file, bank
 def test_slots_and_their_ids_in_torchs_own_tensors(experts_file, banks):
     settings = {"device": "cuda", "slots": 3}
     arrays = understage.plan(experts_file, **settings).slot_arrays
-    memory = [torch.zeros(array.bytes, dtype=torch.uint8, device="cuda") for array in arrays]
+    memory = [torch.zeros(array.nbytes, dtype=torch.uint8, device="cuda") for array in arrays]
     slots = torch.full((3,), -1, dtype=torch.int32, device="cuda")
     with (
         understage.open(experts_file, slot_memory=memory, **settings) as engine,

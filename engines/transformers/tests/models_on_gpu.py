@@ -12,12 +12,14 @@ from test_architectures import REFUSED
 from test_quantised import FP8, NVFP4
 
 TOKENS = torch.tensor(bundled.prose(24, 400), device="cuda").view(2, 12)
+# On a GPU, transformers would otherwise fetch kernels from the Hub.
+STOCK = {"device_map": "cuda", "use_kernels": False, "experts_implementation": "grouped_mm"}
 
 
 def assert_like_stock(folder, plain=None):
     few = understage.transformers.load(folder, device="cuda", slots=2)
     by_default = understage.transformers.load(folder, device="cuda")
-    stock = type(few).from_pretrained(plain or folder, device_map="cuda")
+    stock = type(few).from_pretrained(plain or folder, **STOCK)
     for tokens in (TOKENS, TOKENS[:1, :1]):
         found, expected = (architectures.logits(model, tokens) for model in (few, stock))
         assert expected.isfinite().all()
@@ -57,7 +59,7 @@ def test_generating_with_an_fp8_table(tmp_path):
     fp8, plain = tiny_models.to_fp8(tiny_models.save("qwen4_exp", tmp_path / "source"), tmp_path)
     models = (
         understage.transformers.load(fp8, device="cuda", slots=4),
-        tiny_models.stock(plain, device_map="cuda"),
+        tiny_models.stock(plain, **STOCK),
     )
     found, expected = (each.generate(TOKENS, max_new_tokens=16).tolist() for each in models)
     assert found == expected
