@@ -109,9 +109,9 @@ pub use request::{Acquire, CancelToken, Gather, Priority, Rows};
 /// For this project's own command, bindings, plug-in and tests. It is not part of the API, and may change at any time.
 #[doc(hidden)]
 pub mod unstable {
-    pub use crate::checkpoint::{GgufExperts, KeptFiles};
+    pub use crate::checkpoint::{ContextShape, GgufExperts, GgufOutline, KeptFiles};
     pub use crate::config::{Adapter, Overrides, Source};
-    pub use crate::engine::{Application, Budget, Footprint};
+    pub use crate::engine::{Application, Budget, Footprint, Room};
     #[cfg(any(test, feature = "cli"))]
     pub use crate::tooling::*;
 
@@ -126,6 +126,6 @@ pub mod unstable {
     pub mod sys {
         #[cfg(feature = "cli")]
         pub use crate::sys::command;
-        pub use crate::sys::{mapped_files, process, report_file};
+        pub use crate::sys::{board, linking, mapped_files, pages, process, trial};
     }
 }

@@ -30,7 +30,7 @@ pub(crate) use hasher::{Hasher, HasherMessage, RowJob};
 pub(crate) use job::{Finished, Job, JobSink, OnStream};
 pub(crate) use lease_keeper::{
     AcquireJob, AcquireKind, FencedRelease, Grant, Hint, HintKind, KeeperMessage, LeaseKeeper,
-    MAX_DIRECT_READS, Patience, SlotAccess, SlotStore, StagingCache,
+    MAX_DIRECT_READS, Patience, Resize, SlotAccess, SlotSizes, SlotStore, StagingCache, Stripe,
 };
 pub(crate) use load::{Fill, Load};
 pub(crate) use reader::{KeepAlive, ReadLimits, Reader, ReaderMessage};
@@ -103,6 +103,7 @@ pub(crate) struct SharedState {
     pub change_check: ChangeCheck,
     pub resident: Resident,
     pub disk_cache: Option<CacheRecords>,
+    pub slot_sizes: SlotSizes,
     pub counters: Counters,
     pub profiler: Profiler,
 }

@@ -29,6 +29,7 @@ use std::sync::{Arc, OnceLock};
 
 pub use bank::{ExpertBank, Plane};
 pub use experts::gguf::GgufExperts;
+pub use gguf::{ContextShape, GgufOutline};
 pub(crate) use holes::{bytes_in, describe_holes};
 pub(crate) use inventory::Inventory;
 pub use kept::KeptFiles;

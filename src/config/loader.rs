@@ -45,13 +45,13 @@ impl Source {
         let name = self.path.as_deref().map_or("configuration".into(), Path::to_string_lossy);
         let folder = self.path.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
         let file = TomlFile { name: &name, text: &self.text };
-        let ConfigFile { pipeline, device, backend, memory, io, rows, experts } = file.parse()?;
+        let ConfigFile { pipeline, device, backend, memory, io, rows, experts, always } = file.parse()?;
         let pipeline = match pipeline {
             Some(path) => Pipeline::load_beside(folder, &from_home(&path))
                 .map_err(|cause| file.locate(Fault::new("pipeline", &cause)).following(&cause))?,
             None => Pipeline::default(),
         };
-        let mut config = Config { pipeline, device, backend, memory, io, rows, experts };
+        let mut config = Config { pipeline, device, backend, memory, io, rows, experts, always };
         config.written_files().for_each(|path| *path = folder.join(from_home(path)));
         config.check().map_err(|fault| file.locate(fault))?;
         Ok(config)
@@ -76,6 +76,7 @@ struct ConfigFile {
     io: IoConfig,
     rows: RowConfig,
     experts: Option<ExpertConfig>,
+    always: bool,
 }
 
 fn device<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Device, D::Error> {

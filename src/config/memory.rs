@@ -28,11 +28,33 @@ pub struct MemoryConfig {
     pub numa_node: Option<usize>,
     /// Whether the pinned backend's tables are locked against swapping. Most GPU drivers lock them whatever this says.
     pub lock: bool,
+    /// Whether the expert slots shrink when memory runs short, and grow again when there is room. That is the default
+    /// only where the figure is for a whole process, in llama.cpp and transformers.
+    pub elastic: Option<bool>,
+    #[serde(skip)]
+    pub(crate) ceiling: Option<Ceiling>,
+}
+
+/// What the planner adds for an engine whose process is measured while it runs.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Ceiling {
+    /// For the whole process.
+    pub figure: Option<u64>,
+    /// The engine's [`MemoryConfig::total`] is what it starts with. It may grow to this.
+    pub most_bytes: u64,
 }
 
 impl Default for MemoryConfig {
     fn default() -> Self {
-        Self { total: None, host_budget: None, device_budget: None, numa_node: None, lock: true }
+        Self {
+            total: None,
+            host_budget: None,
+            device_budget: None,
+            numa_node: None,
+            lock: true,
+            elastic: None,
+            ceiling: None,
+        }
     }
 }
 

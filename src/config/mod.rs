@@ -17,6 +17,7 @@ use serde::{Deserialize, Deserializer};
 
 pub use experts::{ExpertConfig, Policy, Sharing, SlotLayout};
 pub use loader::{Adapter, Overrides, Source};
+pub(crate) use memory::Ceiling;
 pub use memory::MemoryConfig;
 pub use pipeline::Pipeline;
 pub(crate) use pipeline::{AffinityScope, Queues, Role};
@@ -50,6 +51,8 @@ pub struct Config {
     pub rows: RowConfig,
     /// How experts are served. Without it they are served only if [`MemoryConfig::total`] is set.
     pub experts: Option<ExpertConfig>,
+    /// Whether the plug-in for llama.cpp serves even a model that fits in memory. Nothing else leaves one alone.
+    pub always: bool,
 }
 
 /// `host`, `cuda`, or `cuda:N`.

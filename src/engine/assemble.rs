@@ -4,23 +4,26 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use bytesize::ByteSize;
+use crossbeam::queue::ArrayQueue;
 
 use super::actor_builder::ActorBuilder;
 use super::allocator::Allocator;
 use super::disk_cache::{self, OpenedCache, UnstartedWriter};
+use super::elastic::{Member, Membership};
 use super::plan::{ExpertPlan, Plan, Served, SlotOwner};
 use super::recorder::Recorder;
+use super::resizer::Resizer;
 use super::slots::{self, Slots};
 use super::{Engine, EngineInfo, MemoryPlan, OpenOptions, Platform};
 use crate::actor::{
-    Counters, Credits, MAX_DIRECT_READS, MAX_GATES, MAX_HINTS, SharedState, SlotAccess, SlotStore,
+    Counters, Credits, MAX_DIRECT_READS, MAX_GATES, MAX_HINTS, SharedState, SlotAccess, SlotSizes, SlotStore,
 };
 use crate::checkpoint::Checkpoint;
 use crate::codec::Isa;
-use crate::config::Config;
+use crate::config::{Config, Device};
 use crate::device::{DeviceContext, DeviceOptions};
 use crate::download::refuse_unfinished;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::io::{ChangeCheck, Files};
 use crate::memory::Buffer;
 use crate::memory::populator::{Populator, Region};
@@ -50,6 +53,8 @@ pub(crate) fn empty_slots(
 pub(crate) struct Assembly<'a> {
     slot_memory: Vec<Buffer>,
     untouched: Vec<Region>,
+    /// What the slots start with, if they can be resized.
+    first_slot_bytes: Option<u64>,
     recorder: Option<Recorder>,
     cache_writer: Option<UnstartedWriter>,
     // The actors unwind first, and the device is released last.
@@ -92,7 +97,22 @@ impl<'a> Assembly<'a> {
         .widened_to(config.io.min_read as usize);
         let slot_owner =
             if options.slot_memory.is_some() { SlotOwner::Application } else { SlotOwner::Engine };
-        let plan = Plan::new(served, config, files.alignment(), slot_owner, &*platform.memory)?;
+        let plan_for = |config| Plan::new(served, config, files.alignment(), slot_owner, &*platform.memory);
+        let mut plan = plan_for(config)?;
+        let can_resize = slot_owner == SlotOwner::Engine && config.device == Device::Host;
+        let first_slot_bytes = can_resize.then_some(plan.experts.slot_bytes() as u64);
+        let is_elastic = config.memory.elastic == Some(true);
+        ensure!(
+            can_resize || !is_elastic,
+            Config,
+            "memory.elastic is set, but only slots in the engine's own host memory can be resized"
+        );
+        let mut grown = config.clone();
+        if let Some(ceiling) = config.memory.ceiling.filter(|_| is_elastic) {
+            // Slots that are not in use take only addresses.
+            grown.memory.total = Some(ceiling.most_bytes).max(config.memory.total);
+            plan.experts.groups = plan_for(&grown)?.experts.groups;
+        }
         plan.check_limits(config)?;
         let mut device = open_device(config, &options, platform)?;
         if let Some(accelerator) = device.accelerator() {
@@ -134,6 +154,12 @@ impl<'a> Assembly<'a> {
             change_check: ChangeCheck::new(platform.clock.now()),
             resident,
             disk_cache: cache_records,
+            slot_sizes: SlotSizes {
+                wanted: ArrayQueue::new(1),
+                in_use: plan.experts.groups.iter().map(|group| group.slots().into()).collect(),
+                stripes: slots.stripes,
+                memory: platform.memory.clone(),
+            },
             counters: Counters::new(checkpoint.banks()),
             profiler: Profiler::new(platform.clock.clone()),
         });
@@ -175,6 +201,7 @@ impl<'a> Assembly<'a> {
         Ok(Self {
             slot_memory: slots.windows,
             untouched: slots.untouched,
+            first_slot_bytes,
             recorder: recorder(served)?,
             cache_writer,
             actors,
@@ -199,6 +226,7 @@ impl<'a> Assembly<'a> {
             lends_actors: self.device.accelerator().is_none(),
         };
         let cache_thread = self.cache_writer.map(|writer| writer.start(self.platform)).transpose()?;
+        let resizer = Arc::new(Resizer::new(self.experts.clone(), self.router.clone(), self.shared.clone()));
         let warnings = &mut self.info.warnings;
         let executor = Executor::start(&self.config.pipeline, self.actors, self.router, options, warnings)?;
         let mut seen = HashSet::new();
@@ -206,10 +234,23 @@ impl<'a> Assembly<'a> {
         for warning in warnings {
             tracing::warn!("{warning}");
         }
+        let memory = &self.config.memory;
+        let is_elastic = memory.elastic == Some(true);
+        let mut join = |first_bytes| {
+            let windows = self.slot_memory.iter_mut().map(|window| window.split_to(0)).collect();
+            Membership::new(Member::new(resizer.clone(), windows, memory.ceiling, is_elastic), first_bytes)
+        };
+        let is_governed = is_elastic || memory.ceiling.is_some();
+        let membership = self.first_slot_bytes.filter(|_| is_governed).map(&mut join).transpose()?;
+        executor.advance();
         // An inline pipeline has no threads.
-        let populator = if executor.is_inline() { None } else { Populator::start(self.untouched) };
+        let populates = !executor.is_inline() && membership.is_none();
+        let populator = if populates { Populator::start(self.untouched) } else { None };
         Ok(Engine {
             populator: Mutex::new(populator),
+            membership: Mutex::new(membership),
+            resizer,
+            can_resize: self.first_slot_bytes.is_some(),
             recorder: self.recorder,
             slot_memory: self.slot_memory,
             executor,

@@ -17,8 +17,9 @@ use crate::runtime::RequestKind;
 /// What is common to all the waves of one acquire.
 pub(super) struct CheckedAcquire {
     pub bank: usize,
-    /// The most experts that the bank's slots hold.
+    /// How many experts the bank's slots hold at their present size, and at their largest.
     pub capacity: usize,
+    max_capacity: usize,
     pub priority: Priority,
     pub cancel: Option<CancelToken>,
     pub waits_for_slots: bool,
@@ -159,7 +160,8 @@ impl Engine {
         let priority = acquire.scheduling.priority_for(acquire.ids.len(), decode_ids);
         Ok(CheckedAcquire {
             bank: first + index,
-            capacity: group.capacity,
+            capacity: self.resizer.capacity(first + index),
+            max_capacity: group.capacity,
             priority,
             cancel: acquire.scheduling.cancel.cloned(),
             waits_for_slots: acquire.waits_for_slots,
@@ -168,7 +170,7 @@ impl Engine {
 
     pub(super) fn admit_acquire(
         &self,
-        &CheckedAcquire { bank, capacity, priority, ref cancel, .. }: &CheckedAcquire,
+        &CheckedAcquire { bank, max_capacity: capacity, priority, ref cancel, .. }: &CheckedAcquire,
         ids: &[u32],
         kind: AcquireKind,
         patience: Patience,

@@ -4,6 +4,7 @@ mod actor_builder;
 mod allocator;
 pub(crate) mod assemble;
 mod disk_cache;
+mod elastic;
 mod experts;
 mod gate;
 mod lease;
@@ -12,6 +13,7 @@ mod outcome;
 mod plan;
 mod platform;
 mod recorder;
+mod resizer;
 mod rows;
 mod slots;
 mod stats;
@@ -23,14 +25,16 @@ use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use assemble::Assembly;
+use elastic::Membership;
 pub use gate::{Gate, GateOptions, GateStep};
 pub use lease::Lease;
 pub use opening::{MemoryPlan, OpenOptions, SlotArray, SlotPool};
 pub use outcome::{Completion, EngineInfo, Rejected, Ticket, WaitError};
 use plan::ExpertPlan;
-pub use plan::{Application, Budget, Footprint, usable_host_bytes};
+pub use plan::{Application, Budget, Footprint, Room, usable_host_bytes};
 pub(crate) use platform::Platform;
 use recorder::Recorder;
+use resizer::Resizer;
 pub use stats::{LayerStats, Stats};
 pub use waves::Waves;
 
@@ -54,11 +58,15 @@ use crate::runtime::{CacheThread, Executor, Status};
 /// In a child made by `fork` every request fails, and dropping it leaves the parent's alone. Open a new one.
 pub struct Engine {
     populator: Mutex<Option<Populator>>,
+    membership: Mutex<Option<Membership>>,
     recorder: Option<Recorder>,
     /// Keeps the slot arrays allocated after the actors have stopped. Closing lets go of it first.
     slot_memory: Vec<Buffer>,
     // The actors unwind first, and the device is released last.
     executor: Executor,
+    resizer: Arc<Resizer>,
+    /// Whether the slots are in host memory that it has allocated.
+    can_resize: bool,
     cache_thread: Option<CacheThread>,
     shared: Arc<SharedState>,
     config: Config,
@@ -171,9 +179,14 @@ impl Engine {
     /// Ends what runs beside the actors.
     fn end_side_work(&self) {
         if !self.status().is_inherited() {
-            lock(&self.populator).take();
+            self.stop_populating();
+            lock(&self.membership).take();
             self.recorder.iter().for_each(Recorder::flush);
         }
+    }
+
+    fn stop_populating(&self) {
+        lock(&self.populator).take();
     }
 
     fn status(&self) -> &Arc<Status> {
@@ -203,6 +216,8 @@ impl Drop for Engine {
         if self.status().is_inherited() {
             // The threads are the parent's, and may have been changing these at the fork.
             std::mem::forget(std::mem::take(&mut self.populator));
+            std::mem::forget(std::mem::take(&mut self.membership));
+            std::mem::forget(self.resizer.clone());
             std::mem::forget(self.recorder.take());
             std::mem::forget(self.cache_thread.take());
             // A forked child lacks the resident tables' pages, and may have mapped others at their addresses.

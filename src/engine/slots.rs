@@ -3,7 +3,7 @@
 use super::SlotArray;
 use super::allocator::Allocator;
 use super::plan::{ExpertPlan, SLOT_ARRAY_ALIGNMENT, SlotGroup};
-use crate::actor::{SlotAccess, SlotStore};
+use crate::actor::{SlotAccess, SlotStore, Stripe};
 use crate::checkpoint::ExpertBank;
 use crate::config::Device;
 use crate::error::{Result, ensure};
@@ -19,6 +19,8 @@ pub(super) struct Slots {
     pub windows: Vec<Buffer>,
     /// The new memory on the host, none of which is resident yet.
     pub untouched: Vec<Region>,
+    /// For each group, where its slots lie.
+    pub stripes: Vec<Vec<Stripe>>,
 }
 
 impl Slots {
@@ -45,15 +47,19 @@ impl Slots {
         }
         let windows = memory.iter_mut().map(|piece| piece.split_to(0)).collect();
         let mut memory = memory.into_iter();
+        let mut stripes = Vec::new();
         let store = store(plan, |group| {
             let pieces: Vec<Buffer> = memory.by_ref().take(group.arrays.len().max(1)).collect();
+            let strides = group.arrays.iter().map(|array| array.stride).chain([group.slot_bytes]);
+            let stripe = |(piece, stride): (&Buffer, usize)| Stripe { address: piece.address(), stride };
+            stripes.push(pieces.iter().zip(strides).map(stripe).collect());
             if plan.is_padded {
                 cut_padded(group, pieces)
             } else {
                 cut_packed(group, pieces, banks, alignment)
             }
         });
-        Ok(Self { store, windows, untouched })
+        Ok(Self { store, windows, untouched, stripes })
     }
 }
 

@@ -317,9 +317,8 @@ fn next_layer(
     if !is_dense || request.priority != Priority::Prefill || !engine.experts.is_padded {
         return None;
     }
-    let (bank, group) =
-        (request.bank + 1..routed.len()).find_map(|bank| Some((bank, engine.experts.group(bank)?)))?;
-    let max_borrowed = if acquire.borrows_pool { group.capacity / 2 } else { 0 };
+    let bank = (request.bank + 1..routed.len()).find(|&bank| engine.experts.group(bank).is_some())?;
+    let max_borrowed = if acquire.borrows_pool { engine.resizer.capacity(bank) / 2 } else { 0 };
     Some((bank, HintKind::NextLayer { max_borrowed }))
 }
 

@@ -155,7 +155,7 @@ impl Buffer {
         let Backing::Pages { registration: Some(registration), .. } = &self.allocation.backing else {
             return None;
         };
-        Some(registration.mapped_address() + (self.address - self.allocation.address))
+        Some(registration.mapped_address() + self.offset_in_allocation())
     }
 
     pub(crate) fn is_borrowed(&self) -> bool {
@@ -182,7 +182,7 @@ impl Buffer {
             self.len
         );
         if let Backing::Device(memory) = &self.allocation.backing {
-            return memory.read(self.address - self.allocation.address + offset, out);
+            return memory.read(self.offset_in_allocation() + offset, out);
         }
         let bytes = self.as_slice().ok_or_else(|| {
             error!(
@@ -228,6 +228,10 @@ impl Buffer {
     pub(crate) fn into_allocation(self) -> Self {
         assert!(self.is_on_host(), "only host memory is read into");
         Self::whole(self.address, self.len, Device::Host, Backing::Window { _parent: self })
+    }
+
+    pub(crate) fn offset_in_allocation(&self) -> usize {
+        self.address - self.allocation.address
     }
 
     /// Grows back to the whole allocation, if every other window onto it is gone.

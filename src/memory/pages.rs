@@ -1,14 +1,22 @@
 //! Where an engine gets its host memory from.
 
 use std::io;
+use std::ops::Range;
 
 use crate::error::Result;
 use crate::sys::Mapping;
 use crate::sys::available::{Available, available_host_memory};
+use crate::sys::pages::discard;
 
 /// The source of all of an engine's large allocations in host memory.
 pub(crate) trait HostMemory: Send + Sync {
     fn allocate(&self, len: usize) -> Result<Box<dyn Pages>>;
+
+    /// Gives back the whole pages among these addresses. They stay allocated, with any contents.
+    ///
+    /// # Safety
+    /// The addresses are in memory from [`Self::allocate`], and nothing else is using them.
+    unsafe fn discard(&self, addresses: Range<usize>);
 
     /// How much more this process could take, if that is known.
     fn available(&self) -> Option<Available>;
@@ -42,6 +50,11 @@ pub(crate) struct SystemMemory;
 impl HostMemory for SystemMemory {
     fn allocate(&self, len: usize) -> Result<Box<dyn Pages>> {
         Ok(Box::new(Mapping::new(len)?))
+    }
+
+    unsafe fn discard(&self, addresses: Range<usize>) {
+        // SAFETY: the caller's promise. Pages that the application has locked stay.
+        let _ = unsafe { discard(addresses) };
     }
 
     fn available(&self) -> Option<Available> {

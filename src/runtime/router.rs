@@ -137,7 +137,8 @@ impl Router {
         let threads = pipeline.thread_count().max(1);
         // A lease stops counting against queues.leases when its release is sent, not when that is handled.
         // So the inbox can hold that many releases, each in two parts, and as many acquires that were admitted meanwhile.
-        let keeper_room = 3 * queues.leases + loads + MAX_HINTS;
+        // It also holds one request to resize.
+        let keeper_room = 3 * queues.leases + loads + MAX_HINTS + 1;
         Ok(Self {
             hasher: Inboxes::new(pipeline, Role::Hasher, requests + batches + MAX_HINTS),
             deduper: Inboxes::new(pipeline, Role::Deduper, batches),

@@ -28,6 +28,13 @@ impl HostMemory for SimulatedMemory {
         Ok(Box::new(SimulatedPages { bytes, aligned: start..start + len, total }))
     }
 
+    unsafe fn discard(&self, addresses: Range<usize>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            std::ptr::with_exposed_provenance_mut::<u8>(addresses.start).write_bytes(0xdd, addresses.len())
+        };
+    }
+
     fn available(&self) -> Option<Available> {
         None
     }

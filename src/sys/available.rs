@@ -7,6 +7,9 @@ use procfs_core::{ProcessCGroup, ProcessCGroups};
 
 use super::proc::{self, counter, read};
 
+/// Version 1 spells "no limit" as a number near 2^63.
+const UNLIMITED: u64 = 1 << 62;
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Available {
     pub bytes: u64,
@@ -16,27 +19,78 @@ pub(crate) struct Available {
 
 /// The tightest of MemAvailable and every cgroup's headroom, or `None` if none of them is known.
 pub(crate) fn available_host_memory() -> Option<Available> {
-    available_under(Path::new("/"))
+    Gauge::find().available()
 }
 
-fn available_under(root: &Path) -> Option<Available> {
-    let system = system_available(root);
-    let memberships =
-        proc::parse(root.join("proc/self/cgroup")).map_or(Vec::new(), |ProcessCGroups(all)| all);
-    let hierarchies = proc::mounts(root).into_iter().filter_map(Mount::of);
-    let headrooms = hierarchies.flat_map(|mount| mount.headrooms(root, &memberships));
-    system.into_iter().chain(headrooms).min_by_key(|available| available.bytes)
+/// The files that say how much memory there is. Finding them takes far longer than reading them.
+pub(crate) struct Gauge {
+    meminfo: PathBuf,
+    /// The NUMA nodes that have no CPUs. On Grace Hopper those are the GPU's memory.
+    other_nodes: Vec<PathBuf>,
+    /// This process's cgroup and its ancestors, where they have a limit.
+    cgroups: Vec<Cgroup>,
+    machine_bytes: u64,
 }
 
-/// MemAvailable, less the share of the NUMA nodes that have no CPUs. On Grace Hopper those are the GPU's memory.
-fn system_available(root: &Path) -> Option<Available> {
-    let all_kib = counter(&read(root.join("proc/meminfo")), "MemAvailable:")?;
-    let nodes = std::fs::read_dir(root.join("sys/devices/system/node")).into_iter().flatten().flatten();
-    let without_cpus = nodes.map(|node| node.path()).filter(|node| read(node.join("cpulist")) == "\n");
-    let other_kib: u64 = without_cpus.map(|node| node_available_kib(&node)).sum();
-    let source =
-        if other_kib == 0 { "MemAvailable" } else { "MemAvailable on the NUMA nodes that have CPUs" };
-    Some(Available { bytes: all_kib.saturating_sub(other_kib).saturating_mul(1024), source: source.into() })
+struct Cgroup {
+    version: Version,
+    folder: PathBuf,
+    name: PathBuf,
+    limit: u64,
+}
+
+impl Gauge {
+    pub fn find() -> Self {
+        Self::under(Path::new("/"))
+    }
+
+    fn under(root: &Path) -> Self {
+        let memberships =
+            proc::parse(root.join("proc/self/cgroup")).map_or(Vec::new(), |ProcessCGroups(all)| all);
+        let hierarchies = proc::mounts(root).into_iter().filter_map(Mount::of);
+        let nodes = std::fs::read_dir(root.join("sys/devices/system/node")).into_iter().flatten().flatten();
+        let meminfo = root.join("proc/meminfo");
+        Self {
+            machine_bytes: counter(&read(&meminfo), "MemTotal:")
+                .map_or(UNLIMITED, |kib| kib.saturating_mul(1024)),
+            meminfo,
+            other_nodes: nodes
+                .map(|node| node.path())
+                .filter(|node| read(node.join("cpulist")) == "\n")
+                .collect(),
+            cgroups: hierarchies.flat_map(|mount| mount.limited_cgroups(root, &memberships)).collect(),
+        }
+    }
+
+    /// The most that this process could ever have.
+    pub fn capacity(&self) -> u64 {
+        self.cgroups.iter().map(|cgroup| cgroup.limit).fold(self.machine_bytes, u64::min)
+    }
+
+    pub fn is_confined(&self) -> bool {
+        self.capacity() < self.machine_bytes
+    }
+
+    /// See [`available_host_memory`].
+    pub fn available(&self) -> Option<Available> {
+        let headrooms = self.cgroups.iter().filter_map(|Cgroup { version, folder, name, .. }| {
+            let (_, bytes) = version.limit_and_headroom(folder)?;
+            Some(Available { bytes, source: format!("the headroom of cgroup {}", name.display()) })
+        });
+        self.system_available().into_iter().chain(headrooms).min_by_key(|available| available.bytes)
+    }
+
+    /// MemAvailable, less the share of the nodes that have no CPUs.
+    fn system_available(&self) -> Option<Available> {
+        let all_kib = counter(&read(&self.meminfo), "MemAvailable:")?;
+        let other_kib: u64 = self.other_nodes.iter().map(|node| node_available_kib(node)).sum();
+        let source =
+            if other_kib == 0 { "MemAvailable" } else { "MemAvailable on the NUMA nodes that have CPUs" };
+        Some(Available {
+            bytes: all_kib.saturating_sub(other_kib).saturating_mul(1024),
+            source: source.into(),
+        })
+    }
 }
 
 /// What a node adds to MemAvailable, at most: its free memory, and the caches that could be freed.
@@ -64,10 +118,8 @@ impl Version {
         own.map(|group| Path::new(&group.pathname))
     }
 
-    /// The limit of the cgroup in `folder`, less what it holds and could not give back.
-    fn headroom(self, folder: &Path) -> Option<u64> {
-        /// Version 1 spells "no limit" as a number near 2^63.
-        const UNLIMITED: u64 = 1 << 62;
+    /// The limit of the cgroup in `folder`, and that less what it holds and could not give back.
+    fn limit_and_headroom(self, folder: &Path) -> Option<(u64, u64)> {
         let number = |name: &str| read(folder.join(name)).trim().parse::<u64>().ok();
         let stat = read(folder.join("memory.stat"));
         // The kernel keeps shmem and locked pages off the two file lists.
@@ -86,7 +138,7 @@ impl Version {
         };
         let limit = limits.into_iter().flatten().min().filter(|&limit| limit < UNLIMITED)?;
         let reclaimable = file_lists.into_iter().filter_map(|name| counter(&stat, name));
-        Some(limit.saturating_sub(reclaimable.fold(usage.unwrap_or(0), u64::saturating_sub)))
+        Some((limit, limit.saturating_sub(reclaimable.fold(usage.unwrap_or(0), u64::saturating_sub))))
     }
 }
 
@@ -115,8 +167,7 @@ impl Mount {
         relative_path.components().all(|part| part != Component::ParentDir).then_some(relative_path)
     }
 
-    /// One figure for this process's cgroup and for each ancestor, where they have a limit.
-    fn headrooms(&self, root: &Path, memberships: &[ProcessCGroup]) -> Vec<Available> {
+    fn limited_cgroups(&self, root: &Path, memberships: &[ProcessCGroup]) -> Vec<Cgroup> {
         let point = root.join(self.point.strip_prefix("/").unwrap_or(&self.point));
         let ancestors = self.relative_path(memberships).into_iter().flat_map(Path::ancestors).enumerate();
         ancestors
@@ -127,8 +178,8 @@ impl Mount {
                     return None;
                 }
                 let name: PathBuf = self.top.components().chain(relative_path.components()).collect();
-                let source = format!("the headroom of cgroup {}", name.display());
-                Some(Available { bytes: self.version.headroom(&folder)?, source })
+                let (limit, _) = self.version.limit_and_headroom(&folder)?;
+                Some(Cgroup { version: self.version, folder, name, limit })
             })
             .collect()
     }
@@ -152,7 +203,7 @@ mod tests {
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
             std::fs::write(path, text).unwrap();
         }
-        available_under(root.path()).map(|found| (found.bytes, found.source))
+        Gauge::under(root.path()).available().map(|found| (found.bytes, found.source))
     }
 
     fn headroom(bytes: u64, cgroup: &str) -> Option<(u64, String)> {

@@ -139,7 +139,7 @@ pub(crate) fn path_of_descriptor(file: &File) -> PathBuf {
 }
 
 /// For each of this process's descriptors, a path that opens its file again.
-pub(super) fn descriptors() -> impl Iterator<Item = PathBuf> {
+fn descriptors() -> impl Iterator<Item = PathBuf> {
     std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.path())
 }
 

@@ -3,8 +3,10 @@
 //!
 //! What is public is for this project's own command, bindings and plug-in, through `understage::unstable`.
 
+pub(crate) mod activity;
 pub(crate) mod affinity;
 pub(crate) mod available;
+pub mod board;
 #[cfg(feature = "cli")]
 pub mod command;
 pub(crate) mod errno;
@@ -13,14 +15,16 @@ pub(crate) mod file;
 pub(crate) mod file_events;
 mod fork;
 pub(crate) mod holes;
+pub mod linking;
 pub mod mapped_files;
 mod mapping;
 pub(crate) mod page_cache;
+pub mod pages;
 mod proc;
 pub mod process;
-pub mod report_file;
 pub(crate) mod thread;
 pub(crate) mod topology;
+pub mod trial;
 mod uring;
 
 pub(crate) use event_fd::{EventFd, wait_readable};

@@ -1,42 +1,33 @@
-//! What this process holds, and the libraries that are loaded in it.
+//! What a process holds.
 
-use std::ffi::{CStr, c_void};
-use std::fs::{self, File};
-use std::path::PathBuf;
-
-use super::file::{descriptors, read_exact_at};
 use super::proc::{counter, read};
 
-/// The memory that it has resident, or `None` if that cannot be found.
+/// A process's resident memory.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Residence {
+    pub bytes: u64,
+    /// The pages of files among those that are not locked, such as its code. The kernel counts them as available.
+    pub unlocked_file_bytes: u64,
+}
+
+impl Residence {
+    /// `process` is a number, or `self`. It gives `None` if the figures cannot be found.
+    pub fn of(process: impl std::fmt::Display) -> Option<Self> {
+        let status = read(format!("/proc/{process}/status"));
+        let bytes = |name| counter(&status, name).map(|kib| kib << 10);
+        let [of_files, locked] = ["RssFile:", "VmLck:"].map(|name| bytes(name).unwrap_or(0));
+        Some(Self { bytes: bytes("VmRSS:")?, unlocked_file_bytes: of_files.saturating_sub(locked) })
+    }
+}
+
+/// The memory that this process has resident, or `None` if that cannot be found.
 pub fn resident_bytes() -> Option<u64> {
-    Some(counter(&read("/proc/self/status"), "VmRSS:")? << 10)
+    Residence::of("self").map(|residence| residence.bytes)
 }
 
 /// The most that it has had resident.
 pub fn peak_resident_bytes() -> Option<u64> {
     Some(counter(&read("/proc/self/status"), "VmHWM:")? << 10)
-}
-
-/// The regular files that this process has open and that start with `magic`, each opened anew, with its name.
-pub fn open_files_starting_with(magic: &[u8]) -> impl Iterator<Item = (PathBuf, File)> {
-    descriptors().filter_map(move |path| {
-        // The kernel's own files have no size, and reading one might consume it.
-        fs::metadata(&path).ok().filter(|status| status.is_file() && status.len() > 0)?;
-        let file = File::open(&path).ok()?;
-        let mut start = vec![0; magic.len()];
-        read_exact_at(&file, &mut start, 0).ok()?;
-        (start == magic).then_some((path.read_link().ok()?, file))
-    })
-}
-
-/// The address of a symbol, or null. With a null `library`, every library that shares its symbols is searched.
-///
-/// # Safety
-/// `library` is null, or a handle from `dlopen` that is still open.
-pub unsafe fn symbol(library: *mut c_void, name: &CStr) -> *mut c_void {
-    let library = if library.is_null() { libc::RTLD_DEFAULT } else { library };
-    // SAFETY: the caller's promise, and the name is a C string.
-    unsafe { libc::dlsym(library, name.as_ptr()) }
 }
 
 /// Runs a function when the process exits, or before the library that has it is unloaded.
@@ -48,4 +39,18 @@ pub fn at_exit(function: extern "C" fn()) {
 /// How much more host memory this process could take, by the kernel's and its cgroups' accounts.
 pub fn free_bytes() -> Option<u64> {
     super::available::available_host_memory().map(|available| available.bytes)
+}
+
+/// Whether a cgroup allows this process less memory than the machine has.
+pub fn is_confined() -> bool {
+    super::available::Gauge::find().is_confined()
+}
+
+/// Gives the pages that the allocator holds, and nothing uses, back to the kernel.
+pub fn release_free_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: this touches no memory that is in use.
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }

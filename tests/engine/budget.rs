@@ -13,6 +13,7 @@ const PROGRAM: Footprint = Footprint {
     working_bytes: 50 * MIB,
     has_growing_context: false,
     free_bytes: None,
+    capacity_bytes: None,
 };
 
 fn experts_alone(settings: &str) -> Config {

@@ -138,6 +138,32 @@ pub unsafe extern "C" fn understage_engine_verify(engine: *const understage_engi
     guard(|| Ok(unsafe { engine_of(engine) }?.verify()?))
 }
 
+/// Lets the expert slots take up to `bytes`: never less than one token needs, nor more than the engine opened with.
+/// No address changes. The least valuable experts are evicted, and the memory of the slots that go is given back.
+/// It does not wait: a slot goes once it is neither leased nor being read into. The slots must be in the engine's own
+/// host memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_engine_resize_slots(
+    engine: *const understage_engine,
+    bytes: u64,
+) -> understage_status {
+    // SAFETY: the header's rules for pointers.
+    guard(|| Ok(unsafe { engine_of(engine) }?.resize_slots(bytes).map(drop)?))
+}
+
+/// Gives the memory of the expert slots that are in use now.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn understage_engine_slot_bytes(
+    engine: *const understage_engine,
+    bytes: *mut u64,
+) -> understage_status {
+    // SAFETY: the header's rules for pointers.
+    guard(|| unsafe {
+        Out::new(bytes, "bytes")?.set(engine_of(engine)?.slot_bytes());
+        Ok(())
+    })
+}
+
 /// Refuses all later requests and ends the open ones, without waiting. Their completions can still be taken,
 /// and calls that block on other threads return.
 #[unsafe(no_mangle)]

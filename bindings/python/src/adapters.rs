@@ -79,22 +79,40 @@ fn _divide_in_server(
 }
 
 /// The engine's part of a whole process's figure, and words for the rest. The context grows as it is used.
+///
+/// On the host, the process is measured here and while it runs. For a GPU, `on_gpu` has the bytes that the process
+/// holds, and those that are free.
 #[pyfunction]
-#[pyo3(signature = (checkpoint, config, *, held_bytes, dense_bytes, working_bytes, free_bytes))]
+#[pyo3(signature = (checkpoint, config, *, dense_bytes, working_bytes, on_gpu))]
 fn _divide_in_process(
     checkpoint: &Bound<'_, Checkpoint>,
     config: &Config,
-    held_bytes: u64,
     dense_bytes: u64,
     working_bytes: u64,
-    free_bytes: Option<u64>,
+    on_gpu: Option<(u64, Option<u64>)>,
 ) -> PyResult<(Config, String)> {
-    let footprint =
-        Footprint { held_bytes, dense_bytes, working_bytes, has_growing_context: true, free_bytes };
-    let engines = [(&checkpoint.get().0, config.0.clone())];
-    let divide = || Budget::divide(Application::Process(footprint), &engines);
+    let (core, config) = (&checkpoint.get().0, &config.0);
+    let divide = || {
+        let Some((held_bytes, free_bytes)) = on_gpu else {
+            return Budget::in_this_process(core, config, dense_bytes, working_bytes);
+        };
+        let footprint = Footprint {
+            held_bytes,
+            dense_bytes,
+            working_bytes,
+            has_growing_context: true,
+            free_bytes,
+            capacity_bytes: None,
+        };
+        Budget::divide(Application::Process(footprint), &[(core, config.clone())])
+    };
     let budget = gil::released(checkpoint.py(), divide).or_raise()?;
     Ok((Config(budget.configs[0].clone()), budget.to_string()))
+}
+
+#[pyfunction]
+fn _release_free_heap(py: Python<'_>) {
+    gil::released(py, process::release_free_heap);
 }
 
 #[pyfunction]
@@ -119,6 +137,7 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(settings::config_to_toml, module)?)?;
     module.add_function(wrap_pyfunction!(_divide_in_server, module)?)?;
     module.add_function(wrap_pyfunction!(_divide_in_process, module)?)?;
+    module.add_function(wrap_pyfunction!(_release_free_heap, module)?)?;
     module.add_function(wrap_pyfunction!(_free_host_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(_resident_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(_describe_totals, module)?)

@@ -4,6 +4,7 @@ use std::sync::Mutex;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyRange, PyTuple};
+use understage::unstable::Overrides;
 use understage::{ExpertBank, Table};
 
 use crate::checkpoint::Checkpoint;
@@ -296,6 +297,27 @@ impl Engine {
         let head_count = core.checkpoint().tables().get(table).map_or(0, Table::heads);
         let heads = input::indices(heads, "heads", head_count)?;
         Gate::new(py, core, max_tokens, table, row_type, heads, timeout, fill_before_launch)
+    }
+
+    /// Lets the expert slots take up to so many bytes, or a size such as "2GiB", and returns the bytes that they will
+    /// take. It does not wait: a slot goes once it is neither leased nor being read into.
+    fn resize_slots(&self, py: Python<'_>, memory: &Bound<'_, PyAny>) -> PyResult<u64> {
+        let mut given = Overrides::default();
+        given.set("memory", memory.str()?.to_cow()?.as_ref().as_ref()).or_raise()?;
+        let core = self.core()?;
+        gil::released(py, || core.resize_slots(given.memory.unwrap_or_default().0)).or_raise()
+    }
+
+    /// The memory of the expert slots that are in use now.
+    #[getter]
+    fn slot_bytes(&self) -> PyResult<u64> {
+        Ok(self.core()?.slot_bytes())
+    }
+
+    /// Raises if the process could not take so many more bytes, even with the fewest slots.
+    fn _check_room(&self, py: Python<'_>, bytes: u64) -> PyResult<()> {
+        let core = self.core()?;
+        gil::released(py, || core.check_room(bytes)).or_raise()
     }
 
     /// Raises if a file that it reads has changed since the checkpoint was opened.

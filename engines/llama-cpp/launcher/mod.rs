@@ -1,17 +1,17 @@
-//! `understage llama`: runs a llama.cpp program with the plug-in.
-
-mod flags;
+//! `understage llama`: runs a llama.cpp program with the plug-in, which decides everything from inside it.
 
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf, absolute};
 use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
+use understage::Stats;
+use understage::unstable::sys::board::Board;
 use understage::unstable::sys::command::child;
-use understage::unstable::sys::report_file::ReportFile;
+use understage::unstable::sys::linking::Executable;
 use understage::unstable::{Overrides, Source};
 
 use crate::output::Output;
@@ -24,6 +24,9 @@ pub struct Arguments {
     /// The memory for the whole program, such as 8GiB; by default, what is free
     #[arg(long, value_name = "SIZE")]
     memory: Option<ByteSize>,
+    /// Serve even a model that fits in memory
+    #[arg(long)]
+    always: bool,
     /// A deployment's TOML file
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -35,23 +38,11 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-/// What the plug-in writes when it is loaded, and keeps up to date.
+/// What the plug-in writes in each process that has llama.cpp, and keeps up to date.
 #[derive(Deserialize)]
 struct Report {
-    stats: serde_json::Value,
+    stats: Stats,
     refusal: Option<String>,
-    has_served: bool,
-}
-
-impl Report {
-    fn read(file: &ReportFile) -> Option<Self> {
-        serde_json::from_str(&file.read_line()?).ok()
-    }
-
-    /// Why the program cannot work at all, if so. A server would stay up, and fail every request.
-    fn fatal_refusal(&self) -> Option<&str> {
-        self.refusal.as_deref().filter(|_| !self.has_served)
-    }
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -61,9 +52,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
 fn launch(arguments: &Arguments) -> Result<ExitStatus> {
     let (program, program_arguments) = arguments.command.split_first().context("no program is given")?;
+    let name = program.to_string_lossy();
+    refuse_fully_static(program)?;
     let mut command = Command::new(program);
-    command.args(program_arguments).env("GGML_BACKEND_PATH", find_plugin()?);
-    command.envs(flags::environment_for(program_arguments)?);
+    command.args(program_arguments);
+    let _plugin = child::preload(&mut command, &find_plugin()?).context("cannot open the plug-in")?;
     if let Some(path) = &arguments.config {
         let source = Source::read(Some(path))?;
         source.load(&Overrides::default())?;
@@ -71,32 +64,49 @@ fn launch(arguments: &Arguments) -> Result<ExitStatus> {
         command.env("UNDERSTAGE_CONFIG", path).env("UNDERSTAGE_CONFIG_TEXT", source.text);
     }
     command.envs(arguments.memory.map(|size| ("UNDERSTAGE_MEMORY", size.0.to_string())));
-    let (report_file, report_path) =
-        ReportFile::new().context("cannot make a file for the plug-in's report")?;
-    command.env("UNDERSTAGE_REPORT", &report_path);
+    command.envs(arguments.always.then_some(("UNDERSTAGE_ALWAYS", "1")));
+    let (board, board_path) = Board::new().context("cannot make a file for the plug-in's reports")?;
+    command.env("UNDERSTAGE_BOARD", board_path);
     let inputs: Vec<&Path> =
         program_arguments.iter().map(Path::new).chain(arguments.config.as_deref()).collect();
     let stats = arguments.stats.as_deref().map(|path| Output::create(path, &inputs)).transpose()?;
 
-    let name = program.to_string_lossy();
-    let must_stop = || Report::read(&report_file).is_some_and(|report| report.fatal_refusal().is_some());
-    let status = child::run(&mut command, must_stop).with_context(|| format!("cannot run {name}"))?;
-    let Some(report) = Report::read(&report_file) else {
-        let message = format!(
-            "{name} did not load the plug-in, so nothing was served; expected a llama.cpp program with shared libraries"
-        );
+    let status = child::run(&mut command).with_context(|| format!("cannot run {name}"))?;
+    let reports: Vec<Report> =
+        board.lines().iter().filter_map(|line| serde_json::from_str(line).ok()).collect();
+    if reports.is_empty() {
+        let message = format!("{name} ran no llama.cpp that the plug-in could join, so nothing was served");
         ensure!(!status.success(), message);
         terminal::complain("error", message);
         return Ok(status);
-    };
-    if let Some(refusal) = report.fatal_refusal() {
+    }
+    // The program's own last words are about a model that it could not load.
+    if let Some(refusal) = reports.iter().rev().find_map(|report| report.refusal.as_ref())
+        && !status.success()
+    {
         bail!("{refusal}");
     }
     if let Some(mut stats) = stats {
-        stats.write(format!("{}\n", report.stats).as_bytes())?;
+        let totals: Stats = reports.iter().map(|report| report.stats).sum();
+        stats.write(format!("{}\n", serde_json::to_string(&totals)?).as_bytes())?;
         stats.commit()?;
     }
     Ok(status)
+}
+
+/// Such a server would run unserved, and nothing would say so until it ended.
+fn refuse_fully_static(program: &OsStr) -> Result<()> {
+    let folders =
+        env::var_os("PATH").filter(|_| Path::new(program).components().count() == 1).unwrap_or_default();
+    let path = env::split_paths(&folders).map(|folder| folder.join(program)).find(|path| path.is_file());
+    let is_refused = |file: Executable| file.is_fully_static() && file.has_string(c"llama_init_from_model");
+    ensure!(
+        !path.and_then(|path| Executable::open(&path)).is_some_and(is_refused),
+        "{} has even the C library linked in, so it cannot load the plug-in; build llama.cpp without -static, or \
+         install conda-forge's",
+        program.display()
+    );
+    Ok(())
 }
 
 fn find_plugin() -> Result<PathBuf> {

@@ -9,8 +9,10 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
+import inspect
 import json
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Callable
@@ -22,17 +24,20 @@ from ._records import Stats
 __all__ = ["enable", "stats"]
 
 _PLUGIN = Path(__file__).with_name("_bin") / "libunderstage_ggml.so"
+# The values of `ggml_type` that a context's cache may have, other than F16.
+_CACHE_TYPES = {0: "f32", 2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0", 20: "iq4_nl"}
 
 
 def enable(
     memory: int | str | None = None,
     *,
+    always: bool = False,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
 ) -> None:
     """Serves the models that are loaded from now on. A later call replaces the settings.
 
-    `memory` is for the whole process. Left out, it is what is free. `config` is a configuration
-    file, or a mapping with its keys.
+    `memory` is for the whole process. Left out, it is what is free. `always` serves even a model
+    that fits. `config` is a configuration file, or a mapping with its keys.
     """
     path, text = b"", ""
     if isinstance(config, Mapping):
@@ -42,9 +47,9 @@ def enable(
     settings = [b"" if memory is None else str(memory).encode(), path, text.encode()]
     if any(b"\0" in setting for setting in settings):
         raise ConfigError("a setting has a null character")
-    if not _plugin().understage_ggml_configure(*settings):
+    if not _plugin().understage_ggml_configure(*settings, ctypes.c_bool(always)):
         raise ConfigError(_report()["refusal"])
-    _register()
+    _install()
 
 
 def stats() -> Stats:
@@ -58,7 +63,6 @@ def _plugin() -> ctypes.CDLL:
         raise UnsupportedError(f"this package was built without {_PLUGIN}; build it with pip")
     plugin = ctypes.CDLL(str(_PLUGIN))
     plugin.understage_ggml_configure.restype = ctypes.c_bool
-    plugin.understage_ggml_report.restype = None
     return plugin
 
 
@@ -69,27 +73,73 @@ def _report() -> dict[str, Any]:
 
 
 @functools.cache
-def _register() -> None:
-    api: Any = importlib.import_module("llama_cpp.llama_cpp")
-    _plugin().understage_ggml_use_library(ctypes.c_void_p(api._lib._handle))
-    load_backend = api._lib["ggml_backend_load"]
-    load_backend.restype = ctypes.c_void_p
-    if not load_backend(os.fsencode(_PLUGIN)):
-        raise UnsupportedError(_report()["refusal"] or f"ggml could not load {_PLUGIN}")
-    # `Llama` has no argument for the lazy mode, so the call that it makes is wrapped.
-    load = functools.partial(_load_model, api, api.llama_model_load_from_file)
-    api.llama_model_load_from_file = load
-    importlib.import_module("llama_cpp").llama_model_load_from_file = load  # type: ignore[attr-defined]
+def _install() -> None:
+    """Puts the plug-in's functions in the place of llama.cpp's, as the launcher does for a program."""
+    package: Any = importlib.import_module("llama_cpp")
+    api = package.llama_cpp
+    for name in ("llama_model_load_from_file", "llama_model_load_from_splits", "llama_init_from_model"):
+        hook = _plugin()[name]
+        hook.argtypes, hook.restype = getattr(api, name).argtypes, getattr(api, name).restype
+        call = functools.partial(_call, hook)
+        if name == "llama_model_load_from_file":
+            call = functools.partial(_load_model, api, call)
+        setattr(api, name, call)
+        setattr(package, name, call)
+    package.Llama.__init__ = _with_expectations(package.Llama.__init__)
 
 
-def _load_model(api: Any, load: Callable[[bytes, Any], object], path: bytes, given: Any) -> object:
+def _call(hook: Callable[..., object], *arguments: object) -> object:
+    result = hook(*arguments)
+    refusal = None if result else _report()["refusal"]
+    if refusal:
+        raise ConfigError(refusal)
+    return result
+
+
+def _load_model(api: Any, load: Callable[..., object], path: bytes, given: Any) -> object:
     parameters = type(given).from_buffer_copy(given)
-    # A lazy table is never offered to a plug-in.
-    parameters.lazy_mode = api.LLAMA_LAZY_MODE_OFF
-    is_mapped = parameters.load_mode in (api.LLAMA_LOAD_MODE_AUTO, api.LLAMA_LOAD_MODE_MMAP)
-    if (parameters.check_tensors or not is_mapped) and not parameters.vocab_only:
-        raise ConfigError(
-            "use_mmap=False, use_mlock=True, lora_path and check_tensors each read every expert "
-            "into memory, which defeats Understage; leave them out"
-        )
+    if _plugin().understage_ggml_plan(path):
+        # The fields differ between versions.
+        if hasattr(given, "lazy_mode"):
+            # A lazy table is never offered to a plug-in.
+            parameters.lazy_mode = api.LLAMA_LAZY_MODE_OFF
+        if hasattr(given, "load_mode"):
+            locking = (api.LLAMA_LOAD_MODE_MLOCK, api.LLAMA_LOAD_MODE_MMAP_MLOCK)
+            if given.load_mode in locking:
+                parameters.load_mode = api.LLAMA_LOAD_MODE_MMAP
+        else:
+            parameters.use_mlock = False
+        if any(getattr(given, n, 0) != getattr(parameters, n, 0) for n in ("load_mode", "use_mlock")):
+            sys.stderr.write("understage: use_mlock is set aside, because it would read every expert\n")
     return load(path, parameters)
+
+
+def _with_expectations(construct: Callable[..., None]) -> Callable[..., None]:
+    """Wraps `Llama.__init__`, which knows the context before the model is loaded."""
+    signature = inspect.signature(construct)
+
+    @functools.wraps(construct)
+    def wrapper(*arguments: Any, **keywords: Any) -> None:
+        bound = signature.bind(*arguments, **keywords)
+        is_batch_open = not {"n_batch", "n_ubatch"} & bound.arguments.keys()
+        bound.apply_defaults()
+        given = bound.arguments
+        flags = {
+            "-c": given["n_ctx"],
+            "-ub": given["n_ubatch"],
+            "-ngl": given["n_gpu_layers"],
+            "-fa": "on" if given["flash_attn"] else "off",
+            "-ctk": _CACHE_TYPES.get(given["type_k"], "f16"),
+            "-ctv": _CACHE_TYPES.get(given["type_v"], "f16"),
+        }
+        _plugin().understage_ggml_expect(" ".join(f"{k} {v}" for k, v in flags.items()).encode())
+        try:
+            # With all the logits, or embeddings, a larger batch would take far more memory.
+            if is_batch_open and not given["logits_all"] and not given["embedding"]:
+                tokens = _plugin().understage_ggml_plan(os.fsencode(given["model_path"]))
+                given["n_batch"] = given["n_ubatch"] = max(tokens, given["n_ubatch"])
+            construct(*bound.args, **bound.kwargs)
+        finally:
+            _plugin().understage_ggml_expect(b"")
+
+    return wrapper

@@ -9,7 +9,7 @@ use super::waiter::Waiter;
 use super::{AcquireJob, AcquireKind, LeaseKeeper, Patience};
 use crate::config::Role;
 use crate::error::error;
-use crate::memory::slots::{Claim, Expert, Shortage};
+use crate::memory::slots::{Claim, Expert, Retiring, Shortage};
 use crate::request::Acquire;
 
 impl LeaseKeeper {
@@ -76,6 +76,9 @@ impl LeaseKeeper {
         let staged = request.experts.iter().filter(is_only_staged).count();
         let claim = self.store.claim(request.bank, &request.experts, request.kind, request.job.urgency)?;
         let table = self.store.table(request.bank);
+        if !table.is_settled() {
+            self.retiring.get_or_insert(Retiring::Careful);
+        }
         let hinted = claim.missed.iter().filter(|&&slot| !table.state(slot).awaits_fill()).count();
         let counters = &self.shared.counters;
         counters.banks[request.bank].requests.add(claim.slots.len() as u64);

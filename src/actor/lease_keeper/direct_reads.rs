@@ -6,10 +6,8 @@ use tracing::{Span, debug_span};
 
 use super::{AcquireJob, SlotAccess, SlotStore};
 use crate::actor::{Load, Message, Outbox, ReaderMessage, SharedState, SharedUrgency, Urgency};
-use crate::checkpoint::ExpertBank;
 use crate::io::plan::ExpertLayout;
-use crate::memory::Buffer;
-use crate::memory::slots::{Expert, Planes, State};
+use crate::memory::slots::{Expert, State, cut_into_planes, whole_slot};
 
 /// The most that the reader has at once. That keeps its queue full, and its own steps short.
 pub(crate) const MAX_DIRECT_READS: usize = 64;
@@ -53,9 +51,7 @@ impl DirectReads {
         let bank = &checkpoint.banks()[expert.bank];
         let mut buffers = store.table_mut(expert.bank).begin_fill(slot, State::Reading);
         let layout = if store.access(expert.bank) == SlotAccess::Padded {
-            buffers.truncate(1);
-            let is_whole = buffers[0].reclaim();
-            assert!(is_whole, "nothing else holds a reserved slot's memory");
+            buffers = vec![whole_slot(buffers)];
             ExpertLayout::new(bank, expert.id, files)
         } else {
             ExpertLayout::unpadded(bank, expert.id)
@@ -74,7 +70,9 @@ impl DirectReads {
         self.in_flight.retain(|read| (read.expert, read.slot) != (expert, slot));
         let planes = if store.access(expert.bank) == SlotAccess::Padded {
             let bank = &self.shared.checkpoint.banks()[expert.bank];
-            cut_into_planes(load.buffers.remove(0), bank, &load.layout.staged_at)
+            let lengths = bank.planes().iter().map(|plane| plane.bytes());
+            let places: Vec<_> = load.layout.staged_at.iter().copied().zip(lengths).collect();
+            cut_into_planes(load.buffers.remove(0), &places)
         } else {
             load.buffers
         };
@@ -96,18 +94,4 @@ impl DirectReads {
             }
         }
     }
-}
-
-/// Windows onto exactly the planes in a padded slot, which start at `offsets`.
-fn cut_into_planes(mut slot: Buffer, bank: &ExpertBank, offsets: &[usize]) -> Planes {
-    let start = slot.address();
-    let mut by_offset: Vec<usize> = (0..offsets.len()).collect();
-    by_offset.sort_unstable_by_key(|&plane| offsets[plane]);
-    let mut planes = Vec::with_capacity(offsets.len());
-    for plane in by_offset {
-        drop(slot.split_to(start + offsets[plane] - slot.address()));
-        planes.push((plane, slot.split_to(bank.planes()[plane].bytes())));
-    }
-    planes.sort_unstable_by_key(|(plane, _)| *plane);
-    planes.into_iter().map(|(_, window)| window).collect()
 }

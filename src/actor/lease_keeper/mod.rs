@@ -6,6 +6,7 @@ mod direct_reads;
 mod fenced_release;
 mod filling;
 mod hints;
+mod resizing;
 mod slot_store;
 mod staging_cache;
 mod waiter;
@@ -20,6 +21,7 @@ pub(crate) use direct_reads::MAX_DIRECT_READS;
 pub(crate) use fenced_release::FencedRelease;
 use hints::Hints;
 pub(crate) use hints::{Hint, HintKind};
+pub(crate) use resizing::{Resize, SlotSizes, Stripe};
 pub(crate) use slot_store::{SlotAccess, SlotStore};
 pub(crate) use staging_cache::StagingCache;
 use waiter::Waiter;
@@ -27,7 +29,7 @@ pub(crate) use waiter::{AcquireJob, AcquireKind, Grant, Patience};
 
 use super::{Actor, Credit, Fill, Load, Outbox, PriorityQueue, SharedState, Wait};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::slots::{Expert, HintCounts, State};
+use crate::memory::slots::{Expert, HintCounts, Retiring, State};
 use crate::policy::LookAhead;
 
 /// Cancelling wakes nobody. So while an acquire waits for slots, its token is looked at this often.
@@ -37,9 +39,15 @@ const CANCEL_POLL: Duration = Duration::from_millis(10);
 pub(crate) enum KeeperMessage {
     Submitted(AcquireJob),
     Hinted(Hint, Credit),
-    Released { bank: usize, slots: Vec<u32>, fenced: Option<FencedRelease> },
+    Released {
+        bank: usize,
+        slots: Vec<u32>,
+        fenced: Option<FencedRelease>,
+    },
     Read(Load, Result<()>),
     Filled(Fill, Result<()>),
+    /// A request is waiting in [`SlotSizes::wanted`].
+    Resize,
 }
 
 pub(crate) struct LeaseKeeper {
@@ -56,6 +64,8 @@ pub(crate) struct LeaseKeeper {
     fenced_releases: VecDeque<FencedRelease>,
     /// Whether an acquire has a draining slot. Only then are the fences polled.
     awaits_fence: bool,
+    /// How slots are retired, while some still have to be.
+    retiring: Option<Retiring>,
     // The slots are listed first because they are freed before the staging.
     store: SlotStore,
     staging: StagingCache,
@@ -73,6 +83,7 @@ impl LeaseKeeper {
             has_changed: false,
             fenced_releases: VecDeque::new(),
             awaits_fence: false,
+            retiring: None,
             store,
             staging,
         }
@@ -198,6 +209,7 @@ impl Actor for LeaseKeeper {
                 // Now, so that what they evict does not depend on whether another release has arrived yet.
                 self.admit_queued();
             }
+            KeeperMessage::Resize => self.resize(),
             KeeperMessage::Read(load, outcome) => self.end_read(load, outcome),
             KeeperMessage::Filled(Fill { load, slot, planes, .. }, outcome) => {
                 if let Err(error) = &outcome {
@@ -221,6 +233,7 @@ impl Actor for LeaseKeeper {
             return Ok(false);
         }
         self.admit_queued();
+        self.retire_slots();
         // `start_uploads` sets it again if it still holds.
         self.awaits_fence = false;
         self.direct_reads.withdraw_unwanted(&self.store);

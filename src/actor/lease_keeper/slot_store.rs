@@ -2,7 +2,7 @@
 
 use super::AcquireKind;
 use crate::actor::Urgency;
-use crate::memory::slots::{Claim, Expert, HintCounts, ResidentBits, Scores, Shortage, SlotTable};
+use crate::memory::slots::{Claim, Expert, HintCounts, ResidentBits, Retiring, Scores, Shortage, SlotTable};
 use crate::policy::Forecast;
 
 /// How the disk's bytes can get into some slots.
@@ -70,6 +70,28 @@ impl SlotStore {
     pub fn table_mut(&mut self, bank: usize) -> &mut SlotTable {
         let index = self.table_index(bank);
         &mut self.tables[index].0
+    }
+
+    pub(super) fn table_at(&mut self, index: usize) -> &mut SlotTable {
+        &mut self.tables[index].0
+    }
+
+    /// Retires up to `count` of a table's slots before `end`. It returns them, the last first, and how many experts
+    /// were evicted.
+    pub(super) fn retire(
+        &mut self,
+        index: usize,
+        mut end: u32,
+        count: usize,
+        how: Retiring,
+    ) -> (Vec<u32>, u64) {
+        let (table, access) = &mut self.tables[index];
+        let mut evicted = 0;
+        let retire_next = || {
+            end = table.retire_below(end, how, *access == SlotAccess::Padded, &self.policy, &mut evicted)?;
+            Some(end)
+        };
+        (std::iter::from_fn(retire_next).take(count).collect(), evicted)
     }
 
     pub(super) fn access(&self, bank: usize) -> SlotAccess {

@@ -57,6 +57,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    understage::unstable::sys::command::child::act_as_witness_if_asked();
     let outcome = match Command::parse() {
         Command::Llama(arguments) => llama::run(&arguments),
         Command::Demo(arguments) => demo::run(&arguments),

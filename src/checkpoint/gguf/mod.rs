@@ -1,8 +1,10 @@
 //! A GGUF model, in one file or split: its keys and its tensors by name.
 
+mod context;
 mod files;
 mod header;
 mod keys;
+mod outline;
 mod parts;
 mod rows;
 mod types;
@@ -10,9 +12,11 @@ mod types;
 use std::collections::BTreeMap;
 use std::fmt;
 
+pub use context::ContextShape;
 use header::{TensorRecord, Usage, Value};
 pub(super) use keys::Keys;
-pub(super) use parts::{check_length, ngram_rows, parts_of, read_header};
+pub use outline::GgufOutline;
+pub(super) use parts::{check_length, parts_of};
 pub(super) use rows::{JOINED, JOINED_STEM, RowTensor};
 pub(super) use types::GgmlType;
 

@@ -7,7 +7,6 @@ use super::header::{Header, Usage};
 use super::{Keys, min_bytes};
 use crate::checkpoint::SourceFile;
 use crate::error::Result;
-use crate::sys::process::open_files_starting_with;
 
 /// The file itself, and the other files that it was split into if its name says so.
 pub(in crate::checkpoint) fn parts_of(path: &Path) -> Vec<PathBuf> {
@@ -53,26 +52,6 @@ pub(in crate::checkpoint) fn read_header(source: &mut SourceFile) -> Result<Head
     let header = Header::read(source, &mut BufReader::new(file), &mut Usage::default())?;
     source.header = Some(header.evidence.clone());
     Ok(header)
-}
-
-/// How many rows of the model's table one n-gram has, by the keys alone. Only a model's first part has those. Its
-/// name may be a hash, so that part is looked for among the files that the process has open.
-pub(in crate::checkpoint) fn ngram_rows(source: &SourceFile, header: &Header) -> Option<u64> {
-    let place = |source: &SourceFile, header: &Header| {
-        let number: Option<u16> = Keys::new(&header.keys, source, "split").optional("no").ok()?;
-        Some((number.unwrap_or(0), split_count(source, header).ok()?))
-    };
-    if let (1.., count) = place(source, header)? {
-        return open_files_starting_with(b"GGUF").find_map(|(path, file)| {
-            let mut other = SourceFile::of_descriptor(&path, file.into()).ok()?;
-            let header =
-                read_header(&mut other).ok().filter(|header| place(&other, header) == Some((0, count)))?;
-            ngram_rows(&other, &header)
-        });
-    }
-    let architecture = Keys::new(&header.keys, source, "general").text("architecture").ok()??;
-    let keys = Keys::new(&header.keys, source, architecture);
-    ["ple.heads_per_ngram", "engram.head_count"].iter().find_map(|key| keys.optional(key).ok()?)
 }
 
 fn split_count(source: &SourceFile, header: &Header) -> Result<u16> {

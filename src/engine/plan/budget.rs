@@ -5,107 +5,11 @@ use std::fmt;
 use bytesize::{ByteSize, GIB, MIB};
 
 use super::shares::{self, *};
-use super::{Plan, Served};
-use crate::checkpoint::{Checkpoint, WholeModel};
-use crate::config::Config;
+use super::{Application, Footprint, Plan, Served};
+use crate::checkpoint::Checkpoint;
+use crate::config::{Ceiling, Config};
 use crate::engine::Platform;
 use crate::error::{Error, Result, ensure, error};
-
-/// What the memory figure is for.
-#[derive(Debug, Clone, Copy)]
-pub enum Application {
-    /// Understage alone, as a library in someone else's program. With no figure, each engine has its defaults.
-    Library,
-    /// The same, in a server whose own cache takes what is left. With no figure, the experts get a share of
-    /// these spare bytes.
-    Server(u64),
-    /// The whole process that runs a model. With no figure, it may have what is free.
-    Process(Footprint),
-}
-
-/// What a process has beside its engines, as its adapter measures it.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Footprint {
-    /// What is resident now.
-    pub held_bytes: u64,
-    /// The dense weights that are not among those yet.
-    pub dense_bytes: u64,
-    /// What else it has allocated, or is known to allocate later, and has not written to yet.
-    pub working_bytes: u64,
-    /// Whether its context is allocated as it grows, and so is in none of these.
-    pub has_growing_context: bool,
-    /// How much more it could take now, if that is known.
-    pub free_bytes: Option<u64>,
-}
-
-impl Application {
-    /// What would run this checkpoint, for a plan that is made beforehand: llama.cpp with a context of 4,096
-    /// tokens, or transformers. A checkpoint that lacks the dense weights is only for the library.
-    pub fn typical(checkpoint: &Checkpoint) -> Self {
-        const LLAMA_CPP_BYTES: u64 = 80 * MIB;
-        const TORCH_BYTES: u64 = 768 * MIB;
-        const CONTEXT_TOKENS: u64 = 4096;
-        const BATCH_TOKENS: u64 = 512;
-        let dense = Footprint { dense_bytes: checkpoint.dense_bytes(), ..Footprint::default() };
-        match checkpoint.whole_model() {
-            None => Self::Library,
-            Some(WholeModel::Gguf { cache_bytes_per_token, logit_bytes_per_token }) => {
-                let context = cache_bytes_per_token.saturating_mul(CONTEXT_TOKENS);
-                let batch = logit_bytes_per_token.saturating_mul(BATCH_TOKENS);
-                let working_bytes = context.saturating_add(batch);
-                Self::Process(Footprint { held_bytes: LLAMA_CPP_BYTES, working_bytes, ..dense })
-            }
-            Some(WholeModel::Folder) => {
-                Self::Process(Footprint { held_bytes: TORCH_BYTES, has_growing_context: true, ..dense })
-            }
-        }
-    }
-}
-
-impl Footprint {
-    /// Whether the dense weights and a context fit, with nothing served. Give a whole model as `dense_bytes`.
-    pub fn fits(&self, memory: Option<u64>) -> bool {
-        let spare = FITTING_SPARE_BYTES + self.dense_bytes / FITTING_SPARE_SHARE;
-        let limits = memory.into_iter().chain(self.usable_total());
-        limits.min().is_some_and(|limit| self.taken() + spare <= limit)
-    }
-
-    fn taken(&self) -> u64 {
-        self.held_bytes.saturating_add(self.dense_bytes).saturating_add(self.working_bytes)
-    }
-
-    /// The figure that stands for "what is free".
-    fn usable_total(&self) -> Option<u64> {
-        self.free_bytes.map(|free| self.held_bytes + shares::usable(free))
-    }
-
-    /// Whether the machine has the memory that a figure plans with.
-    fn has_room_for(&self, total: u64) -> bool {
-        self.free_bytes.is_none_or(|free| total.saturating_sub(margin(total)) <= self.held_bytes + free)
-    }
-
-    /// All of `total` that is not for the engines.
-    fn kept(&self, total: u64) -> u64 {
-        let left = total.saturating_sub(self.taken());
-        let context = if self.has_growing_context { left / GROWING_CONTEXT_SHARE } else { 0 };
-        self.taken().saturating_add(context + margin(total))
-    }
-
-    /// The least figure that leaves the engines so much.
-    fn total_for(&self, engine_bytes: u64) -> u64 {
-        let needed = engine_bytes.saturating_add(self.held_bytes / VARIATION_SHARE);
-        let mut total = 0;
-        // What is kept grows with the figure, but far more slowly, so this ends after a few rounds.
-        while total < needed.saturating_add(self.kept(total)) {
-            total = needed.saturating_add(self.kept(total));
-        }
-        total
-    }
-}
-
-fn margin(total: u64) -> u64 {
-    MARGIN_BYTES + total / MARGIN_SHARE
-}
 
 /// A memory figure, divided. It is displayed as what the application keeps of it.
 #[derive(Debug, Clone)]
@@ -116,6 +20,8 @@ pub struct Budget {
     process: Option<(u64, Footprint)>,
     /// The figure that was given, if the machine has no room for it.
     unmet: Option<u64>,
+    /// What the application has yet to write to, and the least for the engines.
+    needed: u64,
 }
 
 impl Budget {
@@ -135,33 +41,49 @@ impl Budget {
                 let is_open = needs.iter().any(|need| need.open_expert_bytes > 0);
                 (given.or(is_open.then_some(spare_bytes / SERVER_SHARE)), None)
             }
-            Application::Process(footprint) => {
-                let total = given.filter(|&given| footprint.has_room_for(given)).or(footprint.usable_total());
-                (total, Some(footprint))
-            }
+            Application::Process(footprint) => (footprint.total(given), Some(footprint)),
         };
         let Some(total) = total else {
             let is_sized = footprint.is_none() || needs.iter().all(|need| need.open_expert_bytes == 0);
             ensure!(is_sized, Config, "the free memory cannot be found; give a memory figure");
-            return Ok(Self { configs, process: None, unmet: None });
+            return Ok(Self { configs, process: None, unmet: None, needed: 0 });
         };
 
         let least = needs.iter().map(|need| need.least_bytes).fold(0, u64::saturating_add);
-        let for_engines = total.saturating_sub(footprint.map_or(0, |footprint| footprint.kept(total)));
-        if for_engines < least {
+        let left_by =
+            |footprint: Option<Footprint>| total.saturating_sub(footprint.map_or(0, |own| own.kept(total)));
+        if left_by(footprint) < least {
             return Err(too_little(total, given == Some(total), footprint, &needs));
         }
+        let needed = footprint.map_or(0, |footprint| footprint.kept(total) - footprint.held_bytes) + least;
+        let is_measured = configs.iter().all(|config| config.memory.elastic != Some(false));
+        let capacity = footprint.and_then(|footprint| footprint.capacity_bytes).filter(|_| is_measured);
+        let is_elastic = capacity.is_some() && needs.iter().any(|need| need.open_expert_bytes > 0);
+        let footprint =
+            footprint.map(|all| if is_elastic { Footprint { working_bytes: 0, ..all } } else { all });
         // An engine refuses to take more than this of what is free.
         let usable = footprint.and_then(|footprint| footprint.free_bytes).map_or(u64::MAX, shares::usable);
-        let parts = share_out(for_engines.min(usable).saturating_sub(least), &needs);
+        let rest = left_by(footprint).min(usable).saturating_sub(least);
+        let parts =
+            share_out(if capacity.is_some() && !is_elastic { rest / FIXED_SHARE } else { rest }, &needs);
         for ((config, need), part) in configs.iter_mut().zip(&needs).zip(parts) {
             // Only experts gain from taking all that is free.
             if given.is_some() || need.open_expert_bytes > 0 {
                 config.memory.total = Some(need.least_bytes + part);
             }
+            if let Some(capacity) = capacity {
+                let most_bytes = given.unwrap_or(capacity).min(capacity);
+                config.memory.ceiling = Some(Ceiling { figure: given, most_bytes });
+                config.memory.elastic = Some(need.open_expert_bytes > 0);
+            }
         }
         let unmet = given.filter(|&given| given > total);
-        Ok(Self { configs, process: footprint.map(|footprint| (total, footprint)), unmet })
+        Ok(Self { configs, process: footprint.map(|footprint| (total, footprint)), unmet, needed })
+    }
+
+    /// How much must be free for the application to have this budget's least.
+    pub(in crate::engine) fn least_free_bytes(&self) -> u64 {
+        self.needed.saturating_add(self.needed / 4)
     }
 
     /// The part of the figure that the application keeps: its program, dense weights, context and margin.
@@ -264,7 +186,7 @@ fn too_little(total: u64, is_given: bool, footprint: Option<Footprint>, needs: &
 }
 
 /// A size that is enough for `bytes`, as a person would type it.
-fn rounded_up(bytes: u64) -> String {
+pub(in crate::engine) fn rounded_up(bytes: u64) -> String {
     if bytes <= 10 * GIB {
         format!("{} MiB", bytes.div_ceil(MIB))
     } else {

@@ -10,7 +10,7 @@ use crate::config::{Device, ExpertConfig, Policy, SlotLayout};
 use crate::error::{Result, ensure};
 use crate::io::Alignment;
 use crate::io::plan::ExpertLayout;
-use crate::memory::slots::Spare;
+use crate::memory::slots::{Size, Spare};
 use crate::policy::BankShape;
 
 /// The slots of each layer are chosen to one part in this many, because a pool's need not be a whole number.
@@ -209,6 +209,24 @@ impl ExpertPlan {
             if fits(self) { low = middle } else { high = middle - 1 }
         }
         set(self, low);
+    }
+
+    /// The most of these slots that take no more than `bytes`, or else the fewest that work.
+    pub fn sizes_within(&self, bytes: u64) -> Vec<Size> {
+        let sizes = |plan: &Self| -> Vec<Size> {
+            let smaller = plan
+                .groups
+                .iter()
+                .zip(&self.groups)
+                .map(|(new, own)| if new.slots() < own.slots() { new } else { own });
+            smaller.map(|group| Size { slots: group.slots(), spare: group.spare }).collect()
+        };
+        let mut plan = Self { groups: self.groups.clone(), group_of: Vec::new(), forecast: None, ..*self };
+        plan.grow_slots(|plan| {
+            let each = sizes(plan).into_iter().zip(&self.groups);
+            each.map(|(size, group)| (size.slots * group.slot_bytes) as u64).sum::<u64>() <= bytes
+        });
+        sizes(&plan)
     }
 
     pub fn slot_bytes(&self) -> usize {

@@ -1,21 +1,27 @@
 //! Sizes everything that an engine will allocate, before any of it is.
 
+mod allowance;
 mod budget;
 mod disk_cache;
 mod experts;
+mod footprint;
 mod planner;
 mod rows;
 mod served;
 mod shares;
 mod slot_group;
 
+pub(super) use allowance::{Allowance, Reading, share_of};
+pub use budget::Budget;
 use budget::Need;
-pub use budget::{Application, Budget, Footprint};
+pub(super) use budget::rounded_up;
 pub(super) use disk_cache::DiskCachePlan;
 pub(super) use experts::{ExpertPlan, shape_of};
+pub use footprint::{Application, Footprint, Room};
 use planner::{Ledgers, Planner};
 pub(super) use rows::{BatchPlan, RowPlan};
 pub(super) use served::Served;
+pub(super) use shares::least_figure;
 pub(super) use slot_group::{SLOT_ARRAY_ALIGNMENT, SlotGroup};
 
 use super::{MemoryPlan, Platform, SlotArray, SlotPool};
@@ -70,7 +76,8 @@ impl Plan {
             None => ExpertPlan::default(),
         };
         let planner = Planner { served, config, alignment, slot_owner };
-        let available = memory.available().map(usable_part);
+        // The planner has checked a measured process against the machine, and its slots take only what there is.
+        let available = memory.available().filter(|_| config.memory.ceiling.is_none()).map(usable_part);
         let need = planner.grow(&mut rows, &mut experts, available.as_ref())?;
         let Ledgers { host, device, .. } = planner.ledgers(&rows, &experts);
         Ok(Self { rows, experts, host, device, available, need })

@@ -7,15 +7,22 @@ use bytesize::MIB;
 pub(super) const USABLE_PERCENT: u64 = 88;
 
 /// Headroom for a process's later allocations: 32 MiB plus 1/64 of the figure.
-pub(super) const MARGIN_BYTES: u64 = 32 * MIB;
-pub(super) const MARGIN_SHARE: u64 = 64;
-/// A context that is allocated as it grows gets 1/16 of what the program and the dense weights leave.
+const MARGIN_BYTES: u64 = 32 * MIB;
+const MARGIN_SHARE: u64 = 64;
+/// Elastic slots leave other programs that margin, and 1/8 of what the slots hold.
+pub(super) const NEIGHBOUR_SHARE: u64 = 8;
+/// Beside slots that cannot shrink, a context that is allocated as it grows gets 1/16 of what the program and the dense weights leave.
 pub(super) const GROWING_CONTEXT_SHARE: u64 = 16;
 /// A program holds a little more on some runs than on others, so the least figure adds 1/16 of what it holds.
 pub(super) const VARIATION_SHARE: u64 = 16;
-/// A model is left to its engine if it fits with 256 MiB plus 1/8 of its size to spare, for its context.
-pub(super) const FITTING_SPARE_BYTES: u64 = 256 * MIB;
-pub(super) const FITTING_SPARE_SHARE: u64 = 8;
+/// In a process that is measured, an engine with no elastic slots leaves 1/2 of its room for the process to grow in.
+pub(super) const FIXED_SHARE: u64 = 2;
+/// A context that the user has not sized may take 3/4 of the room, once it is full.
+pub(super) const CONTEXT_QUARTERS: u64 = 3;
+/// A batch that the user has not sized may take 1/2 of what the context leaves, while a prompt runs.
+pub(super) const BATCH_SHARE: u64 = 2;
+/// A server's cache of prompts may take 1/4 of the room, and its checkpoints as much again.
+pub(super) const PROMPT_CACHE_SHARE: u64 = 4;
 /// With no figure, a server's experts get 1/2 of its spare memory. Its own cache of contexts takes the rest.
 pub(super) const SERVER_SHARE: u64 = 2;
 
@@ -30,6 +37,16 @@ pub(super) const DEFAULT_SCALE_BYTES: u64 = 64 * MIB;
 pub(super) const HINT_SHARE: usize = 16;
 /// Staging beyond one token's experts takes at most 1/16 of what the slots could have.
 pub(super) const STAGING_SHARE: usize = 16;
+
+pub(super) fn margin(total: u64) -> u64 {
+    MARGIN_BYTES + total / MARGIN_SHARE
+}
+
+/// The least figure that holds `bytes` beside its margin.
+pub(in crate::engine) fn least_figure(bytes: u64) -> u64 {
+    let with_fixed_part = bytes.saturating_add(MARGIN_BYTES);
+    with_fixed_part.saturating_add(with_fixed_part.div_ceil(MARGIN_SHARE - 1))
+}
 
 pub(super) fn usable(free_bytes: u64) -> u64 {
     (u128::from(free_bytes) * u128::from(USABLE_PERCENT) / 100) as u64

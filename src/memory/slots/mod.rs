@@ -5,18 +5,22 @@
 //! before that, the victim gets its slot back.
 
 mod hints;
+mod padded;
 mod published;
 mod residents;
+mod resize;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 pub(crate) use hints::HintCounts;
+pub(crate) use padded::{cut_into_planes, whole_slot};
 pub(crate) use published::ResidentBits;
 use residents::Residents;
 pub(crate) use residents::Scores;
+pub(crate) use resize::{Retiring, Size};
 
 use super::Buffer;
 
@@ -117,6 +121,10 @@ pub(crate) struct SlotTable {
     hinted_slot_of: HashMap<Expert, u32>,
     pub hint_counts: HintCounts,
     spare: Spare,
+    /// How many slots are to be in use.
+    limit: usize,
+    /// Those that are not. They are free, and in no other list.
+    retired: BTreeSet<u32>,
     /// How many slots have a reference.
     referenced: usize,
     /// Goes up with every claim and every use, and so numbers them.
@@ -154,6 +162,8 @@ impl SlotTable {
         };
         Self {
             empty: (0..memory.len() as u32).collect(),
+            limit: memory.len(),
+            retired: BTreeSet::new(),
             slots: memory.into_iter().map(slot).collect(),
             residents: Residents::default(),
             hinted: VecDeque::new(),
@@ -163,6 +173,11 @@ impl SlotTable {
             referenced: 0,
             ticks: 0,
         }
+    }
+
+    /// With the retired slots.
+    pub fn len(&self) -> usize {
+        self.slots.len()
     }
 
     pub fn slot_of(&self, expert: Expert) -> Option<u32> {
@@ -199,10 +214,13 @@ impl SlotTable {
         let hits: Vec<u32> = experts.iter().filter_map(|&expert| self.slot_of(expert)).collect();
         let missing = experts.len() - hits.len();
         let idle_hits = hits.iter().filter(|&&index| self.slots[index as usize].references == 0).count();
-        let evictable = self.slots.len() - self.referenced - idle_hits;
+        // No release could make room for more experts than there are slots in use.
+        let borrowed = experts.len().saturating_sub(self.in_use());
+        let evictable = self.in_use() + borrowed - self.referenced - idle_hits;
         if evictable < missing {
             return Err(Shortage { missing, evictable });
         }
+        self.revive(borrowed);
         self.refer_to(&hits);
         self.ticks += 1;
         let mut claim = Claim {

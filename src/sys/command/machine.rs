@@ -56,13 +56,6 @@ pub fn lockable_bytes() -> Option<u64> {
     beyond.is_err().then_some(limit)
 }
 
-/// Whether the machine has a device file of NVIDIA's driver, of WSL's, or of any that can compute.
-pub fn has_gpu() -> bool {
-    let mut others = std::fs::read_dir("/dev/dri").into_iter().flatten().flatten();
-    ["/dev/nvidiactl", "/dev/dxg"].iter().any(|path| Path::new(path).exists())
-        || others.any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"renderD"))
-}
-
 /// The NUMA nodes, such as `0-1`.
 pub fn online_nodes() -> Option<String> {
     line("/sys/devices/system/node/online")

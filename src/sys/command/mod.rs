@@ -14,12 +14,3 @@ use std::io;
 pub fn close(file: File) -> io::Result<()> {
     Ok(nix::unistd::close(file)?)
 }
-
-/// Gives the pages that the allocator holds, and nothing uses, back to the kernel.
-pub fn release_free_heap() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: this touches no memory that is in use.
-    unsafe {
-        libc::malloc_trim(0)
-    };
-}

@@ -5,12 +5,13 @@
 
 use std::sync::Once;
 
-use crate::ggml::{Node, Op};
+use crate::host::devices::Rival;
+use crate::host::{Node, Op};
 use crate::models::{self, Role};
 use crate::{loading, look_ahead, messages};
 
 /// More nodes than lie between two products in any architecture.
-const MAX_DEPTH: usize = 12;
+const MAX_DEPTH: usize = 20;
 
 pub fn claims(node: Node<'_>) -> bool {
     if let Some(weight) = loading::offered_weight(node) {
@@ -18,12 +19,21 @@ pub fn claims(node: Node<'_>) -> bool {
     }
     models::note_dense_weights(node);
     if let Some(served) = models::served_by(node) {
-        let ids = node.source(2).filter(|_| matches!(served.role, Role::Experts { .. }));
-        models::note_use(&served, ids.map(|ids| (ids.extent(0), look_ahead::Router::behind(ids))));
+        if let Some(ids) = node.source(2) {
+            models::note_routing(&served, ids.extent(0), || look_ahead::Router::behind(ids));
+        }
         return true;
     }
     mention_lora(node);
     is_between_products(node, MAX_DEPTH) || is_scale_look_up(node)
+}
+
+/// Whether another device may have a node that it can compute. It would read a served weight through its mapping.
+pub fn leaves(rival: Rival, node: Node<'_>) -> bool {
+    match loading::offered_weight(node) {
+        Some(weight) => loading::leaves(rival, node.op(), weight),
+        None => models::served_by(node).is_none(),
+    }
 }
 
 fn mention_lora(node: Node<'_>) {

@@ -1,174 +1,149 @@
-//! An engine for each model that is in use.
-//!
-//! They open at the first computation, when llama.cpp has allocated all that it needs. They close when it is about
-//! to allocate more, for another model or context, and open again with what is left.
+//! An engine for each served model. It opens with the model's first context, and closes when the model is freed.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bytesize::ByteSize;
-use understage::unstable::sys::mapped_files::{FileMapping, Resident};
-use understage::unstable::sys::process::{free_bytes, resident_bytes};
-use understage::unstable::{Application, Budget, Footprint};
-use understage::{Config, Engine, ErrorKind};
+use understage::unstable::{Adapter, Budget};
+use understage::{Checkpoint, Config, Engine};
 
 use crate::look_ahead::Router;
-use crate::models::{Model, ModelId, check_files, mapping_of, models};
-use crate::settings::Settings;
-use crate::{messages, report};
+use crate::models::{self, Model, ModelId};
+use crate::{lock, messages, report};
+
+/// The limit of `rows.disk_cache_group`.
+const MAX_DISK_CACHE_GROUP: usize = 64;
 
 pub struct OpenModel {
     pub engine: Arc<Engine>,
     /// By layer.
     pub routers: BTreeMap<u32, Router>,
+    /// A trace and a disk cache each take one engine at a time.
+    is_recording: bool,
+    has_disk_cache: bool,
 }
 
-struct Open {
-    /// A model whose files cannot be served has the reason, and holds up no other.
-    models: BTreeMap<ModelId, understage::Result<OpenModel>>,
-    _dense_weights: Resident,
+static OPEN: Mutex<BTreeMap<ModelId, Arc<OpenModel>>> = Mutex::new(BTreeMap::new());
+
+pub fn is_open(id: ModelId) -> bool {
+    lock(&OPEN).contains_key(&id)
 }
 
-static OPEN: RwLock<Option<Open>> = RwLock::new(None);
-
-/// The engines stay open while this exists.
-pub struct Engines(RwLockReadGuard<'static, Option<Open>>);
-
-impl Engines {
-    pub fn of(&self, model: ModelId) -> Result<&OpenModel> {
-        check_files(model)?;
-        let opened =
-            self.0.as_ref().and_then(|open| open.models.get(&model)).context("the model has no engine")?;
-        Ok(opened.as_ref().map_err(Clone::clone)?)
-    }
-}
-
-/// `working_bytes` gives what llama.cpp has allocated and not touched yet.
-pub fn open(working_bytes: impl FnOnce() -> u64) -> Result<Engines> {
-    let covers_all =
-        |open: &Open| models().all.iter().all(|(id, model)| !model.is_used || open.models.contains_key(id));
-    let reading = OPEN.read().unwrap_or_else(PoisonError::into_inner);
-    if reading.as_ref().is_some_and(covers_all) {
-        return Ok(Engines(reading));
-    }
-    drop(reading);
-    let mut writing = OPEN.write().unwrap_or_else(PoisonError::into_inner);
-    if !writing.as_ref().is_some_and(covers_all) {
-        retire(&mut writing);
-        *writing = Some(open_all(working_bytes()).inspect_err(report::note_refusal)?);
-    }
-    Ok(Engines(RwLockWriteGuard::downgrade(writing)))
-}
-
-/// Waits for the computations that are running. It says whether any engine was open.
-pub fn close() -> bool {
-    retire(&mut OPEN.write().unwrap_or_else(PoisonError::into_inner))
-}
-
-fn retire(open: &mut Option<Open>) -> bool {
-    report::forget_engines();
-    open.take().is_some()
-}
-
-fn open_all(working_bytes: u64) -> Result<Open> {
-    let settings = Settings::current();
-    let mut models = models();
-    let mut opened = BTreeMap::new();
-    let (mut used, mut checkpoints) = (Vec::new(), Vec::new());
-    for (&id, model) in models.all.iter_mut().filter(|(_, model)| model.is_used) {
-        if let Err(change) = model.files.check() {
-            opened.insert(id, Err(change));
-            continue;
+/// The engine for a computation. It fails once the model's files have changed, or while the figure cannot be held.
+pub fn of(id: ModelId) -> Result<Arc<OpenModel>> {
+    // llama.cpp reads its dense weights from the same files, so this holds even if we have nothing to read.
+    models::with(id, |model| model.files.check())??;
+    loop {
+        let found = lock(&OPEN).get(&id).cloned();
+        match found {
+            Some(model) => return Ok(model.engine.check_room(0).map(|()| model)?),
+            None => open(id, 0)?,
         }
-        checkpoints.push(model.checkpoint()?);
-        used.push((id, model));
     }
-    let mut mappings = FileMapping::all();
-    mappings.retain(|mapping| used.iter().any(|(_, model)| model.owns(mapping)));
-    // SAFETY: these have just been listed, and a model's buffers are freed, under our lock, before its mappings.
-    mappings.iter().for_each(|mapping| unsafe { mapping.release() });
-    let mut dense = Vec::new();
-    for (_, model) in &used {
-        for range in model.served_ranges() {
-            mapping_of(&mappings, range.start)?.uncache(&range);
-        }
-        dense.extend(model.dense_ranges().filter(|range| mapping_of(&mappings, range.start).is_ok()));
+}
+
+/// Opens the model's engine unless it is open, and checks that the process has room for `working_bytes` more.
+pub fn open(id: ModelId, working_bytes: u64) -> Result<()> {
+    let mut all = lock(&OPEN);
+    if let Some(open) = all.get(&id) {
+        return Ok(open.engine.check_room(working_bytes)?);
     }
-
-    let dense_bytes = dense.iter().map(|range| range.len() as u64).sum();
-    let footprint = footprint(&settings, dense_bytes, working_bytes)?;
-    let mut configs: Vec<Config> = used
-        .iter()
-        .zip(&checkpoints)
-        .map(|((_, model), checkpoint)| settings.config_for(model, checkpoint))
-        .collect();
-    give_disk_cache_to_one(&mut configs, used.iter().map(|(_, model)| model.ngram_rows()));
-    let engines: Vec<_> = checkpoints.iter().zip(configs).collect();
-    let budget = Budget::divide(Application::Process(footprint), &engines)?;
-
-    for (((id, model), checkpoint), config) in used.into_iter().zip(&checkpoints).zip(&budget.configs) {
-        let engine = match Engine::open(checkpoint, config) {
-            Err(fault) if fault.kind() == ErrorKind::Checkpoint => {
-                report::note_refusal(&fault.clone().into());
-                opened.insert(id, Err(fault));
-                continue;
-            }
-            engine => Arc::new(engine?),
-        };
+    let open = models::with(id, |model| -> Result<_> {
+        let checkpoint = model.checkpoint()?;
+        let config = config_for(model, &checkpoint, &all);
+        let budget =
+            Budget::in_this_process(&checkpoint, &config, model.unread_dense_bytes(), working_bytes)?;
+        model.read_dense_weights()?;
+        let engine = Arc::new(Engine::open(&checkpoint, &budget.configs[0])?);
         model.has_been_served = true;
-        let is_recording = config.experts.as_ref().is_some_and(|experts| experts.record.is_some());
-        settings.has_begun_record.fetch_or(is_recording, Relaxed);
-        messages::say(describe(model, &engine, &budget));
-        report::add_engine(engine.clone());
-        opened.insert(id, Ok(OpenModel { engine, routers: model.routers() }));
-    }
-    Ok(Open { models: opened, _dense_weights: Resident::new(dense) })
-}
-
-/// The dense weights must not be resident yet. `working_bytes` have been allocated but are not resident.
-pub fn footprint(settings: &Settings, dense_bytes: u64, working_bytes: u64) -> Result<Footprint> {
-    Ok(Footprint {
-        held_bytes: resident_bytes().context("the process's memory cannot be found")?,
-        dense_bytes,
-        working_bytes: working_bytes + settings.reserved_bytes,
-        has_growing_context: false,
-        free_bytes: free_bytes(),
-    })
-}
-
-/// A disk cache holds one model's rows. It goes to the first that has an n-gram table or, if none has, to the very
-/// first, whose engine then says that it is not used.
-fn give_disk_cache_to_one(configs: &mut [Config], ngram_rows: impl Iterator<Item = Option<usize>>) {
-    if configs.iter().all(|config| config.rows.disk_cache.is_none()) {
-        return;
-    }
-    let found = ngram_rows.enumerate().find_map(|(index, rows)| Some((index, Some(rows?))));
-    let (owner, group) = found.unwrap_or((0, None));
-    for (index, Config { rows, .. }) in configs.iter_mut().enumerate() {
-        if index == owner {
-            rows.disk_cache_group = rows.disk_cache_group.or(group);
-        } else {
-            rows.disk_cache = None;
-            rows.disk_cache_size = None;
-            rows.disk_cache_group = None;
+        let is_recording = config.experts.is_some_and(|experts| experts.record.is_some());
+        if is_recording {
+            model.settings.recorded.get_or_init(|| name_of(model));
         }
-    }
+        messages::say(describe(model, &checkpoint, &engine, &budget)?);
+        Ok(OpenModel {
+            engine,
+            routers: model.routers(),
+            is_recording,
+            has_disk_cache: config.rows.disk_cache.is_some(),
+        })
+    })??;
+    report::add_engine(open.engine.clone());
+    all.insert(id, Arc::new(open));
+    Ok(())
 }
 
-fn describe(model: &Model, engine: &Engine, budget: &Budget) -> String {
+/// For the self-test, which has no figure.
+pub fn open_with(id: ModelId, config: &Config) -> Result<Arc<Engine>> {
+    let engine = Arc::new(Engine::open(&models::with(id, |model| model.checkpoint())??, config)?);
+    let open = OpenModel {
+        engine: engine.clone(),
+        routers: BTreeMap::new(),
+        is_recording: false,
+        has_disk_cache: false,
+    };
+    lock(&OPEN).insert(id, Arc::new(open));
+    Ok(engine)
+}
+
+/// The engine closes when its last computation has ended. It says whether it was open.
+pub fn close(id: ModelId) -> bool {
+    let open = lock(&OPEN).remove(&id);
+    open.inspect(|open| report::forget_engine(&open.engine)).is_some()
+}
+
+fn name_of(model: &Model) -> PathBuf {
+    model.outline.files().map(|(path, _)| path).take(1).collect()
+}
+
+fn config_for(model: &Model, checkpoint: &Checkpoint, others: &BTreeMap<ModelId, Arc<OpenModel>>) -> Config {
+    let recorded = model.settings.recorded.get();
+    let adapter =
+        Adapter { wants_all_cores: true, appends_to_record: recorded.is_some(), ..Adapter::default() };
+    let mut config = adapter.apply_to(&model.settings.config);
+    let experts = config.experts.get_or_insert_default();
+    // The checkpoint has only the layers that are served.
+    experts.layers = None;
+    let may_record = model.expert_bytes() > 0
+        && recorded.is_none_or(|name| *name == name_of(model))
+        && !others.values().any(|other| other.is_recording);
+    experts.record.take_if(|_| !may_record);
+    // The check may have to read the whole file, and its contents are watched since.
+    config.io.check_download &= !model.has_been_served;
+
+    let rows = &mut config.rows;
+    rows.enabled = !checkpoint.tables().is_empty();
+    let ngram_rows = model.outline.ngram_rows.filter(|_| rows.enabled).map(|rows| rows as usize);
+    let group = ngram_rows.filter(|rows| (2..=MAX_DISK_CACHE_GROUP).contains(rows));
+    // The engine of a first model that has no such table says that the cache is not used.
+    let is_taken =
+        others.values().any(|other| other.has_disk_cache && !other.engine.checkpoint().tables().is_empty());
+    if is_taken || group.is_none() && !others.is_empty() {
+        (rows.disk_cache, rows.disk_cache_size, rows.disk_cache_group) = (None, None, None);
+    } else if rows.disk_cache.is_some() {
+        rows.disk_cache_group = rows.disk_cache_group.or(group);
+    }
+    config
+}
+
+fn describe(model: &Model, checkpoint: &Checkpoint, engine: &Engine, budget: &Budget) -> Result<String> {
     let mut served = Vec::new();
-    let pools = &engine.info().slot_pools;
+    let pools = Engine::plan(checkpoint, &budget.configs[0])?.slot_pools;
     if !pools.is_empty() {
-        let slots: usize = pools.iter().map(|pool| pool.slots).sum();
-        let bytes: usize = pools.iter().map(|pool| pool.slots * pool.slot_bytes).sum();
-        let [all, held] = [model.expert_bytes(), bytes as u64].map(ByteSize);
-        served.push(format!("{all} of experts through {slots} slots ({held})"));
+        let bytes: u64 = pools.iter().map(|pool| (pool.slots * pool.slot_bytes) as u64).sum();
+        let (all, held) = (model.expert_bytes(), bytes.min(model.expert_bytes()));
+        served.push(format!(
+            "{} of experts, with room in memory for {}% ({})",
+            ByteSize(all),
+            100 * held / all,
+            ByteSize(held)
+        ));
     }
     if model.table_bytes() > 0 {
         let [all, held] = [model.table_bytes(), engine.info().cache_bytes].map(ByteSize);
         served.push(format!("a table of {all} through a cache of {held}"));
     }
-    format!("serving {}; {budget}", served.join(", and "))
+    Ok(format!("serving {}; {budget}", served.join(", and ")))
 }

@@ -4,7 +4,7 @@
 
 use anyhow::Result;
 
-use crate::ggml::{Cpu, Node, Op, Program, Tensor};
+use crate::host::{Cpu, Node, Op, Program, Tensor};
 
 /// More nodes than lie between a router's product and its ids in any architecture.
 const MAX_DEPTH: usize = 16;

@@ -2,13 +2,25 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::Mutex;
 
 use tracing::Level;
 use understage::unstable::log::Forwarder;
 
+use crate::lock;
+
 pub fn say(text: impl Display) {
     // One write, so that it is not mixed with another thread's.
     let _ = io::stderr().write_all(format!("understage: {text}\n").as_bytes());
+}
+
+/// For what is said about a load, because llama.cpp rehearses one several times.
+pub fn say_once(text: impl Display) {
+    static LAST: Mutex<String> = Mutex::new(String::new());
+    let text = text.to_string();
+    if std::mem::replace(&mut *lock(&LAST), text.clone()) != text {
+        say(text);
+    }
 }
 
 pub fn error(error: &anyhow::Error) {

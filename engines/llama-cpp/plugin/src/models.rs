@@ -1,38 +1,58 @@
 //! The loaded models that have weights in our buffers, and what their graphs have shown about them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, ensure};
-use understage::unstable::sys::mapped_files::FileMapping;
-use understage::unstable::{GgufExperts, KeptFiles};
+use understage::unstable::sys::mapped_files::{FileMapping, OwnMapping, uncache};
+use understage::unstable::{GgufExperts, GgufOutline, KeptFiles};
 use understage::{Checkpoint, RawBank, RawCheckpoint, RawPlane, RawTable};
 
-use crate::ggml::{Node, Op};
+use crate::host::{Handle, Node, Op};
 use crate::lock;
 use crate::look_ahead::Router;
+use crate::settings::Settings;
 
-/// Grovemoe's layers have a second set of experts, which is served as a layer with this added to its number.
-const CHUNK_LAYERS: u32 = 1 << 16;
-/// The limit of `rows.disk_cache_group`.
-const MAX_DISK_CACHE_GROUP: usize = 64;
+/// Some layers have another set of experts, which is served as a layer with a multiple of this added to its number:
+/// Grovemoe's chunk experts, and K2-Horizon's experts for attention's values.
+const SET_LAYERS: u32 = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ModelId(u64);
 
 /// What the name of a weight that we can serve says about it.
 pub enum Name {
-    Experts(GgufExperts),
+    /// `plane` is `down` or `value` for the product that ends them.
+    Experts {
+        layer: u32,
+        set: u32,
+        plane: &'static str,
+    },
     Table,
 }
 
 impl Name {
     pub fn parse(name: &str) -> Option<Self> {
-        let table = (name == "per_layer_token_embd.weight").then_some(Self::Table);
-        table.or_else(|| GgufExperts::named(name).map(Self::Experts))
+        if name == "per_layer_token_embd.weight" {
+            return Some(Self::Table);
+        }
+        if let Some(layer) =
+            name.strip_prefix("blk.").and_then(|rest| rest.strip_suffix(".attn_v_exps.weight"))
+        {
+            return Some(Self::Experts { layer: layer.parse().ok()?, set: 2, plane: "value" });
+        }
+        let GgufExperts { layer, chunk_experts, plane } = GgufExperts::named(name)?;
+        Some(Self::Experts { layer, set: chunk_experts.into(), plane })
+    }
+
+    /// The model's number for its layer, unless it is a table.
+    pub fn layer(&self) -> Option<u32> {
+        match *self {
+            Self::Experts { layer, .. } => Some(layer),
+            Self::Table => None,
+        }
     }
 }
 
@@ -53,8 +73,15 @@ pub struct Served {
 /// A served tensor, which is `count` experts or rows that lie end to end.
 struct Weight {
     name: String,
-    bytes: Range<usize>,
+    file: usize,
+    bytes: Range<u64>,
     count: usize,
+}
+
+impl Weight {
+    fn len(&self) -> u64 {
+        self.bytes.end - self.bytes.start
+    }
 }
 
 #[derive(Default)]
@@ -64,100 +91,97 @@ struct Layer {
     router: Option<Router>,
 }
 
-#[derive(Default)]
-pub struct Model {
-    buffers: BTreeSet<usize>,
-    /// As they were when they were made. The loader then unmaps their unused ends.
-    mappings: Vec<FileMapping>,
-    /// The files of those mappings.
-    pub files: KeptFiles,
-    layers: BTreeMap<u32, Layer>,
-    tables: Vec<Weight>,
-    /// The start and end of each other weight that the CPU reads from the mappings for every token.
-    dense: BTreeMap<usize, usize>,
-    /// Whether a context has built a graph for it.
-    pub is_used: bool,
-    /// Whether an engine has opened on it before.
-    pub has_been_served: bool,
+/// How a model's load went.
+#[derive(Clone, Copy, Default)]
+pub struct Loaded {
+    /// llama.cpp's model.
+    pub handle: usize,
+    /// About how many bytes of its other weights the CPU will read from the files.
+    pub mapped_dense_bytes: u64,
+    pub uses_gpu: bool,
+    pub was_unmapped: bool,
+    pub wanted_to_lock: bool,
 }
 
-pub struct Models {
-    pub all: BTreeMap<ModelId, Model>,
+pub struct Model {
+    pub outline: Arc<GgufOutline>,
+    pub settings: Arc<Settings>,
+    pub files: KeptFiles,
+    pub loaded: Loaded,
+    /// Whether an engine has opened on it before.
+    pub has_been_served: bool,
+    /// Our buffers, each with the addresses that it stands at.
+    buffers: Vec<(usize, OwnMapping)>,
+    /// Our mapping of each file. The served weights point there, so that whatever reads one unasked still reads it right.
+    own_mappings: Vec<OwnMapping>,
+    /// Those and llama.cpp's, each with the index of its file.
+    mappings: Vec<(usize, FileMapping)>,
+    layers: BTreeMap<u32, Layer>,
+    tables: Vec<Weight>,
+    /// The start and end of each other weight that the CPU reads from the mappings for every token, until they are read in.
+    dense: BTreeMap<usize, usize>,
+}
+
+struct Models {
+    all: BTreeMap<ModelId, Model>,
     /// By the address of the weight's data.
     served: BTreeMap<usize, Served>,
 }
 
-pub fn models() -> MutexGuard<'static, Models> {
+fn models() -> MutexGuard<'static, Models> {
     static MODELS: Mutex<Models> = Mutex::new(Models { all: BTreeMap::new(), served: BTreeMap::new() });
     lock(&MODELS)
 }
 
-/// The model exists from its first buffer on.
-pub fn add_model() -> ModelId {
+pub fn add(model: Model) -> ModelId {
     static NEXT: AtomicU64 = AtomicU64::new(0);
-    ModelId(NEXT.fetch_add(1, Ordering::Relaxed))
+    let id = ModelId(NEXT.fetch_add(1, Ordering::Relaxed));
+    models().all.insert(id, model);
+    id
 }
 
-pub fn add_buffer(model: ModelId, buffer: usize, mapping: FileMapping) -> Result<()> {
-    let mut models = models();
-    let model = models.all.entry(model).or_default();
-    model.buffers.insert(buffer);
-    if !model.mappings.contains(&mapping) {
-        let file = mapping.open().with_context(|| format!("cannot open {}", mapping.path.display()))?;
-        model.files.add(&mapping.path, file)?;
-        model.mappings.push(mapping);
-    }
-    Ok(())
+/// `work` must call nothing else in this module.
+pub fn with<T>(id: ModelId, work: impl FnOnce(&mut Model) -> T) -> Result<T> {
+    models().all.get_mut(&id).map(work).context("the model has been freed")
 }
 
-/// Fails once the model's files have changed. llama.cpp reads its dense weights from the same files, so this holds
-/// even for a computation that needs no read of ours.
-pub fn check_files(model: ModelId) -> Result<()> {
-    Ok(models().all.get(&model).map_or(Ok(()), |model| model.files.check())?)
-}
-
-pub fn mapping_of(mappings: &[FileMapping], address: usize) -> Result<&FileMapping> {
-    let found = mappings.iter().find(|mapping| mapping.addresses.contains(&address));
-    found.context("the model's weights are not mapped from a file")
+pub fn with_handle(handle: usize) -> Option<ModelId> {
+    models().all.iter().find(|(_, model)| model.loaded.handle == handle && handle != 0).map(|(&id, _)| id)
 }
 
 pub fn is_any_loaded() -> bool {
     !models().all.is_empty()
 }
 
-pub fn has_buffer(buffer: usize) -> bool {
-    models().all.values().any(|model| model.buffers.contains(&buffer))
-}
-
 /// A model's buffers are freed together.
-pub fn remove_model_of(buffer: usize) {
+pub fn remove_model_of(buffer: usize) -> Option<ModelId> {
     let Models { all, served } = &mut *models();
-    all.retain(|_, model| !model.buffers.contains(&buffer));
-    served.retain(|_, served| all.contains_key(&served.model));
+    let (&id, _) = all.iter().find(|(_, model)| model.buffers.iter().any(|(own, _)| *own == buffer))?;
+    all.remove(&id);
+    served.retain(|_, served| served.model != id);
+    Some(id)
 }
 
-pub fn add_weight(buffer: usize, tensor: Node<'_>) -> Result<()> {
+pub fn add_weight(id: ModelId, name: Name, tensor: Node<'_>) -> Result<()> {
     let Models { all, served } = &mut *models();
-    let (&id, model) =
-        all.iter_mut().find(|(_, model)| model.buffers.contains(&buffer)).context("a buffer has no model")?;
+    let model = all.get_mut(&id).context("the model has been freed")?;
+    let (file, bytes) = model.place_of(tensor)?;
     let weight = |name: &str, dimension: usize| {
         let is_flat = tensor.shape[dimension + 1..].iter().all(|&extent| extent == 1);
         ensure!(is_flat, "{} has the shape {:?}, so llama.cpp reads it itself", tensor.name(), tensor.shape);
-        Ok(Weight { name: name.into(), bytes: tensor.bytes(), count: tensor.extent(dimension) })
+        Ok(Weight { name: name.into(), file, bytes, count: tensor.extent(dimension) })
     };
-    let role = match Name::parse(tensor.name()).filter(|_| tensor.owner() == tensor) {
-        Some(Name::Experts(GgufExperts { layer, chunk_experts, plane })) => {
-            let layer = if chunk_experts { layer + CHUNK_LAYERS } else { layer };
-            let weight = weight(plane, 2)?;
+    let role = match name {
+        Name::Experts { layer, set, plane } => {
+            let (layer, weight) = (layer + set * SET_LAYERS, weight(plane, 2)?);
             let planes = &mut model.layers.entry(layer).or_default().planes;
             planes.push(weight);
-            Role::Experts { layer, plane: planes.len() - 1, is_last: plane == "down" }
+            Role::Experts { layer, plane: planes.len() - 1, is_last: matches!(plane, "down" | "value") }
         }
-        Some(Name::Table) => {
+        Name::Table => {
             model.tables.push(weight(tensor.name(), 1)?);
             Role::Table(model.tables.len() - 1)
         }
-        None => return Ok(()),
     };
     served.insert(tensor.bytes().start, Served { model: id, role });
     Ok(())
@@ -169,20 +193,18 @@ pub fn served_by(node: Node<'_>) -> Option<Served> {
     let weight = node.source(0).filter(|_| matches!(op, Op::ExpertProduct | Op::GetRows))?;
     let served = *models().served.get(&(weight.data as usize))?;
     let is_its_use = matches!(served.role, Role::Table(_)) == (op == Op::GetRows);
-    (is_its_use && weight.owner() == weight).then_some(served)
+    (is_its_use && !weight.is_view()).then_some(served)
 }
 
-/// `routing` has the number of ids for each token, and the router that gives them.
-pub fn note_use(served: &Served, routing: Option<(usize, Option<Router>)>) {
+/// A graph gives each token so many `choices` among a served weight's experts.
+pub fn note_routing(served: &Served, choices: usize, find_router: impl FnOnce() -> Option<Router>) {
     let mut models = models();
-    let Some(model) = models.all.get_mut(&served.model) else { return };
-    model.is_used = true;
-    if let (Role::Experts { layer, .. }, Some((ids, router))) = (served.role, routing)
+    if let (Role::Experts { layer, .. }, Some(model)) = (served.role, models.all.get_mut(&served.model))
         && let Some(layer) = model.layers.get_mut(&layer)
     {
         // A warm-up has more.
-        layer.top_k = Some(ids.min(layer.top_k.unwrap_or(ids)));
-        layer.router = layer.router.take().or(router);
+        layer.top_k = Some(choices.min(layer.top_k.unwrap_or(choices)));
+        layer.router = layer.router.take().or_else(find_router);
     }
 }
 
@@ -192,11 +214,12 @@ pub fn note_dense_weights(node: Node<'_>) {
     for weight in node.all_sources().skip(skipped).filter(|source| source.is_host_weight()) {
         let bytes = weight.owner().bytes();
         let Models { all, served } = &mut *models();
-        let is_mapped_by =
-            |model: &&mut Model| model.mappings.iter().any(|m| m.addresses.contains(&bytes.start));
-        // A later model may have been mapped where an earlier one's unused end was.
+        let is_mapped_by = |model: &&mut Model| {
+            !model.has_been_served
+                && model.mappings.iter().any(|(_, mapping)| mapping.addresses.contains(&bytes.start))
+        };
         if let Some(model) =
-            all.values_mut().rfind(is_mapped_by).filter(|_| !served.contains_key(&bytes.start))
+            all.values_mut().find(is_mapped_by).filter(|_| !served.contains_key(&bytes.start))
         {
             model.dense.insert(bytes.start, bytes.end);
         }
@@ -204,55 +227,114 @@ pub fn note_dense_weights(node: Node<'_>) {
 }
 
 impl Model {
+    pub fn new(outline: Arc<GgufOutline>, settings: Arc<Settings>) -> Result<Self> {
+        let map = |(path, file): (&std::path::Path, _)| {
+            OwnMapping::of(file).with_context(|| format!("cannot map {}", path.display()))
+        };
+        Ok(Self {
+            files: KeptFiles::new(&outline)?,
+            own_mappings: outline.files().map(map).collect::<Result<_>>()?,
+            outline,
+            settings,
+            loaded: Loaded::default(),
+            has_been_served: false,
+            buffers: Vec::new(),
+            mappings: Vec::new(),
+            layers: BTreeMap::new(),
+            tables: Vec::new(),
+            dense: BTreeMap::new(),
+        })
+    }
+
+    /// `make_buffer` is given an address, behind which there is no memory.
+    pub fn add_buffer(
+        &mut self,
+        bytes: usize,
+        make_buffer: impl FnOnce(usize) -> Result<Handle>,
+    ) -> Result<Handle> {
+        let placeholder =
+            OwnMapping::placeholder(bytes).context("cannot reserve addresses for the served weights")?;
+        let buffer = make_buffer(placeholder.addresses().start)?;
+        self.buffers.push((buffer as usize, placeholder));
+        Ok(buffer)
+    }
+
+    /// A weight's file, and its bytes there.
+    fn place_of(&self, tensor: Node<'_>) -> Result<(usize, Range<u64>)> {
+        let (name, len) = (tensor.name(), tensor.bytes().len() as u64);
+        let (file, room) =
+            self.outline.tensors.get(name).with_context(|| format!("{name} is not in the model's files"))?;
+        ensure!(
+            len <= room.end - room.start,
+            "{name} has {len} bytes, which its file has no room for; run `understage verify`"
+        );
+        Ok((*file, room.start..room.start + len))
+    }
+
+    pub fn address_of(&self, tensor: Node<'_>) -> Result<usize> {
+        let (file, bytes) = self.place_of(tensor)?;
+        Ok(self.own_mappings[file].addresses().start + bytes.start as usize)
+    }
+
+    /// Keeps those that map its files, and empties them: what llama.cpp has repacked, or sent to a GPU, is not read again.
+    ///
+    /// # Safety
+    ///
+    /// They are still mapped.
+    pub unsafe fn adopt_mappings(&mut self, new: Vec<FileMapping>) {
+        for (file, own) in self.own_mappings.iter().enumerate() {
+            let own = new.iter().find(|mapping| mapping.addresses.contains(&own.addresses().start));
+            let of_file = new.iter().filter(|mapping| own.is_some_and(|own| own.has_same_file(mapping)));
+            self.mappings.extend(of_file.map(|mapping| (file, mapping.clone())));
+        }
+        // SAFETY: the caller's promise.
+        self.mappings.iter().for_each(|(_, mapping)| unsafe { mapping.release() });
+        let files: Vec<_> = self.outline.files().collect();
+        self.weights().for_each(|weight| uncache(files[weight.file].1, &weight.bytes));
+    }
+
     fn weights(&self) -> impl Iterator<Item = &Weight> {
         self.layers.values().flat_map(|layer| &layer.planes).chain(&self.tables)
     }
 
-    pub fn served_ranges(&self) -> impl Iterator<Item = Range<usize>> {
-        self.weights().map(|weight| weight.bytes.clone())
+    pub fn unread_dense_bytes(&self) -> u64 {
+        self.dense.iter().map(|(start, end)| (end - start) as u64).sum()
     }
 
-    pub fn dense_ranges(&self) -> impl Iterator<Item = Range<usize>> {
-        self.dense.iter().map(|(&start, &end)| start..end)
+    /// They stay in memory from then on.
+    pub fn read_dense_weights(&mut self) -> Result<()> {
+        let (dense, files) = (std::mem::take(&mut self.dense), self.outline.files().collect::<Vec<_>>());
+        for (file, mapping) in &self.mappings {
+            let ranges: Vec<_> =
+                dense.range(mapping.addresses.clone()).map(|(&start, &end)| start..end).collect();
+            let (path, file) = files[*file];
+            // SAFETY: a model's buffers are freed, under our lock, before its mappings.
+            unsafe { mapping.keep_resident(file, &ranges) }
+                .with_context(|| format!("cannot read the dense weights of {}", path.display()))?;
+        }
+        Ok(())
     }
 
     pub fn expert_bytes(&self) -> u64 {
-        self.layers.values().flat_map(|layer| &layer.planes).map(|plane| plane.bytes.len() as u64).sum()
+        self.layers.values().flat_map(|layer| &layer.planes).map(Weight::len).sum()
     }
 
     pub fn table_bytes(&self) -> u64 {
-        self.tables.iter().map(|table| table.bytes.len() as u64).sum()
-    }
-
-    /// Whether `mapping` is what remains of one of its own.
-    pub fn owns(&self, mapping: &FileMapping) -> bool {
-        self.mappings.iter().any(|own| own.includes(mapping))
+        self.tables.iter().map(Weight::len).sum()
     }
 
     pub fn routers(&self) -> BTreeMap<u32, Router> {
         self.layers.iter().filter_map(|(&number, layer)| Some((number, layer.router.clone()?))).collect()
     }
 
-    /// How many rows one n-gram has in its table, if it has such a table.
-    pub fn ngram_rows(&self) -> Option<usize> {
-        let rows = self.files.ngram_rows().filter(|_| !self.tables.is_empty())? as usize;
-        (2..=MAX_DISK_CACHE_GROUP).contains(&rows).then_some(rows)
-    }
-
-    /// The first of its files, by the name that it was loaded under.
-    pub fn name(&self) -> Option<&Path> {
-        self.mappings.first().map(|mapping| &*mapping.path)
-    }
-
     /// Describes the served weights by where they lie in their files. So whatever llama.cpp can load is served.
     pub fn checkpoint(&self) -> Result<Checkpoint> {
-        let place = |weight: &Weight| -> Result<_> {
-            let mapping = mapping_of(&self.mappings, weight.bytes.start)?;
-            Ok((&mapping.path, mapping.offset_of(weight.bytes.start), weight.bytes.len() / weight.count))
-        };
+        let paths: Vec<_> = self.outline.files().map(|(path, _)| path).collect();
+        let place =
+            |weight: &Weight| (paths[weight.file], weight.bytes.start, weight.len() as usize / weight.count);
         let mut checkpoint = RawCheckpoint::new();
         for table in &self.tables {
-            let (path, offset, row_bytes) = place(table)?;
+            let (path, offset, row_bytes) = place(table);
             checkpoint =
                 checkpoint.table(RawTable::new(0, row_bytes).extent(path, offset, table.count as u64));
         }
@@ -262,7 +344,7 @@ impl Model {
             let top_k = layer.top_k.unwrap_or(usual_top_k).min(layer.planes[0].count);
             let mut bank = RawBank::new(number).top_k(top_k as u32);
             for plane in &layer.planes {
-                let (path, offset, bytes) = place(plane)?;
+                let (path, offset, bytes) = place(plane);
                 bank = bank.plane(RawPlane::new(&plane.name, bytes).extent(path, offset, plane.count as u32));
             }
             checkpoint = checkpoint.bank(bank);

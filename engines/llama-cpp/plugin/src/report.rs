@@ -1,40 +1,32 @@
 //! The statistics of all the engines so far, and why the plug-in last refused to serve.
 //!
-//! `understage llama` reads them from the file that `UNDERSTAGE_REPORT` names. Python asks for them.
+//! `understage llama` reads them from its board. Python asks for them.
 
 use std::sync::{Arc, Mutex, Once};
 use std::time::{Duration, Instant};
-use std::{env, process};
 
 use serde_json::json;
+use understage::unstable::sys::board::Page;
 use understage::unstable::sys::process::at_exit;
-use understage::unstable::sys::report_file::ReportFile;
 use understage::{Engine, Stats};
 
 use crate::{lock, messages};
 
+/// It has the path of the launcher's board.
+pub const BOARD_VARIABLE: &str = "UNDERSTAGE_BOARD";
 /// A program that is killed leaves a report that is about this old.
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 
 struct Report {
-    /// The file, and the process that writes it. A forked child does not.
-    file: Option<(ReportFile, u32)>,
     saved_at: Option<Instant>,
     engines: Vec<Arc<Engine>>,
     /// Of the engines that have closed.
     earlier: Option<Stats>,
     refusal: Option<String>,
-    has_served: bool,
 }
 
-static REPORT: Mutex<Report> = Mutex::new(Report {
-    file: None,
-    saved_at: None,
-    engines: Vec::new(),
-    earlier: None,
-    refusal: None,
-    has_served: false,
-});
+static REPORT: Mutex<Report> =
+    Mutex::new(Report { saved_at: None, engines: Vec::new(), earlier: None, refusal: None });
 
 impl Report {
     fn totals(&self) -> Stats {
@@ -42,14 +34,14 @@ impl Report {
     }
 
     fn to_json(&self) -> String {
-        json!({ "stats": self.totals(), "refusal": self.refusal, "has_served": self.has_served }).to_string()
+        json!({ "stats": self.totals(), "refusal": self.refusal }).to_string()
     }
 
     fn save(&mut self) {
         self.saved_at = Some(Instant::now());
-        if let Some((file, _)) = self.file.as_ref().filter(|(_, writer)| *writer == process::id()) {
-            // If this fails, the launcher says that the plug-in did not report.
-            let _ = file.write_line(&self.to_json());
+        if let Some(page) = Page::own() {
+            // If this fails, the launcher has the report before.
+            let _ = page.write_line(&self.to_json());
         }
     }
 }
@@ -67,16 +59,18 @@ pub fn start() {
     }
     static START: Once = Once::new();
     START.call_once(|| {
-        let mut report = lock(&REPORT);
-        let file = env::var_os("UNDERSTAGE_REPORT").and_then(|path| ReportFile::open(path.as_ref()));
-        report.file = file.map(|file| (file, process::id()));
-        report.save();
+        messages::subscribe();
+        std::env::var_os(BOARD_VARIABLE).inspect(|path| Page::join(path.as_ref()));
+        lock(&REPORT).save();
         at_exit(finish);
     });
 }
 
-pub fn to_json() -> String {
-    lock(&REPORT).to_json()
+pub fn take_json() -> String {
+    let mut report = lock(&REPORT);
+    let json = report.to_json();
+    report.refusal = None;
+    json
 }
 
 pub fn summarise() {
@@ -87,18 +81,15 @@ pub fn add_engine(engine: Arc<Engine>) {
     let mut report = lock(&REPORT);
     report.engines.push(engine);
     report.refusal = None;
-    report.has_served = true;
     report.save();
 }
 
-/// Keeps the engines' statistics, and lets go of them.
-pub fn forget_engines() {
+/// Keeps an engine's statistics, and lets go of it.
+pub fn forget_engine(engine: &Arc<Engine>) {
     let mut report = lock(&REPORT);
-    if !report.engines.is_empty() {
-        report.earlier = Some(report.totals());
-        report.engines.clear();
-        report.save();
-    }
+    report.earlier = Some(report.earlier.unwrap_or_default() + engine.stats());
+    report.engines.retain(|other| !Arc::ptr_eq(other, engine));
+    report.save();
 }
 
 pub fn note_refusal(error: &anyhow::Error) {
@@ -115,7 +106,7 @@ pub fn refuse(error: &anyhow::Error) {
 
 pub fn save_now_and_then() {
     let mut report = lock(&REPORT);
-    if report.file.is_some() && report.saved_at.is_none_or(|at| at.elapsed() >= SAVE_INTERVAL) {
+    if report.saved_at.is_none_or(|at| at.elapsed() >= SAVE_INTERVAL) {
         report.save();
     }
 }

@@ -1,55 +1,39 @@
 //! What the user asked for. It comes from `understage llama` through the environment, or from Python.
 
+use std::cell::RefCell;
 use std::env;
-use std::ffi::{CStr, OsStr};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use understage::Config;
 use understage::unstable::{Adapter, Overrides, Source};
-use understage::{Checkpoint, Config};
 
+use crate::host::options::Options;
 use crate::lock;
-use crate::models::Model;
 
 #[derive(Default)]
 pub struct Settings {
-    /// What the program will allocate later, such as llama-server's cache of prompts.
-    pub reserved_bytes: u64,
     pub config: Config,
-    /// The model whose routing is being recorded. A trace holds only one's.
-    recorded: OnceLock<PathBuf>,
-    /// Whether an engine has opened that trace.
-    pub has_begun_record: AtomicBool,
+    /// The model whose routing has been recorded. A trace holds only one's.
+    pub recorded: OnceLock<PathBuf>,
 }
 
 static CURRENT: Mutex<Option<Arc<Settings>>> = Mutex::new(None);
 
 impl Settings {
-    pub fn current() -> Arc<Self> {
-        lock(&CURRENT).clone().unwrap_or_default()
-    }
-
-    /// It keeps any settings that have been adopted.
-    pub fn adopt_from_environment() -> Result<()> {
-        if lock(&CURRENT).is_some() {
-            return Ok(());
+    pub fn current() -> Result<Arc<Self>> {
+        if let Some(current) = &*lock(&CURRENT) {
+            return Ok(current.clone());
         }
-        let reserved = env::var("UNDERSTAGE_RESERVED").map_or(Ok(0), |bytes| bytes.parse());
         let given = ["UNDERSTAGE_MEMORY", "UNDERSTAGE_CONFIG", "UNDERSTAGE_CONFIG_TEXT"]
             .map(|name| env::var_os(name).unwrap_or_default());
-        Self::adopt(given.each_ref().map(|text| &**text), reserved.context("UNDERSTAGE_RESERVED")?)
-    }
-
-    pub fn adopt_given(given: [&CStr; 3]) -> Result<()> {
-        Self::adopt(given.map(|text| OsStr::from_bytes(text.to_bytes())), 0)
+        Self::adopt(given.each_ref().map(|text| &**text), env::var_os("UNDERSTAGE_ALWAYS").is_some())
     }
 
     /// An empty text is a setting that is left out. The file is read only if its text is not given.
-    fn adopt([memory, config_path, config_text]: [&OsStr; 3], reserved_bytes: u64) -> Result<()> {
+    pub fn adopt([memory, config_path, config_text]: [&OsStr; 3], always: bool) -> Result<Arc<Self>> {
         let path = Some(Path::new(config_path)).filter(|_| !config_path.is_empty());
         let source = if config_text.is_empty() {
             Source::read(path)?
@@ -60,37 +44,36 @@ impl Settings {
         if !memory.is_empty() {
             overrides.set("memory", memory)?;
         }
-        let config = source.load(&overrides)?;
+        let mut config = source.load(&overrides)?;
+        config.always |= always;
         Adapter::refuse(&config, &["device"], "llama.cpp decides what runs on a GPU")?;
-        *lock(&CURRENT) = Some(Arc::new(Self { reserved_bytes, config, ..Self::default() }));
-        Ok(())
+        Ok(lock(&CURRENT).insert(Arc::new(Self { config, ..Self::default() })).clone())
     }
 
-    pub fn serves_layer(&self, layer: u32) -> bool {
+    /// `layer` is that of some experts, or `None` for a table.
+    pub fn serves(&self, layer: Option<u32>) -> bool {
         let layers = self.config.experts.as_ref().and_then(|experts| experts.layers.as_ref());
-        layers.is_none_or(|layers| layers.contains(&layer))
+        layer.map_or(self.config.rows.enabled, |layer| layers.is_none_or(|layers| layers.contains(&layer)))
     }
 
-    /// With these, even a model that fits is served.
-    pub fn has_explicit_sizes(&self) -> bool {
+    /// Whether even a model that fits is served.
+    pub fn is_forced(&self) -> bool {
         let mut experts = self.config.experts.iter();
-        experts.any(|experts| experts.slots.is_some() || experts.cache_mib.is_some())
-            || self.config.rows.cache_mib.is_some()
+        let has_sizes = experts.any(|experts| experts.slots.is_some() || experts.cache_mib.is_some());
+        self.config.always || has_sizes || self.config.rows.cache_mib.is_some()
     }
+}
 
-    pub fn config_for(&self, model: &Model, checkpoint: &Checkpoint) -> Config {
-        let appends_to_record = self.has_begun_record.load(Relaxed);
-        let name = model.name().filter(|_| model.expert_bytes() > 0);
-        let is_recorded = name.is_some_and(|name| self.recorded.get_or_init(|| name.into()) == name);
-        let adapter = Adapter { wants_all_cores: true, appends_to_record, ..Adapter::default() };
-        let mut config = adapter.apply_to(&self.config);
-        let experts = config.experts.get_or_insert_default();
-        // The checkpoint has only the layers that are served.
-        experts.layers = None;
-        experts.record.take_if(|_| !is_recorded);
-        config.rows.enabled = !checkpoint.tables().is_empty();
-        // The check may have to read the whole file, and its contents are watched since.
-        config.io.check_download &= !model.has_been_served;
-        config
-    }
+thread_local! {
+    static OF_THREAD: RefCell<Option<Arc<Options>>> = const { RefCell::new(None) };
+}
+
+/// llama.cpp's options, as the user gave them.
+pub fn options() -> Arc<Options> {
+    static OF_PROCESS: LazyLock<Arc<Options>> = LazyLock::new(|| Arc::new(Options::of_this_process()));
+    OF_THREAD.with_borrow(Clone::clone).unwrap_or_else(|| OF_PROCESS.clone())
+}
+
+pub fn set_options_of_thread(options: Options) {
+    OF_THREAD.set(Some(Arc::new(options)));
 }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use anyhow::Result;
 
-use crate::ggml::{AbortCallback, Cpu};
+use crate::host::{AbortCallback, Cpu};
 
 pub struct Workspace {
     pub cpu: Cpu,
@@ -19,6 +19,15 @@ pub struct Scratch {
     pub inputs: Vec<Vec<f32>>,
     /// The rows of the experts that are being computed.
     pub rows: Vec<f32>,
+}
+
+impl Scratch {
+    /// Gives back what only a prompt needed. The inputs keep their values.
+    pub fn shrink(&mut self) {
+        const KEPT_FLOATS: usize = 1 << 20;
+        self.rows.truncate(KEPT_FLOATS);
+        self.inputs.iter_mut().chain([&mut self.rows]).for_each(|floats| floats.shrink_to(KEPT_FLOATS));
+    }
 }
 
 /// The error of a computation that the application has stopped.

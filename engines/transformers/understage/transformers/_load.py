@@ -23,7 +23,7 @@ from .._errors import CapacityError, ConfigError, StoppedError, UnsupportedError
 from .._native import Checkpoint, Engine, _Config, _describe_totals
 from ._experts import serve_experts
 from ._files import HUB_OPTIONS, check, fetch
-from ._memory import divide
+from ._memory import divide, guard_requests
 from ._skeleton import Skeleton, load_skeleton
 from ._tables import serve_table, torch_device
 
@@ -52,6 +52,7 @@ def load(
     name_or_path: str | os.PathLike[str],
     *,
     memory: int | str | None = None,
+    always: bool = True,
     slots: int | None = None,
     cache_mib: int | None = None,
     policy: str | None = None,
@@ -65,6 +66,7 @@ def load(
 
     Args:
         memory: For the whole process, in bytes or such as "8GiB". The default is what is free.
+        always: It changes nothing: unlike llama.cpp's plug-in, this serves even a model that fits.
         slots: Experts kept in memory for each layer, instead of as many as fit.
         cache_mib: MiB for the slots and their staging. Beside `slots`, it is a ceiling.
         policy: Which expert is evicted: "forecast" or "lru".
@@ -138,6 +140,7 @@ def load(
     check_files = torch.compiler.disable(lambda *_: engine._check_files())
     last_served = skeleton.banks[-1].name if skeleton.banks else skeleton.tables[-1]
     model.get_submodule(last_served).register_forward_pre_hook(check_files)
+    guard_requests(skeleton, engine)
     model.save_pretrained = _refuse_to_save
     model.set_experts_implementation = _refuse_to_switch
     _log_choice(name_or_path, engine, division)

@@ -1,32 +1,81 @@
-"""Measures what the process holds, for the core to divide the memory figure."""
+"""Tells the core what the model and its requests will take, for it to hold the memory figure."""
 
 from __future__ import annotations
 
 import os
+from typing import Any
 
 import torch
 
 from .. import _native
-from .._native import Checkpoint, _Config
+from .._native import Checkpoint, Engine, _Config
 from ._experts import MAX_THREADS
 from ._skeleton import Skeleton
+
+# A pass with fewer takes too little memory to be worth measuring.
+_PROMPT_TOKENS = 32
 
 
 def divide(
     checkpoint: Checkpoint, config: _Config, skeleton: Skeleton, device: torch.device
 ) -> tuple[_Config, str]:
     """The engine's settings, and words for the rest of the figure."""
-    held = _native._resident_bytes()
+    on_gpu = None
     if device.type == "cuda":
-        held += torch.cuda.memory_reserved(device)
+        on_gpu = _native._resident_bytes() + torch.cuda.memory_reserved(device), free_bytes(device)
     return _native._divide_in_process(
         checkpoint,
         config,
-        held_bytes=held,
         dense_bytes=_unloaded_bytes(skeleton.model),
         working_bytes=_scratch_bytes(skeleton),
-        free_bytes=free_bytes(device),
+        on_gpu=on_gpu,
     )
+
+
+def guard_requests(skeleton: Skeleton, engine: Engine) -> None:
+    """Has a pass fail with `CapacityError` if the memory cannot hold it, before it is computed."""
+
+    def before(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        tokens = _count_tokens(arguments, keywords)
+        if tokens >= _PROMPT_TOKENS:
+            engine._check_room(tokens * _bytes_per_token(model, not keywords.get("logits_to_keep")))
+
+    def after(_model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], _: Any) -> None:
+        if _count_tokens(arguments, keywords) >= _PROMPT_TOKENS:
+            _native._release_free_heap()
+
+    model = skeleton.model
+    model.register_forward_pre_hook(torch.compiler.disable(before), with_kwargs=True)
+    model.register_forward_hook(torch.compiler.disable(after), with_kwargs=True)
+    # That estimate errs low, and a context also grows as it is generated.
+    check = torch.compiler.disable(lambda *_: engine._check_room(0))
+    for claim in skeleton.banks:
+        model.get_submodule(claim.name).register_forward_pre_hook(check)
+
+
+def _count_tokens(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> int:
+    ids = arguments[0] if arguments else keywords.get("input_ids")
+    if isinstance(ids, torch.Tensor):
+        return ids.numel()
+    embeddings = keywords.get("inputs_embeds")
+    return 0 if embeddings is None else int(embeddings.shape[:-1].numel())
+
+
+def _bytes_per_token(model: Any, keeps_logits: bool) -> int:
+    """The keys and values that a prompt's token adds, and one layer's intermediate results."""
+    config = model.config.get_text_config()
+
+    def size(name: str, default: int = 0) -> int:
+        value = getattr(config, name, None)
+        return value if isinstance(value, int) else default
+
+    width, heads = size("hidden_size"), max(size("num_attention_heads"), 1)
+    kinds = getattr(config, "layer_types", None) or ["attention"] * size("num_hidden_layers")
+    layers = sum(kind in ("attention", "full_attention") for kind in kinds)
+    plain = 2 * size("num_key_value_heads", heads) * size("head_dim", width // heads)
+    working = width * (2 * size("num_experts_per_tok", 1) + 8)
+    logits = size("vocab_size") if keeps_logits else 0
+    return (layers * size("kv_lora_rank", plain) + working + logits) * int(model.dtype.itemsize)
 
 
 def free_bytes(device: torch.device) -> int | None:

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use understage::Dtype;
-use understage::unstable::sys::command::release_free_heap;
+use understage::unstable::sys::process::release_free_heap;
 use understage::unstable::sys::process::resident_bytes;
 
 use super::Text;

@@ -5,7 +5,7 @@ use understage::{Acquire, Buffer, Lease, Priority};
 
 use super::{Chain, Member, Operand};
 use crate::engines::OpenModel;
-use crate::ggml::{Cpu, Op, Program, Tensor};
+use crate::host::{Cpu, Op, Program, Tensor, buffers};
 use crate::workspace::{Scratch, Workspace};
 
 /// A batch with more tokens than this is taken for a prompt.
@@ -57,6 +57,11 @@ impl Chain<'_> {
 
         let tokens = self.ids.extent(1);
         let is_decode = tokens <= MAX_DECODE_TOKENS;
+        if is_decode {
+            workspace.scratch.shrink();
+        } else {
+            buffers::note_prompt();
+        }
         let priority = if is_decode { Priority::Decode } else { Priority::Prefill };
         let acquire = Acquire::new(self.layer, &ids).priority(priority).wait_for_slots().in_landing_order();
         let acquire = if tokens >= MIN_BORROWING_TOKENS { acquire.borrow_pool() } else { acquire };

@@ -7,7 +7,7 @@ mod compute;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::ggml::{Node, Op};
+use crate::host::{Node, Op};
 use crate::models::{self, ModelId, Role};
 
 pub struct Chain<'a> {

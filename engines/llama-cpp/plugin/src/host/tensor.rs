@@ -4,13 +4,16 @@ use std::ffi::{CStr, c_int, c_void};
 use std::ops::Range;
 use std::ptr::{null, null_mut};
 
-use super::{Handle, WEIGHTS_USAGE, ggml};
+use anyhow::{Result, ensure};
+
+use super::functions::ContextOptions;
+use super::{Handle, ggml, layout};
 
 /// Values of `ggml_type`. They are stored in GGUF files, so they never change.
 const F32: c_int = 0;
-const I32: c_int = 26;
-/// A node without this flag is on a branch of the graph that is not taken.
-const COMPUTE_FLAG: i32 = 16;
+pub(super) const I32: c_int = 26;
+/// A value of `ggml_backend_buffer_usage`.
+pub(super) const WEIGHTS_USAGE: c_int = 1;
 
 /// A `ggml_tensor`. A copy is a description that owns nothing, and whose pointers may dangle.
 #[repr(C)]
@@ -72,7 +75,13 @@ impl Tensor {
 
     /// Makes this the result of `node`'s operation, on sources that are still to be set.
     pub fn computed_like(self, node: &Self) -> Self {
-        Self { op: node.op, op_parameters: node.op_parameters, flags: COMPUTE_FLAG, name: node.name, ..self }
+        Self {
+            op: node.op,
+            op_parameters: node.op_parameters,
+            flags: layout().compute_flag,
+            name: node.name,
+            ..self
+        }
     }
 
     /// The same type and shape at another address, as a leaf that belongs to no buffer.
@@ -89,9 +98,46 @@ impl Tensor {
         CStr::from_bytes_until_nul(&self.name).ok().and_then(|name| name.to_str().ok()).unwrap_or_default()
     }
 
+    /// Changes its name to one that no file has, or back again.
+    pub fn toggle_hidden_name(&mut self) {
+        // That turns a letter into a control character.
+        self.name[0] ^= 0x60;
+    }
+
     /// Whether it has up to three dimensions, and rows of floats with no gaps in them.
     pub fn has_float_rows(&self) -> bool {
         self.element_type == F32 && self.strides[0] == size_of::<f32>() && self.shape[3] == 1
+    }
+}
+
+/// Compares [`Tensor`] with tensors that ggml has made. It returns the flag that marks a node as one to be computed.
+pub(super) fn check_layout() -> Result<i32> {
+    /// What a context keeps beside each tensor.
+    const HEADER_BYTES: usize = 32;
+    let call = ggml();
+    // SAFETY: the context has room for these tensors and a graph, and outlives their use. No pointer in them is followed.
+    unsafe {
+        let bytes = (call.tensor_overhead)().saturating_sub(HEADER_BYTES);
+        ensure!(bytes == size_of::<Tensor>(), "a tensor has {bytes} bytes, expected {}", size_of::<Tensor>());
+        let context = (call.init)(ContextOptions::new(1 << 16));
+        let whole = (call.set_name)((call.new_tensor_3d)(context, F32, 5, 3, 2), c"whole".as_ptr());
+        let part = (call.view_1d)(context, whole, 5, 20);
+        let [scaled, ids] = [(call.scale)(context, part, 2.0), (call.new_tensor_3d)(context, I32, 1, 1, 1)];
+        let product = (call.mul)(context, whole, scaled);
+        let flags = (*product).flags;
+        (call.build_forward_expand)((call.new_graph_custom)(context, 8, false), product);
+        let is_alike = (*whole).shape == [5, 3, 2, 1]
+            && (*whole).strides == [4, 20, 60, 120]
+            && (*whole).name() == "whole"
+            && (*ids).element_type == I32
+            && ((*part).viewed, (*part).view_offset) == (whole.cast_const(), 20)
+            && (*scaled).op_parameters[0] == 2f32.to_bits() as i32
+            && (&(*product).sources)[..3] == [whole.cast_const(), scaled, null()]
+            && Node::new(product).op() == Op::RowWise;
+        let flag = (*product).flags & !flags;
+        (call.free)(context);
+        ensure!(is_alike, "a tensor's fields are not where they are expected");
+        Ok(flag)
     }
 }
 
@@ -157,52 +203,59 @@ impl<'a> Node<'a> {
         Self::follow(self.viewed).unwrap_or(self)
     }
 
+    pub fn is_view(self) -> bool {
+        !self.viewed.is_null()
+    }
+
     pub fn op(self) -> Op {
         // SAFETY: the number is ggml's own, and the name is a static string.
-        match unsafe { CStr::from_ptr((ggml().call.op_name)(self.0.op)) }.to_bytes() {
+        match unsafe { CStr::from_ptr((ggml().op_name)(self.0.op)) }.to_bytes() {
             b"MUL_MAT_ID" => Op::ExpertProduct,
             b"ADD_ID" => Op::ExpertBias,
             b"MUL_MAT" => Op::Product,
             b"GET_ROWS" => Op::GetRows,
             b"REPEAT" => Op::Repeat,
             b"GLU" | b"UNARY" | b"CLAMP" | b"SCALE" | b"SQR" | b"SQRT" | b"MUL" | b"DIV" | b"ADD"
-            | b"SOFT_MAX" => Op::RowWise,
+            | b"LOG" | b"POOL_1D" | b"SOFT_MAX" => Op::RowWise,
             b"VIEW" | b"RESHAPE" | b"PERMUTE" | b"TRANSPOSE" => Op::View,
             _ => Op::Other,
         }
     }
 
     pub fn is_to_be_computed(self) -> bool {
-        self.flags & COMPUTE_FLAG != 0 && !self.shape.contains(&0) && self.op() != Op::View
+        // A node without the flag is on a branch of the graph that is not taken.
+        let flag = layout().compute_flag;
+        self.flags & flag == flag && !self.shape.contains(&0) && self.op() != Op::View
     }
 
     /// The addresses of its data.
     pub fn bytes(self) -> Range<usize> {
         // SAFETY: the tensor is valid.
-        self.data as usize..self.data as usize + unsafe { (ggml().call.nbytes)(self.0) }
+        self.data as usize..self.data as usize + unsafe { (ggml().nbytes)(self.0) }
     }
 
     /// Whether it is a weight of a loaded model, or a view of one.
     pub fn is_weight(self) -> bool {
         let buffer = self.owner().buffer;
         // SAFETY: the buffer is valid.
-        !buffer.is_null() && unsafe { (ggml().call.backend_buffer_get_usage)(buffer) } == WEIGHTS_USAGE
+        !buffer.is_null() && unsafe { (ggml().backend_buffer_get_usage)(buffer) } == WEIGHTS_USAGE
     }
 
     /// Whether it is a weight whose bytes the CPU can read as they are stored.
     pub fn is_host_weight(self) -> bool {
-        let owner = self.owner();
-        // SAFETY: a weight has a buffer, which is valid.
-        self.is_weight()
-            && !owner.data.is_null()
-            && unsafe { (ggml().call.backend_buffer_is_host)(owner.buffer) }
+        self.is_weight() && !self.owner().data.is_null() && self.is_in_host_buffer()
+    }
+
+    pub fn is_in_host_buffer(self) -> bool {
+        // SAFETY: the buffer is valid.
+        self.buffer().is_some_and(|(buffer, _)| unsafe { (ggml().backend_buffer_is_host)(buffer) })
     }
 
     /// The buffer that holds it, and that buffer's size.
     pub fn buffer(self) -> Option<(Handle, usize)> {
         let buffer = self.owner().buffer;
         // SAFETY: the buffer is valid.
-        (!buffer.is_null()).then(|| (buffer, unsafe { (ggml().call.backend_buffer_get_size)(buffer) }))
+        (!buffer.is_null()).then(|| (buffer, unsafe { (ggml().backend_buffer_get_size)(buffer) }))
     }
 
     /// Its values as ids, the innermost dimension first.

@@ -1,19 +1,22 @@
 //! A CPU backend of our own, and the small graphs that it computes.
 
 use std::collections::LinkedList;
-use std::ffi::{CStr, c_int, c_void};
-use std::ptr::{null, null_mut};
+use std::ffi::{c_int, c_void};
+use std::ptr::null;
 
 use anyhow::{Result, ensure};
 
-use super::{CPU_DEVICE, ContextOptions, Handle, Node, SUCCESS, Tensor, ggml};
+use super::functions::ContextOptions;
+use super::{Handle, Node, SUCCESS, Tensor, devices, ggml};
 
 /// It says whether the application wants the computation to stop.
 pub type AbortCallback = unsafe extern "C" fn(*mut c_void) -> bool;
 
+type SetThreads = unsafe extern "C" fn(Handle, c_int);
+
 pub struct Cpu {
     backend: Handle,
-    set_threads: unsafe extern "C" fn(Handle, c_int),
+    set_threads: SetThreads,
 }
 
 /// Tensors to compute, in order, and the descriptions of their sources.
@@ -47,27 +50,37 @@ impl Program {
 }
 
 impl Cpu {
-    /// The registry of ggml's CPU backend.
-    pub fn registry() -> Result<Handle> {
+    pub fn device() -> Result<Handle> {
         // SAFETY: this takes no pointer.
-        let device = unsafe { (ggml().call.backend_dev_by_type)(CPU_DEVICE) };
-        ensure!(!device.is_null(), "ggml has no CPU backend; load that before the plug-in");
+        let device = unsafe { (ggml().backend_dev_by_type)(devices::CPU) };
+        ensure!(!device.is_null(), "ggml has no CPU backend");
+        Ok(device)
+    }
+
+    pub fn registry() -> Result<Handle> {
         // SAFETY: the device is ggml's.
-        Ok(unsafe { (ggml().call.backend_dev_backend_reg)(device) })
+        Ok(unsafe { (ggml().backend_dev_backend_reg)(Self::device()?) })
+    }
+
+    /// # Safety
+    ///
+    /// The registry is valid.
+    pub(super) unsafe fn thread_setter(registry: Handle) -> Result<SetThreads> {
+        // SAFETY: the caller's promise, and the name is a C string.
+        let address = unsafe {
+            (ggml().backend_reg_get_proc_address)(registry, c"ggml_backend_set_n_threads".as_ptr())
+        };
+        ensure!(!address.is_null(), "a backend has no ggml_backend_set_n_threads");
+        // SAFETY: that is the function's signature.
+        Ok(unsafe { std::mem::transmute::<*mut c_void, SetThreads>(address) })
     }
 
     pub fn new() -> Result<Self> {
-        const SET_THREADS: &CStr = c"ggml_backend_set_n_threads";
-        let call = &ggml().call;
-        // SAFETY: the registry is ggml's, and the name is a C string.
-        let address = unsafe { (call.backend_reg_get_proc_address)(Self::registry()?, SET_THREADS.as_ptr()) };
-        ensure!(!address.is_null(), "ggml's CPU backend has no {SET_THREADS:?}");
-        // SAFETY: there is a CPU device, and it takes no parameters.
-        let backend = unsafe { (call.backend_dev_init)((call.backend_dev_by_type)(CPU_DEVICE), null()) };
+        // SAFETY: the registry and the device are ggml's, and that takes no parameters.
+        let (set_threads, backend) = unsafe {
+            (Self::thread_setter(Self::registry()?)?, (ggml().backend_dev_init)(Self::device()?, null()))
+        };
         ensure!(!backend.is_null(), "cannot start a CPU backend");
-        // SAFETY: that is the function's signature.
-        let set_threads =
-            unsafe { std::mem::transmute::<*mut c_void, unsafe extern "C" fn(Handle, c_int)>(address) };
         Ok(Self { backend, set_threads })
     }
 
@@ -80,12 +93,12 @@ impl Cpu {
     ///
     /// The memory that the program's tensors describe is valid, and their shapes suit their operations.
     pub unsafe fn run(&mut self, program: &Program) -> Result<()> {
-        let call = &ggml().call;
+        let call = ggml();
         let steps = program.steps.len();
         // SAFETY: the context has room for a graph of that many nodes, and outlives its computation.
         let status = unsafe {
             let bytes = (call.graph_overhead_custom)(steps, false);
-            let context = (call.init)(ContextOptions { bytes, memory: null_mut(), leaves_data_out: true });
+            let context = (call.init)(ContextOptions::new(bytes));
             let graph = (call.new_graph_custom)(context, steps, false);
             program.steps.iter().for_each(|&step| (call.graph_add_node)(graph, step));
             let status = (call.backend_graph_compute)(self.backend, graph);
@@ -100,6 +113,6 @@ impl Cpu {
 impl Drop for Cpu {
     fn drop(&mut self) {
         // SAFETY: the backend is ours.
-        unsafe { (ggml().call.backend_free)(self.backend) };
+        unsafe { (ggml().backend_free)(self.backend) };
     }
 }

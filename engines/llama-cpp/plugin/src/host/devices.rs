@@ -1,0 +1,141 @@
+//! ggml's list of devices, and the two questions to the others on it that we answer in their place.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::{Mutex, OnceLock};
+
+use anyhow::Result;
+
+use super::{Cpu, Handle, Node, Object, Tensor, ggml, layout, word};
+use crate::lock;
+
+/// Values of `ggml_backend_dev_type`.
+pub(super) const CPU: c_int = 0;
+const GPU: c_int = 1;
+const INTEGRATED_GPU: c_int = 2;
+pub const ACCELERATOR: c_int = 3;
+
+/// The first fields of `ggml_backend_dev_props`. ggml has zeroed the capabilities that follow.
+#[repr(C)]
+pub struct Properties {
+    pub name: *const c_char,
+    pub description: *const c_char,
+    pub free_bytes: usize,
+    pub total_bytes: usize,
+    pub kind: c_int,
+}
+
+/// Each registered device, and its type.
+fn all() -> impl Iterator<Item = (Handle, c_int)> {
+    // SAFETY: the indices and the devices are ggml's.
+    unsafe { 0..(ggml().backend_dev_count)() }.map(|index| unsafe {
+        let device = (ggml().backend_dev_get)(index);
+        (device, (ggml().backend_dev_type)(device))
+    })
+}
+
+fn gpus() -> impl Iterator<Item = (Handle, c_int)> {
+    all().filter(|&(_, kind)| kind == GPU || kind == INTEGRATED_GPU)
+}
+
+/// The free memory of each GPU, and whether that is its own and not the host's.
+pub fn free_gpu_memory() -> Vec<(u64, bool)> {
+    let memory = |(device, kind)| {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the device is ggml's.
+        unsafe { (ggml().backend_dev_memory)(device, &raw mut free, &raw mut total) };
+        (free as u64, kind == GPU)
+    };
+    let mut found: Vec<_> = gpus().map(memory).collect();
+    // llama.cpp uses an integrated one only if there is no other.
+    if found.iter().any(|&(_, is_own)| is_own) {
+        found.retain(|&(_, is_own)| is_own);
+    }
+    found
+}
+
+/// Where llama.cpp alone would read weights that stay on the host, if it does not map them.
+pub fn usual_host_buffer_type() -> Handle {
+    // SAFETY: the devices are ggml's.
+    unsafe {
+        let pinned = gpus()
+            .map(|(device, _)| (ggml().backend_dev_host_buffer_type)(device))
+            .find(|found| !found.is_null());
+        pinned.unwrap_or_else(|| (ggml().backend_cpu_buffer_type)())
+    }
+}
+
+/// The kind of device that has said that it can compute a node.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Rival {
+    Gpu,
+    IntegratedGpu,
+    /// Such as ZenDNN, which computes on any host memory.
+    Accelerator,
+}
+
+/// Our answers.
+pub struct Answers {
+    /// Whether another device may have a node, or a weight that the loader offers it.
+    pub allows: fn(Rival, Node<'_>) -> bool,
+    /// Whether the loader must not read the file that it is about to map.
+    pub forbids_reading: fn() -> bool,
+}
+
+type SupportsOp = unsafe extern "C" fn(Handle, *const Tensor) -> bool;
+type FindFunction = unsafe extern "C" fn(Handle, *const c_char) -> *mut c_void;
+
+/// With the CPU registry's own function.
+static ANSWERS: OnceLock<(Answers, FindFunction)> = OnceLock::new();
+/// Each other device, with its own function.
+static RIVALS: Mutex<Vec<(usize, Rival, SupportsOp)>> = Mutex::new(Vec::new());
+
+/// Gives these answers from now on, for every device that is registered, except the CPU and `own`.
+pub fn intercept(own: Handle, answers: Answers) -> Result<()> {
+    let registry = Cpu::registry()?;
+    ANSWERS.get_or_init(|| {
+        // SAFETY: the entry has that signature, and so has ours.
+        let original =
+            unsafe { Object::replace(registry, layout().registry.find_function, word!(find_cpu_function)) };
+        // SAFETY: as above.
+        (answers, unsafe { std::mem::transmute::<usize, FindFunction>(original) })
+    });
+    let mut rivals = lock(&RIVALS);
+    for (device, kind) in all().filter(|&(device, kind)| device != own && kind != CPU) {
+        // SAFETY: the entry has that signature, and so has ours.
+        let original = unsafe { Object::replace(device, layout().device.supports_op, word!(supports_op)) };
+        if original != word!(supports_op) {
+            let rival = match kind {
+                GPU => Rival::Gpu,
+                INTEGRATED_GPU => Rival::IntegratedGpu,
+                _ => Rival::Accelerator,
+            };
+            // SAFETY: as above.
+            rivals.push((device as usize, rival, unsafe {
+                std::mem::transmute::<usize, SupportsOp>(original)
+            }));
+        }
+    }
+    Ok(())
+}
+
+unsafe extern "C" fn supports_op(device: Handle, node: *const Tensor) -> bool {
+    let found = lock(&RIVALS).iter().rfind(|(known, ..)| *known == device as usize).copied();
+    let Some((_, rival, original)) = found else { return false };
+    // SAFETY: these are that function's own arguments, and the node is valid during the call.
+    unsafe { original(device, node) && (ANSWERS.wait().0.allows)(rival, Node::new(node)) }
+}
+
+/// llama.cpp reads the whole of each file that it maps, unless the CPU backend says that it runs in NUMA mode. That
+/// question has no other use, and is the only way to stop those reads from outside.
+unsafe extern "C" fn find_cpu_function(registry: Handle, name: *const c_char) -> *mut c_void {
+    extern "C" fn yes() -> bool {
+        true
+    }
+    let (answers, original) = ANSWERS.wait();
+    // SAFETY: ggml passes a C string.
+    if unsafe { CStr::from_ptr(name) } == c"ggml_backend_cpu_is_numa" && (answers.forbids_reading)() {
+        return yes as *mut c_void;
+    }
+    // SAFETY: these are that function's own arguments.
+    unsafe { original(registry, name) }
+}
