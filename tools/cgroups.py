@@ -1,4 +1,4 @@
-"""Runs a benchmark's process under a memory limit that counts the page cache too.
+"""Runs processes under a memory limit that counts the page cache too, and on a slower disk.
 
 Making a cgroup needs root, or a delegated one.
 """
@@ -8,44 +8,77 @@ from __future__ import annotations
 import os
 import shutil
 import subprocess
+import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 MIB = 1 << 20
 
 
+@dataclass
+class DiskLimit:
+    """For the drive that holds a file."""
+
+    file: str | Path
+    bytes_per_second: int
+
+    def drive(self) -> str:
+        number = os.stat(self.file).st_dev
+        folder = Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}").resolve()
+        whole = folder.parent if (folder / "partition").exists() else folder
+        return (whole / "dev").read_text().strip()
+
+
+@dataclass
+class Cgroup:
+    """In version 1, each controller has a folder of its own. The first is for memory."""
+
+    folders: list[Path]
+
+    def enter(self) -> None:
+        """For `preexec_fn`."""
+        for folder in self.folders:
+            (folder / "cgroup.procs").write_text("0")
+
+    def peak_mib(self) -> float:
+        peaks = [self.folders[0] / name for name in ("memory.max_usage_in_bytes", "memory.peak")]
+        return int(next(path for path in peaks if path.exists()).read_text()) / MIB
+
+
 @contextmanager
-def _cgroup(mib: int) -> Iterator[Path]:
-    """A new memory cgroup beneath this process's own. It has no limit if `mib` is 0."""
+def cgroup(mib: int, disk: DiskLimit | None = None) -> Iterator[Cgroup]:
+    """A new one beneath this process's own. It has no limit on memory if `mib` is 0."""
     own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
     is_v1 = "memory" in own
-    parent = f"/sys/fs/cgroup/memory{own['memory']}" if is_v1 else f"/sys/fs/cgroup{own['']}"
-    folder = Path(parent) / f"understage-bench-{os.getpid()}"
-    folder.mkdir()
-    try:
+    controllers = ["memory", *(["blkio"] if disk else [])] if is_v1 else [""]
+    name = f"understage-{uuid.uuid4().hex}"
+    folders = [Path(f"/sys/fs/cgroup/{each}{own[each]}") / name for each in controllers]
+    with ExitStack() as made:
+        for folder in folders:
+            folder.mkdir()
+            made.callback(folder.rmdir)
         if mib:
-            limit = folder / ("memory.limit_in_bytes" if is_v1 else "memory.max")
+            limit = folders[0] / ("memory.limit_in_bytes" if is_v1 else "memory.max")
             limit.write_text(str(mib * MIB))
-        yield folder
-    finally:
-        folder.rmdir()
+        if disk:
+            file, key = ("blkio.throttle.read_bps_device", "") if is_v1 else ("io.max", "rbps=")
+            (folders[-1] / file).write_text(f"{disk.drive()} {key}{disk.bytes_per_second}")
+        yield Cgroup(folders)
 
 
-def run_limited(command: Sequence[str], mib: int) -> tuple[bytes, float] | None:
+def run_limited(
+    command: Sequence[str], mib: int, disk: DiskLimit | None = None
+) -> tuple[bytes, float] | None:
     """Its standard output and its peak MiB, or `None` if it was killed for its memory."""
-    with _cgroup(mib) as folder:
-        result = subprocess.run(
-            command,
-            stdout=subprocess.PIPE,
-            preexec_fn=lambda: (folder / "cgroup.procs").write_text("0"),
-        )
-        peaks = [folder / "memory.max_usage_in_bytes", folder / "memory.peak"]
-        peak = int(next(path for path in peaks if path.exists()).read_text())
+    with cgroup(mib, disk) as group:
+        result = subprocess.run(command, stdout=subprocess.PIPE, preexec_fn=group.enter)
+        peak_mib = group.peak_mib()
     if result.returncode == -9:
         return None
     result.check_returncode()
-    return result.stdout, peak / MIB
+    return result.stdout, peak_mib
 
 
 def drop_from_page_cache(path: str | Path) -> None:

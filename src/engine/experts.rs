@@ -105,7 +105,15 @@ impl Engine {
     /// The engine measures how often each rank is right and how long the disk is idle, and hints only the guesses
     /// that pay. So it is safe to give more guesses than you trust.
     pub fn look_ahead(&self, guesses: &Acquire<'_>) -> Result<()> {
-        self.start_hint(&self.check_acquire(guesses)?, guesses.ids, HintKind::Guesses)
+        let request = self.check_acquire(guesses)?;
+        let resident = &self.shared.counters.banks[request.bank].resident;
+        // With nothing to read, the worker is left asleep. No ids at all withdraw the earlier guesses.
+        if !guesses.ids.is_empty()
+            && guesses.ids.iter().all(|&id| id != Acquire::NONE && resident.contains(id))
+        {
+            return self.status().check_running();
+        }
+        self.start_hint(&request, guesses.ids, HintKind::Guesses)
     }
 
     /// Those of an acquire's experts that are in a slot or on their way to one, ascending. Asking changes nothing, and

@@ -10,7 +10,7 @@ use crate::error::{Result, error};
 use crate::memory::Buffer;
 use crate::memory::slots::Planes;
 use crate::request::Acquire;
-use crate::runtime::{CompletionQueue, Router};
+use crate::runtime::{CompletionQueue, Releaser};
 
 thread_local! {
     /// Every lease that this thread has taken holds a clone.
@@ -27,7 +27,7 @@ pub struct Lease {
     pub(super) stream: Option<Stream>,
     /// Set by [`Self::release_on`], for the drop.
     fence: Option<Box<dyn Fence>>,
-    router: Arc<Router>,
+    releaser: Releaser,
     completions: Arc<CompletionQueue>,
     accelerator: Option<Arc<dyn Accelerator>>,
     _taker: Option<Arc<()>>,
@@ -39,7 +39,7 @@ impl Lease {
             grant,
             stream: None,
             fence: None,
-            router: engine.executor.router().clone(),
+            releaser: engine.executor.releaser(),
             completions: engine.executor.completions().clone(),
             accelerator: engine.device.accelerator().cloned(),
             _taker: TAKEN_HERE.try_with(Arc::clone).ok(),
@@ -112,7 +112,7 @@ impl Lease {
                 None
             }
         };
-        self.router.submit(Message::LeaseKeeper(KeeperMessage::Released { bank, slots, fenced }));
+        self.releaser.send(Message::LeaseKeeper(KeeperMessage::Released { bank, slots, fenced }));
     }
 
     fn fence_on(&mut self, stream: Stream) -> Result<()> {

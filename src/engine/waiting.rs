@@ -79,15 +79,6 @@ impl Engine {
     pub(super) fn call(&self, Admitted { ticket, request }: Admitted) -> Result<Completion> {
         let started = self.executor.clock().now();
         self.executor.submit_blocking(ticket.0, request);
-        self.finish_since(started, ticket)
-    }
-
-    /// Waits for the completion of a blocking call whose request has been sent.
-    pub(super) fn finish(&self, ticket: Ticket) -> Result<Completion> {
-        self.finish_since(self.executor.clock().now(), ticket)
-    }
-
-    fn finish_since(&self, started: Instant, ticket: Ticket) -> Result<Completion> {
         let filter = CompletionFilter::Tickets { numbers: &[ticket.0], is_blocking: true };
         self.take_since(started, filter, Duration::MAX).map_err(|_| self.status().stop_cause())
     }

@@ -129,8 +129,7 @@ impl<'a> Waves<'a> {
             yielding(&request),
             true,
         )?;
-        // It goes to the worker, which the later waves need awake anyway.
-        let lease = engine.lease_of(engine.finish(engine.submit(admitted))?)?;
+        let lease = engine.lease_of(engine.call(admitted)?)?;
         let resident = lease.ids().to_vec();
         let mut missing = distinct(acquire.ids)?;
         let wanted = missing.len();

@@ -4,9 +4,12 @@
 //! read. So three things are measured: how often each rank is right, how long the disk is idle between a guess
 //! and its acquire, and how long a read takes. Every guess is checked, whether or not it was read, and nothing
 //! is read until there is evidence that it pays.
+//!
+//! A disk that is held to a rate, as a cloud's is, only seems idle: it earns the next reads meanwhile. There a right guess
+//! saves nothing. So none is read while the disk delivers as much as it ever has, and acquires still mostly wait for it.
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// Later ranks count as the last of these.
 const RANKS: usize = 64;
@@ -17,6 +20,42 @@ const INITIAL_DOUBT: f32 = 4.0;
 /// What a wrong guess costs, in reads. It is stopped when the acquire arrives, but the pieces in flight delay that
 /// acquire's own reads, and all of it takes memory bandwidth from the application.
 const WRONG_GUESS_COST: f32 = 0.5;
+
+/// The disk's rate is measured over spans of at least this length, which is several of a throttle's periods.
+const RATE_SPAN: Duration = Duration::from_millis(800);
+/// The disk is saturated at this share of its highest rate, if acquires wait for this share of the time.
+const SATURATED_RATE: f64 = 0.9;
+const SATURATED_WAITING: f64 = 0.4;
+/// What the highest rate is multiplied by at each span, because another program may come to share the disk.
+const PEAK_DECAY: f64 = 0.9995;
+
+/// How much the disk delivers.
+struct Throughput {
+    since: Instant,
+    idle_seconds_before: f64,
+    reads: u32,
+    /// In reads a second.
+    peak_rate: f64,
+    is_saturated: bool,
+}
+
+impl Throughput {
+    fn count_read(&mut self, now: Instant, idle_seconds: f64) {
+        self.reads += 1;
+        if now - self.since < RATE_SPAN {
+            return;
+        }
+        let seconds = (now - self.since).as_secs_f64();
+        let rate = f64::from(self.reads) / seconds;
+        let waiting = 1.0 - (idle_seconds - self.idle_seconds_before) / seconds;
+        let peak_rate = rate.max(self.peak_rate * PEAK_DECAY);
+        let is_saturated = rate >= SATURATED_RATE * peak_rate && waiting >= SATURATED_WAITING;
+        // Only a disk that was kept waited for has shown what it can do.
+        let is_saturated = is_saturated && self.peak_rate > 0.0;
+        let peak_rate = if self.peak_rate > 0.0 || waiting > SATURATED_RATE { peak_rate } else { 0.0 };
+        *self = Self { since: now, idle_seconds_before: idle_seconds, reads: 0, peak_rate, is_saturated };
+    }
+}
 
 /// A quotient of two sums, in which older terms count for less.
 #[derive(Clone, Copy, Default)]
@@ -57,6 +96,7 @@ pub(crate) struct LookAhead {
     reads: u32,
     /// All the idle time up to then.
     idle_seconds: f64,
+    throughput: Throughput,
 }
 
 impl LookAhead {
@@ -70,6 +110,13 @@ impl LookAhead {
             since: now,
             reads: 0,
             idle_seconds: 0.0,
+            throughput: Throughput {
+                since: now,
+                idle_seconds_before: 0.0,
+                reads: 0,
+                peak_rate: 0.0,
+                is_saturated: false,
+            },
         }
     }
 
@@ -88,8 +135,9 @@ impl LookAhead {
         self.reads = 0;
     }
 
-    pub fn count_read(&mut self) {
+    pub fn count_read(&mut self, now: Instant) {
         self.reads = self.reads.saturating_add(1);
+        self.throughput.count_read(now, self.idle_seconds_until(now));
     }
 
     fn idle_seconds_until(&self, now: Instant) -> f64 {
@@ -100,7 +148,7 @@ impl LookAhead {
     /// each guessed expert that has no slot, the likeliest first.
     pub fn guess(&mut self, bank: usize, missing: Vec<(usize, u32)>, now: Instant) -> Vec<u32> {
         let read_seconds = self.seconds_per_read.get();
-        let mut idle_left = self.idle_per_guess.get();
+        let mut idle_left = if self.throughput.is_saturated { 0.0 } else { self.idle_per_guess.get() };
         let mut worth_reading = Vec::new();
         for &(rank, id) in &missing {
             let chance = self.accuracy[rank.min(RANKS - 1)].get();
@@ -142,11 +190,32 @@ mod tests {
             now += Duration::from_millis(idle_ms);
             look_ahead.check(0, |id| turn % 10 < right_in_ten[id as usize], now);
             look_ahead.set_busy(true, || now);
-            look_ahead.count_read();
             now += Duration::from_millis(10);
+            look_ahead.count_read(now);
             look_ahead.set_busy(false, || now);
         }
         read
+    }
+
+    #[test]
+    fn nothing_is_guessed_on_a_disk_that_is_held_to_a_rate() {
+        for (is_held, expected) in [(false, vec![0]), (true, vec![])] {
+            let mut now = Instant::now();
+            let mut look_ahead = LookAhead::new(now);
+            let mut read = Vec::new();
+            for turn in 0..600 {
+                // A prompt comes first, and keeps the disk busy.
+                let idle = Duration::from_millis(if turn < 200 { 0 } else { 4 });
+                read = look_ahead.guess(0, vec![(0, 0)], now);
+                now += idle;
+                look_ahead.check(0, |_| true, now);
+                look_ahead.set_busy(true, || now);
+                now += Duration::from_millis(10) - if is_held { idle } else { Duration::ZERO };
+                look_ahead.count_read(now);
+                look_ahead.set_busy(false, || now);
+            }
+            assert_eq!(read, expected);
+        }
     }
 
     #[test]

@@ -96,20 +96,21 @@ impl Forecast {
     /// Records one acquire. Call it before the acquire's victims are chosen.
     ///
     /// `ids` are the original ids with repeats, token after token: one token's, or one token's for
-    /// each sequence of a batch. A prefill may raise scores, but never lowers one.
+    /// each sequence of a batch, or a prompt's.
     pub fn observe(&mut self, bank: usize, ids: &[u32], is_prefill: bool) {
         let Some(state) = self.banks.get_mut(bank) else { return };
         if ids.is_empty() {
             return;
         }
         if is_prefill {
-            let tokens = ids.len().div_ceil(self.token_counter.latest_top_k(bank));
-            state.rates.observe_prefill(ids, tokens, &mut self.scratch, &mut state.scores);
+            state.rates.observe_prefill(ids, self.token_counter.latest_top_k(bank));
+            state.rates.write_scores(&self.mixture, &mut state.scores);
+            state.needs_prediction = false;
             return;
         }
         let tokens = self.token_counter.count_tokens(bank, ids);
         self.mixture.learn(&state.rates, ids);
-        state.rates.observe_decode(ids, tokens);
+        state.rates.observe(ids, tokens);
         state.rates.write_scores(&self.mixture, &mut state.scores);
         state.needs_prediction = self.predictor.observe(bank, ids, tokens);
         self.schedule.observe(bank);

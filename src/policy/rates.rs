@@ -15,57 +15,46 @@ const DECAY: [f32; HORIZONS] = [0.5, 0.840_896_4, 0.957_603_3, 0.994_599_4];
 /// that flushes them to zero would get different evictions.
 const EPSILON: f32 = 1e-12;
 
-/// The weight of the prefill rates in a score.
-const PREFILL_WEIGHT: f32 = 0.3;
-/// What the prefill rates are multiplied by at each decode acquire.
-const PREFILL_DECAY: f32 = DECAY[2];
+/// A prefill counts as at most so many acquires, so a long prompt on another subject does not erase the chat before it.
+const MAX_PREFILL_ACQUIRES: usize = 64;
 
 /// The uses per token of each expert of one bank.
 pub(super) struct Rates {
     /// `[horizon][expert]`.
-    decode: [Box<[f32]>; HORIZONS],
-    /// Kept apart, so that a long prefill neither decays the decode rates nor outweighs them.
-    prefill: Box<[f32]>,
+    averages: [Box<[f32]>; HORIZONS],
     /// The averages start from 0, so at first each horizon's rates are too low by this factor. It
     /// rises from 0 towards 1.
     warm_up: [f32; HORIZONS],
 }
 
 impl Rates {
-    pub const BYTES_PER_EXPERT: usize = (HORIZONS + 1) * size_of::<f32>();
+    pub const BYTES_PER_EXPERT: usize = HORIZONS * size_of::<f32>();
 
     pub fn new(experts: usize) -> Self {
-        Self { decode: DECAY.map(|_| zeros(experts)), prefill: zeros(experts), warm_up: [0.0; HORIZONS] }
+        Self { averages: DECAY.map(|_| zeros(experts)), warm_up: [0.0; HORIZONS] }
     }
 
     /// Moves every average on by one acquire, whose `ids` belong to `tokens` tokens.
-    pub fn observe_decode(&mut self, ids: &[u32], tokens: usize) {
-        for ((rates, warm_up), factor) in self.decode.iter_mut().zip(&mut self.warm_up).zip(DECAY) {
+    pub fn observe(&mut self, ids: &[u32], tokens: usize) {
+        for ((rates, warm_up), factor) in self.averages.iter_mut().zip(&mut self.warm_up).zip(DECAY) {
             decay(rates, factor);
             add_uses(rates, ids, (1.0 - factor) / tokens as f32);
             *warm_up = *warm_up * factor + (1.0 - factor);
         }
-        decay(&mut self.prefill, PREFILL_DECAY);
     }
 
-    /// Raises each expert's prefill rate to its rate in these `ids`, if that is higher, and raises
-    /// `scores` to match.
-    pub fn observe_prefill(&mut self, ids: &[u32], tokens: usize, scratch: &mut [f32], scores: &mut [f32]) {
-        scratch.fill(0.0);
-        add_uses(scratch, ids, 1.0 / tokens as f32);
-        for ((rate, observed), score) in self.prefill.iter_mut().zip(scratch).zip(scores) {
-            let rise = (*observed - *rate).max(0.0);
-            *rate += rise;
-            *score += PREFILL_WEIGHT * rise;
+    /// Moves every average on by the `ids` of a prompt, which has `top_k` for each token. Its last tokens count most.
+    pub fn observe_prefill(&mut self, ids: &[u32], top_k: usize) {
+        let tokens = ids.len().div_ceil(top_k);
+        for part in ids.chunks(tokens.div_ceil(MAX_PREFILL_ACQUIRES) * top_k) {
+            self.observe(part, part.len().div_ceil(top_k));
         }
     }
 
     /// Sets each expert's score to the weighted sum of its rates.
     pub fn write_scores(&self, mixture: &Mixture, scores: &mut [f32]) {
-        for (score, rate) in scores.iter_mut().zip(&self.prefill) {
-            *score = PREFILL_WEIGHT * rate;
-        }
-        for (rates, weight) in self.decode.iter().zip(mixture.weights) {
+        scores.fill(0.0);
+        for (rates, weight) in self.averages.iter().zip(mixture.weights) {
             for (score, rate) in scores.iter_mut().zip(rates) {
                 *score += weight * rate;
             }
@@ -110,7 +99,7 @@ impl Mixture {
 
     /// Call this before `rates` observe `ids`, so that the rates are still a prediction of them.
     pub fn learn(&mut self, rates: &Rates, ids: &[u32]) {
-        let experts = rates.prefill.len();
+        let experts = rates.averages[0].len();
         // Dividing by the warm-up keeps a long horizon from being penalised for having started at 0.
         let corrected_weights: [f32; HORIZONS] =
             std::array::from_fn(|horizon| self.weights[horizon] / (rates.warm_up[horizon] + EPSILON));
@@ -118,7 +107,7 @@ impl Mixture {
         let uniform = 1.0 / experts as f32;
         for id in ids.iter().take(Self::MAX_SAMPLES).map(|&id| id as usize).filter(|&id| id < experts) {
             let likelihoods: [f32; HORIZONS] =
-                std::array::from_fn(|horizon| corrected_weights[horizon] * rates.decode[horizon][id]);
+                std::array::from_fn(|horizon| corrected_weights[horizon] * rates.averages[horizon][id]);
             let step = Self::LEARNING_RATE / (likelihoods.iter().sum::<f32>() + uniform);
             for (weight, likelihood) in self.weights.iter_mut().zip(likelihoods) {
                 *weight += step * likelihood + Self::LEARNING_RATE * Self::MIN_CREDIT;

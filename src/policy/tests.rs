@@ -121,19 +121,15 @@ fn tokens_are_counted_from_the_ids() {
 }
 
 #[test]
-fn a_prefill_lowers_no_score_and_leaves_decodes_experts_on_top() {
+fn a_prefill_teaches_its_experts_and_leaves_the_earlier_ones_a_score() {
     let mut forecast = Forecast::new(&[SHAPE]);
-    for _ in 0..40 {
+    for _ in 0..200 {
         forecast.observe(0, &[1, 2, 3, 4], false);
     }
-    let before = scores(&forecast, 0);
-    let prompt: Vec<u32> = (0..2048).flat_map(|step| cyclic_token(step, 32)).collect();
-    for _ in 0..20 {
-        forecast.observe(0, &prompt, true);
-    }
-    assert!(scores(&forecast, 0).iter().zip(before).all(|(&after, before)| after >= before));
-    assert_eq!(top_experts(&forecast, 0, 4), [1, 2, 3, 4]);
-    assert!(forecast.score(0, 32) > forecast.score(0, 31), "what the prompt used beats what nothing did");
+    let prompt = [[8, 9, 10, 11].repeat(4000), [12, 13, 14, 15].repeat(4000)].concat();
+    forecast.observe(0, &prompt, true);
+    assert_eq!(top_experts(&forecast, 0, 4), [12, 13, 14, 15]);
+    assert_eq!(top_experts(&forecast, 0, 12), [1, 2, 3, 4, 8, 9, 10, 11, 12, 13, 14, 15]);
 }
 
 #[test]

@@ -143,6 +143,10 @@ impl Executor {
         lending.submit_and_drive(&self.runner, request, || self.completions().admission_of(ticket).is_none());
     }
 
+    pub fn releaser(&self) -> Releaser {
+        Releaser { runner: self.runner.clone(), lending: self.lending.clone() }
+    }
+
     /// In an inline pipeline, does the work that needs no waiting.
     pub fn advance(&self) {
         if self.is_inline() {
@@ -248,6 +252,22 @@ impl Executor {
         let outcome = self.join();
         self.runner.completions.discard();
         outcome
+    }
+}
+
+/// Sends a lease's release, even after the engine has gone.
+pub(crate) struct Releaser {
+    runner: Arc<Runner>,
+    lending: Option<Arc<Lending>>,
+}
+
+impl Releaser {
+    /// If the worker is idle, it does the little work itself. Waking a thread would take a core from the application.
+    pub fn send(&self, release: Message) {
+        match self.lending.as_ref().filter(|_| !std::thread::panicking()) {
+            Some(lending) => lending.submit_and_drive(&self.runner, release, || true),
+            None => self.runner.router.submit(release),
+        }
     }
 }
 

@@ -18,7 +18,7 @@ use std::sync::atomic;
 pub(crate) use actor_set::ActorSet;
 pub(crate) use cache_thread::CacheThread;
 pub(crate) use completion_queue::{Admission, CompletionFilter, CompletionQueue, Ended, RequestKind};
-pub(crate) use executor::{Executor, ExecutorOptions};
+pub(crate) use executor::{Executor, ExecutorOptions, Releaser};
 pub(crate) use placement::Placement;
 pub(crate) use router::{Capacities, Router};
 pub(crate) use status::Status;

@@ -2,6 +2,7 @@
 //! staging.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::time::Instant;
 
 use tracing::Span;
 
@@ -28,7 +29,6 @@ pub(crate) enum HintKind {
     NextLayer { max_borrowed: usize },
 }
 
-#[derive(Default)]
 pub(super) struct Hints {
     /// Those for staging whose reads have not started, the oldest first.
     for_staging: Vec<Expert>,
@@ -36,11 +36,19 @@ pub(super) struct Hints {
     for_slots: VecDeque<(Expert, u32, Urgency)>,
     /// For some banks, the hinted ids that are dropped unless the bank's next acquire wants them.
     provisional: HashMap<usize, Vec<u32>>,
-    /// It is made at the first guess.
-    pub look_ahead: Option<LookAhead>,
+    pub look_ahead: LookAhead,
 }
 
 impl Hints {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            for_staging: Vec::new(),
+            for_slots: VecDeque::new(),
+            provisional: HashMap::new(),
+            look_ahead: LookAhead::new(now),
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.for_staging.is_empty() && self.for_slots.is_empty()
     }
@@ -51,9 +59,7 @@ impl LeaseKeeper {
         let missing =
             ids.into_iter().enumerate().filter(|&(_, id)| !self.store.has_slot(Expert { bank, id }));
         let ids: Vec<u32> = if kind == HintKind::Guesses {
-            let now = self.shared.profiler.now();
-            let look_ahead = self.hints.look_ahead.get_or_insert_with(|| LookAhead::new(now));
-            look_ahead.guess(bank, missing.collect(), now)
+            self.hints.look_ahead.guess(bank, missing.collect(), self.shared.profiler.now())
         } else {
             missing.map(|(_, id)| id).collect()
         };
@@ -105,9 +111,7 @@ impl LeaseKeeper {
     pub(super) fn settle_guesses(&mut self, request: &AcquireJob) {
         let bank = request.bank;
         let is_wanted = |id| request.wants(Expert { bank, id });
-        if let Some(look_ahead) = &mut self.hints.look_ahead {
-            look_ahead.check(bank, is_wanted, self.shared.profiler.now());
-        }
+        self.hints.look_ahead.check(bank, is_wanted, request.timer.queued());
         self.drop_provisional_hints(bank, is_wanted);
     }
 

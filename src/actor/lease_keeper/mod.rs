@@ -30,7 +30,6 @@ pub(crate) use waiter::{AcquireJob, AcquireKind, Grant, Patience};
 use super::{Actor, Credit, Fill, Load, Outbox, PriorityQueue, SharedState, Wait};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::slots::{Expert, HintCounts, Retiring, State};
-use crate::policy::LookAhead;
 
 /// Cancelling wakes nobody. So while an acquire waits for slots, its token is looked at this often.
 const CANCEL_POLL: Duration = Duration::from_millis(10);
@@ -76,10 +75,10 @@ impl LeaseKeeper {
         store.publish(shared.counters.banks.iter().map(|bank| bank.resident.clone()));
         Self {
             direct_reads: DirectReads::new(shared.clone()),
+            hints: Hints::new(shared.profiler.now()),
             shared,
             queued: VecDeque::new(),
             waiting: PriorityQueue::new(),
-            hints: Hints::default(),
             has_changed: false,
             fenced_releases: VecDeque::new(),
             awaits_fence: false,
@@ -161,7 +160,7 @@ impl LeaseKeeper {
             }
         };
         match outcome {
-            Ok(()) => self.hints.look_ahead.iter_mut().for_each(LookAhead::count_read),
+            Ok(()) => self.hints.look_ahead.count_read(self.shared.profiler.now()),
             // A withdrawn read fails nobody. It is started again if it is wanted after all.
             Err(error) if error.kind() == ErrorKind::Cancelled || !is_wanted => {}
             Err(error) => {
@@ -240,9 +239,7 @@ impl Actor for LeaseKeeper {
         if !self.waiting.is_empty() || !self.hints.is_empty() {
             self.start_loads(outbox);
         }
-        if let Some(look_ahead) = &mut self.hints.look_ahead {
-            look_ahead.set_busy(!self.waiting.is_empty(), || self.shared.profiler.now());
-        }
+        self.hints.look_ahead.set_busy(!self.waiting.is_empty(), || self.shared.profiler.now());
         Ok(true)
     }
 

@@ -106,7 +106,12 @@ impl SlotStore {
     pub fn observe(&mut self, bank: usize, ids: &[u32], urgency: Urgency) {
         if let Some(forecast) = &mut self.policy.forecast {
             forecast.observe(bank, ids, urgency == Urgency::Prefill);
-            self.table_mut(bank).note_new_scores(bank);
+            let table = self.table_mut(bank);
+            table.note_new_scores(bank);
+            // The scores have learnt from the prompt, so they know which of its experts are worth keeping.
+            if urgency != Urgency::Prefill {
+                table.end_scans();
+            }
         }
     }
 

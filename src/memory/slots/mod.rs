@@ -125,6 +125,8 @@ pub(crate) struct SlotTable {
     limit: usize,
     /// Those that are not. They are free, and in no other list.
     retired: BTreeSet<u32>,
+    /// Whether a scan has claimed any since [`Self::end_scans`].
+    has_scanned: bool,
     /// How many slots have a reference.
     referenced: usize,
     /// Goes up with every claim and every use, and so numbers them.
@@ -170,6 +172,7 @@ impl SlotTable {
             hinted_slot_of: HashMap::new(),
             hint_counts: HintCounts::default(),
             spare,
+            has_scanned: false,
             referenced: 0,
             ticks: 0,
         }
@@ -192,6 +195,18 @@ impl SlotTable {
     /// Call this when the bank's scores have changed.
     pub fn note_new_scores(&mut self, bank: usize) {
         self.residents.forget_order(bank);
+    }
+
+    /// From now on, the experts that only scans have wanted are ranked like any other.
+    pub fn end_scans(&mut self) {
+        if !std::mem::take(&mut self.has_scanned) {
+            return;
+        }
+        for occupant in self.slots.iter_mut().filter_map(|slot| slot.occupant.as_mut()) {
+            if std::mem::take(&mut occupant.is_scan_only) {
+                self.residents.forget_order(occupant.expert.bank);
+            }
+        }
     }
 
     fn unoccupied(&self) -> usize {
@@ -221,6 +236,7 @@ impl SlotTable {
             return Err(Shortage { missing, evictable });
         }
         self.revive(borrowed);
+        self.has_scanned |= is_scan;
         self.refer_to(&hits);
         self.ticks += 1;
         let mut claim = Claim {

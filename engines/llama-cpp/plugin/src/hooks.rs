@@ -120,9 +120,8 @@ unsafe fn load(paths: &[*const c_char], real: impl FnOnce() -> Result<Handle>) -
         let model = real();
         let handle = *model.as_ref().unwrap_or(&null_mut());
         // SAFETY: llama.cpp has just returned it.
-        let ended = guard(|| {
-            unsafe { loading::end(handle) }?.map_or(Ok(()), |id| check_served(id, &paths, &options))
-        });
+        let served = guard(|| unsafe { loading::end(handle) });
+        let ended = guard(|| served?.map_or(Ok(()), |id| check_served(id, &paths, &options)));
         if is_followed {
             device::end_offer();
         }

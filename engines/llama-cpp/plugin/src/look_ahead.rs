@@ -74,7 +74,8 @@ impl Router {
 
         let ranked = |scores: &[f32]| {
             let mut ids: Vec<u32> = (0..experts as u32).collect();
-            ids.sort_unstable_by(|&a, &b| scores[b as usize].total_cmp(&scores[a as usize]));
+            let by_score = |a: &u32, b: &u32| scores[*b as usize].total_cmp(&scores[*a as usize]);
+            ids.select_nth_unstable_by(top_k.min(experts - 1), by_score).0.sort_unstable_by(by_score);
             ids
         };
         let rankings: Vec<Vec<u32>> = scores.chunks(experts).map(ranked).collect();

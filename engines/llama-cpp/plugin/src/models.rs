@@ -17,7 +17,7 @@ use crate::settings::Settings;
 
 /// Some layers have another set of experts, which is served as a layer with a multiple of this added to its number:
 /// Grovemoe's chunk experts, and K2-Horizon's experts for attention's values.
-const SET_LAYERS: u32 = 1 << 16;
+pub const SET_LAYERS: u32 = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ModelId(u64);

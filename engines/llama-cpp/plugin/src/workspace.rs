@@ -9,7 +9,36 @@ use crate::host::{AbortCallback, Cpu};
 pub struct Workspace {
     pub cpu: Cpu,
     pub scratch: Scratch,
+    pub passes: Passes,
     pub abort: Option<(AbortCallback, *mut c_void)>,
+}
+
+/// Tells generation from a prompt, by the passes through the model. A prompt's last layer is computed for one token,
+/// whereas that of a batch of sequences, or of drafts, is computed for them all.
+#[derive(Default)]
+pub struct Passes {
+    latest_layer: u32,
+    /// The tokens of this pass's first layer, and of its latest.
+    tokens: [usize; 2],
+    /// The tokens of the pass before, if it was generating them.
+    generated: usize,
+}
+
+impl Passes {
+    /// Call it for each layer, in order.
+    pub fn is_decode(&mut self, layer: u32, tokens: usize) -> bool {
+        /// So few are always taken for generation, and more than the second never are.
+        const FEW_TOKENS: usize = 24;
+        const MAX_TOKENS: usize = 256;
+        let [first, last] = self.tokens;
+        if layer < self.latest_layer || first == 0 {
+            self.generated = if 2 * last > first { first } else { 0 };
+            self.tokens[0] = tokens;
+        }
+        (self.latest_layer, self.tokens[1]) = (layer, tokens);
+        tokens <= (2 * self.generated).clamp(FEW_TOKENS, MAX_TOKENS) && self.generated <= MAX_TOKENS
+            || tokens <= FEW_TOKENS
+    }
 }
 
 /// Memory that is kept from one chain to the next.
@@ -44,7 +73,7 @@ impl std::error::Error for Aborted {}
 
 impl Workspace {
     pub fn new() -> Result<Self> {
-        Ok(Self { cpu: Cpu::new()?, scratch: Scratch::default(), abort: None })
+        Ok(Self { cpu: Cpu::new()?, scratch: Scratch::default(), passes: Passes::default(), abort: None })
     }
 
     pub fn check_abort(&self) -> Result<()> {

@@ -6,10 +6,9 @@ use understage::{Acquire, Buffer, Lease, Priority};
 use super::{Chain, Member, Operand};
 use crate::engines::OpenModel;
 use crate::host::{Cpu, Op, Program, Tensor, buffers};
+use crate::models::SET_LAYERS;
 use crate::workspace::{Scratch, Workspace};
 
-/// A batch with more tokens than this is taken for a prompt.
-const MAX_DECODE_TOKENS: usize = 24;
 /// A prompt of this many tokens computes for long enough that it pays to read far ahead, though that evicts the
 /// experts that decode was using.
 const MIN_BORROWING_TOKENS: usize = 128;
@@ -56,7 +55,7 @@ impl Chain<'_> {
         }
 
         let tokens = self.ids.extent(1);
-        let is_decode = tokens <= MAX_DECODE_TOKENS;
+        let is_decode = workspace.passes.is_decode(self.layer % SET_LAYERS, tokens);
         if is_decode {
             workspace.scratch.shrink();
         } else {
