@@ -2,9 +2,9 @@
 
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::{Result, ensure};
 use understage::unstable::GgufOutline;
@@ -16,7 +16,7 @@ use crate::host::{self, Handle, devices};
 use crate::models::{self, ModelId};
 use crate::placement::Placement;
 use crate::settings::{self, Settings};
-use crate::{contexts, device, guard, loading, messages, report, self_test};
+use crate::{contexts, device, guard, loading, lock, messages, report, self_test};
 
 /// # Safety
 ///
@@ -135,9 +135,15 @@ unsafe fn load(paths: &[*const c_char], real: impl FnOnce() -> Result<Handle>) -
 }
 
 /// It says whether our device takes part in the load.
-fn prepare(paths: &[&Path], options: &Options) -> Result<bool> {
+fn prepare(paths: &[&Path], options: &Arc<Options>) -> Result<bool> {
+    /// The last model that was left alone. A program loads it again for `--fit`, and when it wakes, and holds a little
+    /// more by then. That must not change the answer.
+    static LEFT: Mutex<(Vec<PathBuf>, Weak<Options>)> = Mutex::new((Vec::new(), Weak::new()));
     report::start();
-    match plan(paths, options)? {
+    let is_repeated =
+        matches!(&*lock(&LEFT), (left, its) if left == paths && its.ptr_eq(&Arc::downgrade(options)));
+    let planned = if is_repeated && !models::is_any_loaded() { None } else { plan(paths, options)? };
+    match planned {
         Some((outline, placement)) if placement.takes.any() => {
             self_test::pass()?;
             device::offer()?;
@@ -146,6 +152,7 @@ fn prepare(paths: &[&Path], options: &Options) -> Result<bool> {
         }
         unserved => {
             unserved.inspect(|(_, placement)| messages::say_once(placement));
+            *lock(&LEFT) = (paths.iter().map(Into::into).collect(), Arc::downgrade(options));
             device::withdraw_if_unused();
             Ok(false)
         }

@@ -16,6 +16,9 @@ use crate::host::options::{
 use crate::models::Name;
 use crate::settings::Settings;
 
+/// About what a GPU needs for its working buffers. If that makes a model seem too large, the load will show otherwise.
+const GPU_WORKING_BYTES: u64 = 512 << 20;
+
 /// Something for each of the two kinds of weight that can be served.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Kinds<T> {
@@ -105,7 +108,8 @@ impl Placement {
 
         own.may_use_gpu = true;
         own.context_bytes = context_bytes(outline, options, true);
-        let usable = |&(free, _): &(u64, bool)| free.saturating_sub(options.fit_margin_bytes());
+        let usable =
+            |&(free, _): &(u64, bool)| free.saturating_sub(options.fit_margin_bytes() + GPU_WORKING_BYTES);
         if options.fits_layers() {
             own.takes =
                 own.too_large(sizes, is_forced, gpus.iter().filter(|(_, is_own)| *is_own).map(usable).sum());
@@ -114,8 +118,9 @@ impl Placement {
         // An integrated GPU would hold them in the very memory that they do not fit.
         let would_overflow =
             !gpus[0].1 || !options.fits_layers() && wanted > gpus.iter().map(|&(free, _)| free as f64).sum();
-        own.keeps_experts_off_gpu =
-            own.takes.experts && !options.places_experts() && (is_forced || would_overflow);
+        own.keeps_experts_off_gpu = own.takes.experts
+            && !options.places_experts()
+            && (is_forced && !options.splits_tensors() || would_overflow);
         own.is_provisional = !is_forced;
         own
     }

@@ -32,6 +32,8 @@ pub unsafe extern "C" fn understage_ggml_configure(
 ) -> bool {
     // SAFETY: the caller's promise.
     let given = [memory, config_path, config_text].map(|pointer| unsafe { text(pointer) });
+    // This also makes the next load a new question.
+    settings::set_options_of_thread(Options::of_arguments(Program::Other, &[]));
     guard(|| Settings::adopt(given, always)).inspect_err(report::note_refusal).is_ok()
 }
 

@@ -10,6 +10,7 @@ pub struct Workspace {
     pub cpu: Cpu,
     pub scratch: Scratch,
     pub passes: Passes,
+    pub layers_since_miss: usize,
     pub abort: Option<(AbortCallback, *mut c_void)>,
 }
 
@@ -73,7 +74,13 @@ impl std::error::Error for Aborted {}
 
 impl Workspace {
     pub fn new() -> Result<Self> {
-        Ok(Self { cpu: Cpu::new()?, scratch: Scratch::default(), passes: Passes::default(), abort: None })
+        Ok(Self {
+            cpu: Cpu::new()?,
+            scratch: Scratch::default(),
+            passes: Passes::default(),
+            layers_since_miss: 0,
+            abort: None,
+        })
     }
 
     pub fn check_abort(&self) -> Result<()> {

@@ -12,6 +12,8 @@ use crate::workspace::{Scratch, Workspace};
 /// A prompt of this many tokens computes for long enough that it pays to read far ahead, though that evicts the
 /// experts that decode was using.
 const MIN_BORROWING_TOKENS: usize = 128;
+/// After so many layers with no miss, guessing costs more than it could save.
+const MAX_QUIET_LAYERS: usize = 32;
 /// Several experts share one graph, up to this many pairs. That bounds the scratch memory.
 const MAX_GROUP_PAIRS: usize = 32;
 
@@ -65,7 +67,10 @@ impl Chain<'_> {
         let acquire = Acquire::new(self.layer, &ids).priority(priority).wait_for_slots().in_landing_order();
         let acquire = if tokens >= MIN_BORROWING_TOKENS { acquire.borrow_pool() } else { acquire };
         let waves = model.engine.waves(&acquire)?;
-        if is_decode {
+        let has_missed = pairs.iter().any(|&pair| waves.resident().binary_search(&ids[pair]).is_err());
+        workspace.layers_since_miss =
+            if has_missed { 0 } else { workspace.layers_since_miss.saturating_add(1) };
+        if is_decode && workspace.layers_since_miss < MAX_QUIET_LAYERS {
             self.look_ahead(workspace, model)?;
         }
         let places = self.places();

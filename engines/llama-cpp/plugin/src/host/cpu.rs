@@ -1,8 +1,10 @@
 //! A CPU backend of our own, and the small graphs that it computes.
 
+use std::cell::Cell;
 use std::collections::LinkedList;
 use std::ffi::{c_int, c_void};
-use std::ptr::null;
+use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
 
 use anyhow::{Result, ensure};
 
@@ -13,6 +15,32 @@ use super::{Handle, Node, SUCCESS, Tensor, devices, ggml};
 pub type AbortCallback = unsafe extern "C" fn(*mut c_void) -> bool;
 
 type SetThreads = unsafe extern "C" fn(Handle, c_int);
+
+type SetThreadPool = unsafe extern "C" fn(Handle, Handle);
+
+static SET_THREAD_POOL: OnceLock<SetThreadPool> = OnceLock::new();
+
+thread_local! {
+    /// The pool for the graph that llama.cpp is computing on this thread, if it has one.
+    static THREAD_POOL: Cell<Handle> = const { Cell::new(null_mut()) };
+}
+
+/// Returns a stand-in for the function with which llama.cpp gives its CPU backend a pool of threads, before each graph.
+/// Ours then uses that pool too. Without OpenMP, it would start threads for each small graph while the pool's spin.
+///
+/// # Safety
+///
+/// `original` is `ggml_backend_cpu_set_threadpool`.
+pub(super) unsafe fn follow_thread_pool(original: *mut c_void) -> *mut c_void {
+    unsafe extern "C" fn set_thread_pool(backend: Handle, pool: Handle) {
+        THREAD_POOL.set(pool);
+        // SAFETY: these are that function's own arguments.
+        unsafe { SET_THREAD_POOL.wait()(backend, pool) };
+    }
+    // SAFETY: the caller's promise.
+    SET_THREAD_POOL.get_or_init(|| unsafe { std::mem::transmute::<*mut c_void, SetThreadPool>(original) });
+    set_thread_pool as *mut c_void
+}
 
 pub struct Cpu {
     backend: Handle,
@@ -84,9 +112,13 @@ impl Cpu {
         Ok(Self { backend, set_threads })
     }
 
+    /// llama.cpp calls for this before each graph, just after it has named the pool.
     pub fn set_threads(&mut self, threads: c_int) {
-        // SAFETY: the backend is ours.
-        unsafe { (self.set_threads)(self.backend, threads) };
+        // SAFETY: the backend is ours, and is given the same pools in the same order as that context's own.
+        unsafe {
+            (self.set_threads)(self.backend, threads);
+            SET_THREAD_POOL.get().inspect(|set| set(self.backend, THREAD_POOL.take()));
+        }
     }
 
     /// # Safety

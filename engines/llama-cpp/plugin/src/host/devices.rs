@@ -5,6 +5,7 @@ use std::sync::{Mutex, OnceLock};
 
 use anyhow::Result;
 
+use super::cpu::follow_thread_pool;
 use super::{Cpu, Handle, Node, Object, Tensor, ggml, layout, word};
 use crate::lock;
 
@@ -132,10 +133,12 @@ unsafe extern "C" fn find_cpu_function(registry: Handle, name: *const c_char) ->
         true
     }
     let (answers, original) = ANSWERS.wait();
-    // SAFETY: ggml passes a C string.
-    if unsafe { CStr::from_ptr(name) } == c"ggml_backend_cpu_is_numa" && (answers.forbids_reading)() {
-        return yes as *mut c_void;
+    // SAFETY: ggml passes a C string, and these are that function's own arguments.
+    let (name, found) = unsafe { (CStr::from_ptr(name), original(registry, name)) };
+    match name.to_bytes() {
+        b"ggml_backend_cpu_is_numa" if (answers.forbids_reading)() => yes as *mut c_void,
+        // SAFETY: that is the function of that name.
+        b"ggml_backend_cpu_set_threadpool" if !found.is_null() => unsafe { follow_thread_pool(found) },
+        _ => found,
     }
-    // SAFETY: these are that function's own arguments.
-    unsafe { original(registry, name) }
 }

@@ -50,6 +50,7 @@ const CACHE_TYPES: [LlamaOption; 2] = [
 ];
 const GPU_LAYERS: LlamaOption = option(&["-ngl", "--gpu-layers", "--n-gpu-layers"], "LLAMA_ARG_N_GPU_LAYERS");
 const DEVICES: LlamaOption = option(&["-dev", "--device"], "LLAMA_ARG_DEVICE");
+const SPLIT_MODE: LlamaOption = option(&["-sm", "--split-mode"], "LLAMA_ARG_SPLIT_MODE");
 const FIT: LlamaOption = option(&["-fit", "--fit"], "LLAMA_ARG_FIT");
 const FIT_MARGIN: LlamaOption = option(&["-fitt", "--fit-target"], "LLAMA_ARG_FIT_TARGET");
 const PLACEMENTS: [LlamaOption; 3] = [
@@ -175,6 +176,11 @@ impl Options {
         PLACEMENTS.iter().any(|option| self.is_on(option))
     }
 
+    /// Whether each tensor is split among the GPUs. Some versions then abort if any experts are on the host.
+    pub fn splits_tensors(&self) -> bool {
+        self.value(&SPLIT_MODE).is_some_and(|mode| mode == "tensor")
+    }
+
     /// Whether llama.cpp shrinks the context, if it is not given, until the model fits.
     pub fn fits_context(&self) -> bool {
         let is_asked = match self.program {
@@ -182,7 +188,7 @@ impl Options {
             Program::Bench => self.has(&FIT_MARGIN),
             Program::Other => false,
         };
-        is_asked && super::llama::can_fit()
+        is_asked && !self.splits_tensors() && super::llama::can_fit()
     }
 
     /// Whether it also moves experts off the GPUs until the rest fits there.
