@@ -48,9 +48,9 @@ impl ContextShape {
             + heads * size("kda.head_dim").powi(2);
         let recurrent = if attending < 1.0 { 1.0 - attending } else { 1.0 };
 
-        let for_experts = size("expert_used_count")
-            * (width + largest("expert_feed_forward_length").unwrap_or(size("feed_forward_length")));
-        let working_floats = 2.0 * for_experts.max(size("feed_forward_length")) + 8.0 * width;
+        let expert_width = largest("expert_feed_forward_length").unwrap_or(size("feed_forward_length"));
+        let for_experts = size("expert_used_count") * (2.0 * width + expert_width);
+        let working_floats = for_experts.max(2.0 * size("feed_forward_length")) + 6.0 * width;
         Self {
             trained_tokens: size("context_length") as u64,
             cache_bytes_per_token: (cache * (1.0 - sliding)) as u64,

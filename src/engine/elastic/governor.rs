@@ -21,7 +21,7 @@ use crate::sys::thread;
 const CALM: Duration = Duration::from_secs(2);
 /// The least time between two readings: while memory is being taken, and otherwise.
 const BRISK_INTERVAL: Duration = Duration::from_millis(2);
-const IDLE_INTERVAL: Duration = Duration::from_millis(16);
+const IDLE_INTERVAL: Duration = Duration::from_millis(12);
 const MAX_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Default)]

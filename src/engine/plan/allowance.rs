@@ -5,8 +5,10 @@ use std::time::Duration;
 use super::shares::{NEIGHBOUR_SHARE, margin};
 use crate::sys::board::Slots;
 
-/// Memory is looked at often enough for something that takes it this fast, in bytes a second, to get only the headroom.
-const FASTEST_GROWTH: f64 = 8e9;
+/// Memory is looked at often enough that whatever takes it this fast, in bytes a second, gets only the headroom: for
+/// each second that this process computes, and for each second of any other program.
+const OWN_GROWTH: f64 = 8e9;
+const NEIGHBOURS_GROWTH: f64 = 4e9;
 
 /// One look at the memory.
 #[derive(Debug, Clone, Copy, Default)]
@@ -38,8 +40,8 @@ impl Headroom {
     }
 
     /// How long it could take to use it up.
-    fn lasts(self) -> Duration {
-        Duration::from_secs_f64(self.bytes.max(0) as f64 / FASTEST_GROWTH)
+    fn lasts(self, bytes_per_second: f64) -> Duration {
+        Duration::from_secs_f64(self.bytes.max(0) as f64 / bytes_per_second)
     }
 }
 
@@ -94,9 +96,12 @@ impl Reading {
 
     /// How long this process may compute before the next reading, and how long anything else may go on.
     pub fn intervals(&self) -> [Duration; 2] {
-        let [figure, machine] = [self.under_figure(), self.on_machine()]
-            .map(|limit| limit.map_or(Duration::MAX, Headroom::lasts));
-        [figure.min(machine), if self.others.is_some() { figure.min(machine) } else { machine }]
+        let (figure, machine) = (self.under_figure(), self.on_machine());
+        let soonest = |limits: [Option<Headroom>; 2], rate| {
+            limits.into_iter().flatten().map(|limit| limit.lasts(rate)).min().unwrap_or(Duration::MAX)
+        };
+        let shared_figure = figure.filter(|_| self.others.is_some());
+        [soonest([figure, machine], OWN_GROWTH), soonest([shared_figure, machine], NEIGHBOURS_GROWTH)]
     }
 }
 

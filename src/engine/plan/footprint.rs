@@ -115,13 +115,13 @@ impl Room {
         self.0 / 4 * CONTEXT_QUARTERS
     }
 
-    /// The most for a batch's intermediate results, beside a context's cache of `cache_bytes`.
-    pub fn for_batch(self, cache_bytes: u64) -> u64 {
-        self.0.saturating_sub(cache_bytes) / BATCH_SHARE
+    /// What is left for batches and saved states, beside a context's cache of `cache_bytes`.
+    pub fn beside_context(self, cache_bytes: u64) -> Self {
+        Self(self.0.saturating_sub(cache_bytes).saturating_sub(self.0 / LEAST_SLOTS_SHARE))
     }
 
     /// The most for a server's cache of prompts, and again for its checkpoints.
-    pub fn for_prompt_cache(self) -> u64 {
-        self.0 / PROMPT_CACHE_SHARE
+    pub fn for_saved_states(self) -> u64 {
+        self.0 / SAVED_STATE_SHARE
     }
 }

@@ -19,10 +19,11 @@ pub(super) const VARIATION_SHARE: u64 = 16;
 pub(super) const FIXED_SHARE: u64 = 2;
 /// A context that the user has not sized may take 3/4 of the room, once it is full.
 pub(super) const CONTEXT_QUARTERS: u64 = 3;
-/// A batch that the user has not sized may take 1/2 of what the context leaves, while a prompt runs.
-pub(super) const BATCH_SHARE: u64 = 2;
-/// A server's cache of prompts may take 1/4 of the room, and its checkpoints as much again.
-pub(super) const PROMPT_CACHE_SHARE: u64 = 4;
+/// The fewest slots are taken to need 1/32 of the room. All the rest of what the context leaves may go to a batch.
+pub(super) const LEAST_SLOTS_SHARE: u64 = 32;
+/// Before the batch, a server's cache of prompts may take 1/3 of that, and so may its checkpoints. The cache then gets
+/// what the batch leaves, up to 1/3 of the room.
+pub(super) const SAVED_STATE_SHARE: u64 = 3;
 /// With no figure, a server's experts get 1/2 of its spare memory. Its own cache of contexts takes the rest.
 pub(super) const SERVER_SHARE: u64 = 2;
 
