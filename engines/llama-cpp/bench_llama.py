@@ -39,7 +39,9 @@ def use_page_cache_well(llama_cpp: Any, model: str) -> object:
     include = Path(llama_cpp.__file__).parents[1] / "include"
     with tempfile.TemporaryDirectory() as folder:
         source, built = HERE / "page_cache_baseline.c", f"{folder}/baseline.so"
-        subprocess.run(["cc", "-O2", "-shared", "-fPIC", f"-I{include}", source, "-o", built], check=True)
+        subprocess.run(
+            ["cc", "-O2", "-shared", "-fPIC", f"-I{include}", source, "-o", built], check=True
+        )
         callback = ctypes.CDLL(built).read_chosen_experts
     reader = gguf.GGUFReader(model)
     tensors = {tensor.name: tensor for tensor in reader.tensors}
@@ -65,7 +67,9 @@ def bytes_read() -> int:
     return int(counters["read_bytes"])
 
 
-def generate(side: str, model: str, mib: int, prompt_tokens: int, new_tokens: int, first: int | None) -> None:
+def generate(
+    side: str, model: str, mib: int, prompt_tokens: int, new_tokens: int, first: int | None
+) -> None:
     """The measured process."""
     import llama_cpp
 
@@ -128,7 +132,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--mib", type=int, default=0, help="the limit; by default there is none")
-    parser.add_argument("--disk-mb", type=int, default=0, help="holds the disk to so many MB a second")
+    parser.add_argument(
+        "--disk-mb", type=int, default=0, help="holds the disk to so many MB a second"
+    )
     parser.add_argument("--prompts", type=int, nargs="+", default=[32, 512], metavar="TOKENS")
     parser.add_argument(
         "--first-step",

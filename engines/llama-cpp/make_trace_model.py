@@ -2,14 +2,14 @@
 """Writes a Q4_K model with random weights that routes as a real model did, for speed tests.
 
 Token t takes the experts of the trace's step t, and greedy decoding goes from t to t + 1. So the
-prompt 0, 1, 2, ... and what follows it replay the trace in any llama.cpp program. Past the last step
-it starts again, which a cache could learn, so generate no step twice.
+prompt 0, 1, 2, ... and what follows it replay the trace in any llama.cpp program. Past the last
+step it starts again, which a cache could learn, so generate no step twice.
 
-The first half of the hidden state has three copies of which token this is, and nothing writes to it.
-The second half gets the output of attention and of the experts, so the logits depend on their bytes.
-A layer's norm shows its router the first copy and one of the others. The first alone gives choices
-of which a fifth are wrong, and the other corrects them. So the next layer's router, run on this
-layer's input, is right about as often as in published models.
+The first half of the hidden state has three copies of which token this is, and nothing writes to
+it. The second half gets the output of attention and of the experts, so the logits depend on their
+bytes. A layer's norm shows its router the first copy and one of the others. The first alone gives
+choices of which a fifth are wrong, and the other corrects them. So the next layer's router, run on
+this layer's input, is right about as often as in published models.
 """
 
 from __future__ import annotations
@@ -74,7 +74,9 @@ class TraceModel:
                 "ffn_gate_inp": Tensor(F32, (self.experts, WIDTH), partial(self._router, layer)),
                 "ffn_gate_exps": self._matrix(self.experts, self.expert_width, WIDTH),
                 "ffn_up_exps": self._matrix(self.experts, self.expert_width, WIDTH),
-                "ffn_down_exps": self._matrix(self.experts, WIDTH, self.expert_width, zero_rows=HALF),
+                "ffn_down_exps": self._matrix(
+                    self.experts, WIDTH, self.expert_width, zero_rows=HALF
+                ),
             }
             tensors |= {f"blk.{layer}.{name}": tensor for name, tensor in own.items()}
         return tensors

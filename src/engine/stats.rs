@@ -12,6 +12,7 @@ use crate::disk_cache::CacheCounters;
 
 /// Totals since an engine opened. Those of several engines can be added, and are displayed as a short summary.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Add, Sum, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Stats {
     /// Reads issued, after merging. Reading tables into memory at the start does not count.

@@ -226,7 +226,7 @@ mod tests {
     #[test]
     fn less_idle_time_takes_fewer_and_surer_guesses() {
         assert_eq!(ranks_read(&[9, 9, 9, 9], 18), [0, 1]);
-        assert_eq!(ranks_read(&[6, 10], 1), [1]);
+        assert_eq!(ranks_read(&[6, 10], 2), [1]);
         assert!(ranks_read(&[10, 10], 0).is_empty());
     }
 }

@@ -70,6 +70,7 @@ struct Client<'a> {
     config: Config,
     engine: Engine,
     model: RefusalModel,
+    most_slot_bytes: u64,
     is_shut_down: bool,
     open: BTreeMap<Ticket, OpenRequest>,
     kept: Kept,
@@ -77,7 +78,7 @@ struct Client<'a> {
 
 impl Client<'_> {
     fn act(&mut self) {
-        match self.random.u8(..32) {
+        match self.random.u8(..34) {
             0..8 => self.ask_for_rows(),
             8..16 => self.ask_for_experts(),
             16..21 => {
@@ -106,7 +107,17 @@ impl Client<'_> {
                 self.is_shut_down = true;
             }
             31 => self.wait_until_idle(),
+            32.. => self.resize(),
             _ => {}
+        }
+    }
+
+    fn resize(&mut self) {
+        let bytes = self.random.u64(..=self.most_slot_bytes + self.most_slot_bytes / 4);
+        match self.engine.resize_slots(bytes) {
+            Ok(granted) => self.model.has_shrunk |= granted < self.most_slot_bytes,
+            Err(error) if error.kind() == ErrorKind::Request => assert_ne!(self.config.device, Device::Host),
+            Err(error) => self.judge(Some(error), Prediction::NO_REFUSAL, &CancelToken::new()),
         }
     }
 
@@ -393,6 +404,12 @@ impl Client<'_> {
         // A hint's read that has failed already would fail an acquire that joined it.
         self.wait_until_idle();
         self.fixture.check_all_slots(&self.engine, self.slots());
+        let can_resize = self.config.device == Device::Host;
+        for bytes in [0, u64::MAX].into_iter().filter(|_| can_resize) {
+            let granted = self.engine.resize_slots(bytes).unwrap();
+            self.wait_until_idle();
+            assert_eq!(self.engine.slot_bytes(), granted, "idle slots are not retired, or not revived");
+        }
         let queues = self.config.pipeline.queues();
         let leases: Vec<Lease> =
             (0..queues.leases).map(|_| self.engine.acquire(&Acquire::new(0, &[])).unwrap()).collect();
@@ -414,6 +431,7 @@ pub(super) fn run(seed: u64, fixture: &Fixture, change: impl FnOnce(&mut ActorSe
             random,
             fixture,
             model: RefusalModel::new(&config, &engine),
+            most_slot_bytes: engine.slot_bytes(),
             config,
             engine,
             is_shut_down: false,

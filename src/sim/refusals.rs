@@ -93,6 +93,8 @@ pub(super) struct RefusalModel {
     max_requests: usize,
     max_leases: usize,
     groups: Vec<Group>,
+    /// From then on, a group is only sure to have the slots for one acquire.
+    pub has_shrunk: bool,
 }
 
 impl RefusalModel {
@@ -103,7 +105,12 @@ impl RefusalModel {
             capacity: pool.slots - pool.spare_slots,
         });
         let queues = config.pipeline.queues();
-        Self { max_requests: queues.requests, max_leases: queues.leases, groups: groups.collect() }
+        Self {
+            max_requests: queues.requests,
+            max_leases: queues.leases,
+            groups: groups.collect(),
+            has_shrunk: false,
+        }
     }
 
     /// The most distinct experts that an acquire from any layer may have.
@@ -138,9 +145,10 @@ impl RefusalModel {
         let group = self.group(wanted.layer);
         let min_slots = group.count(now.leases.iter().chain([&wanted]));
         let max_slots = group.count(now.leases.iter().chain(&now.acquires).chain([&wanted]));
+        let sure_slots = if self.has_shrunk { group.count([&wanted]).min(group.slots) } else { group.slots };
         Prediction {
             busy: Chance::Never,
-            capacity: Chance::of(min_slots > group.slots, max_slots > group.slots),
+            capacity: Chance::of(min_slots > group.slots, max_slots > sure_slots),
         }
     }
 
@@ -151,6 +159,7 @@ impl RefusalModel {
         let largest_wave = group.count([&wanted]).min(group.capacity);
         let may_lack_slots =
             taken + largest_wave > group.slots && self.acquire_end(now, wanted).capacity != Chance::Never;
+        let may_lack_slots = may_lack_slots || self.has_shrunk && taken > 0;
         Prediction { busy: self.lease_is_busy(now), capacity: Chance::of(false, may_lack_slots) }
     }
 }

@@ -20,6 +20,7 @@ mod preflight;
 mod process;
 mod queue;
 mod recording;
+mod resizing;
 mod rows;
 mod slot_layouts;
 mod soak;

@@ -881,6 +881,16 @@ understage_status understage_engine_slot_array(const struct understage_engine *e
 // Fails if the files that it reads have changed since the checkpoint was opened.
 understage_status understage_engine_verify(const struct understage_engine *engine);
 
+// Lets the expert slots take up to `bytes`: never less than one token needs, nor more than the engine opened with.
+// No address changes. The least valuable experts are evicted, and the memory of the slots that go is given back.
+// It does not wait: a slot goes once it is neither leased nor being read into. The slots must be in the engine's own
+// host memory.
+understage_status understage_engine_resize_slots(const struct understage_engine *engine,
+                                                 uint64_t bytes);
+
+// Gives the memory of the expert slots that are in use now.
+understage_status understage_engine_slot_bytes(const struct understage_engine *engine, uint64_t *bytes);
+
 // Refuses all later requests and ends the open ones, without waiting. Their completions can still be taken,
 // and calls that block on other threads return.
 understage_status understage_engine_shutdown(const struct understage_engine *engine);

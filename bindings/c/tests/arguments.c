@@ -70,6 +70,8 @@ static void null_handles(void) {
     REFUSED(understage_waves_start(NULL, A(acquire_request), &waves));
     REFUSED(understage_waves_resident(NULL, &ids, &count));
     REFUSED(understage_waves_next(NULL, &lease));
+    REFUSED(understage_engine_resize_slots(NULL, 0));
+    REFUSED(understage_engine_slot_bytes(NULL, &number));
     REFUSED(understage_wait(NULL, 0, &number, &lease));
     REFUSED(understage_wait_for(NULL, 1, 0, &lease));
     REFUSED(understage_completion_fd(NULL, &fd));

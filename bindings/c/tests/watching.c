@@ -131,6 +131,10 @@ static void misses_by_layer(void) {
         CHECK(stats.layer == bank && !stats.chunk_experts);
         CHECK(stats.requests == (bank == 4 ? 6 : 0) && stats.misses == (bank == 4 ? 2 : 0));
     }
+    uint64_t bytes;
+    OK(understage_engine_slot_bytes(engine, &bytes));
+    CHECK(bytes > 0);
+    OK(understage_engine_resize_slots(engine, bytes / 2));
     FAILS(ARGUMENT, "no bank 16", understage_engine_layer_stats(engine, LAYERS, &stats));
     OK(understage_engine_free(engine));
 }

@@ -133,3 +133,13 @@ def test_wrong_requests(engine, experts_file):
         engine.acquire(1, [0], stream=0)
     with pytest.raises(understage.RequestError, match="serves no experts"):
         understage.open(experts_file).slot_arrays(1)
+
+
+def test_slots_shrink_and_grow_and_a_lease_keeps_its_bytes(experts_file, banks):
+    with understage.open(experts_file, slots=12, pipeline="inline") as engine:
+        most = engine.slot_bytes
+        with engine.acquire(1, range(12)) as lease:
+            assert engine.slot_bytes > (least := engine.resize_slots(0))
+            assert np.array_equal(joined(lease.planes(11)), banks[1][11])
+        engine.acquire(1, []).release()
+        assert engine.slot_bytes == least < most == engine.resize_slots("1GiB") == engine.slot_bytes

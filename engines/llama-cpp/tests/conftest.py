@@ -1,4 +1,4 @@
-"""tools/test-llama installs the two hosts, and names them in the environment."""
+"""tools/test-llama installs the hosts, and names them in the environment."""
 
 import importlib.util
 import json

@@ -19,7 +19,8 @@
 
 #define MAX_RUNS 8
 
-// Later versions have no warm-up.
+// Earlier versions lack the first, and later ones the second.
+__attribute__((weak)) int32_t llama_set_adapters_lora(struct llama_context *, struct llama_adapter_lora **, size_t, float *);
 __attribute__((weak)) void llama_set_warmup(struct llama_context *context, bool is_on);
 
 static int prompt_tokens = 40, new_tokens = 8, abort_at;

@@ -12,10 +12,10 @@ import pytest
 PRELUDE = """
 import json, os, signal, sys
 def report(**fields):
-    path = os.environ["UNDERSTAGE_REPORT"]
-    with open(path, "r+") as file:
-        json.dump({"stats": {"reads": 7}, "refusal": None, "has_served": True, **fields}, file)
-        print(file=file)
+    # A process's page has 32 bytes of numbers, and then its report.
+    with open(os.environ["UNDERSTAGE_BOARD"], "ab") as file:
+        line = json.dumps({"stats": {"reads": 7}, "refusal": None, **fields})
+        file.write((bytes(32) + line.encode() + b"\\n").ljust(8192))
 """
 
 
@@ -34,6 +34,7 @@ def start(binary, tmp_path):
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
+            start_new_session=True,
         )
 
     return popen
@@ -51,69 +52,44 @@ def run(start):
 def test_arguments_output_and_status_pass_through(run, tmp_path):
     arguments = ["-p", "--mlock", "$HOME; `id` *", "--memory", "--", ""]
     stats = tmp_path / "stats.json"
-    script = "report(); print(json.dumps(sys.argv[1:])); sys.exit(3)"
+    script = "report(); report(); print(json.dumps(sys.argv[1:])); sys.exit(3)"
     stdout, _, status = run(script, *arguments, options=["--stats", stats])
     assert (json.loads(stdout), status) == (arguments, 3)
-    assert json.loads(stats.read_text()) == {"reads": 7}
+    assert json.loads(stats.read_text())["reads"] == 14
 
 
-def test_what_is_set_gives_way_to_the_user(run):
-    def environment(*arguments, **variables):
-        script = "report(); print(json.dumps(dict(os.environ)))"
-        return json.loads(run(script, *arguments, options=["--memory", "2GiB"], **variables)[0])
-
-    plain = environment("-ngl", "0")
-    assert plain["UNDERSTAGE_MEMORY"] == str(2 << 30)
-    assert (plain["LLAMA_ARG_CTX_SIZE"], plain["LLAMA_ARG_CACHE_RAM"]) == ("4096", "0")
-    assert "LLAMA_ARG_CPU_MOE" not in plain
-    assert environment("-ngl", "99")["LLAMA_ARG_CPU_MOE"] == "1"
-    given = environment(
-        *["--ctx_size", "9", "-cram", "64", "-ngl", "99"], LLAMA_ARG_OVERRIDE_TENSOR="a=CPU"
-    )
-    assert not {"LLAMA_ARG_CTX_SIZE", "LLAMA_ARG_CACHE_RAM", "LLAMA_ARG_CPU_MOE"} & given.keys()
-    assert given["UNDERSTAGE_RESERVED"] == str(64 << 20)
-    projector = environment("--mmproj", sys.executable)
-    assert projector["UNDERSTAGE_RESERVED"] == str(os.path.getsize(sys.executable))
-    assert given["LLAMA_ARG_OVERRIDE_TENSOR"].endswith("=Understage,a=CPU")
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--no-mmap",
-        "--no_mmap",
-        "--mlock",
-        "-dio",
-        "--direct-io",
-        "--check-tensors",
-        "--load-mode mmap+mlock",
-        "-lzm on",
-        "-cram -1",
-    ],
-)
-def test_flags_that_defeat_it_are_refused(run, flags):
-    stdout, stderr, status = run("print('started')", *flags.split(), "-m", "model.gguf")
-    assert (stdout, status) == ("", 1)
-    assert flags.split()[0].replace("_", "-") in stderr
-
-
-def test_so_are_their_variables(run):
-    assert "LLAMA_ARG_MLOCK reads every expert" in run("", LLAMA_ARG_MLOCK="1")[1]
-    assert "LLAMA_ARG_MMAP" in run("", LLAMA_ARG_MMAP="0")[1]
-    assert run("report()", "--load-mode", "mmap", "--mmap", LLAMA_ARG_MLOCK="0")[2] == 0
+def test_only_the_plugin_and_its_settings_are_added_to_the_environment(run, tmp_path):
+    script = "report(); print(json.dumps(dict(os.environ)))"
+    users = {"LD_PRELOAD": "libm.so.6", "GGML_BACKEND_PATH": "theirs"}
+    found = json.loads(run(script, options=["--memory", "2GiB", "--always"], **users)[0])
+    assert found["LD_PRELOAD"] == f"libm.so.6:{tmp_path}/plugin.so"
+    assert (found["UNDERSTAGE_MEMORY"], found["UNDERSTAGE_ALWAYS"]) == (str(2 << 30), "1")
+    assert found["GGML_BACKEND_PATH"] == "theirs"
+    assert not [name for name in found if name.startswith("LLAMA_ARG")]
 
 
 def test_a_program_that_does_not_load_the_plugin_fails(run):
     for script, expected in [("", 1), ("sys.exit(5)", 5)]:
         _, stderr, status = run(script)
         assert status == expected
-        assert "did not load the plug-in" in stderr
+        assert "nothing was served" in stderr
 
 
-def test_a_refusal_stops_a_program_that_would_stay_up(run):
-    _, stderr, status = run("report(refusal='too little', has_served=False); signal.pause()")
-    assert status == 1
-    assert "error: too little" in stderr
+def test_a_refusal_is_the_last_word_only_of_a_program_that_fails(run):
+    _, stderr, status = run("report(refusal='too little'); os.abort()")
+    assert (status, stderr.splitlines()[-1]) == (1, "error: too little")
+    assert run("report(); report(refusal='too little')")[2] == 0
+
+
+def test_a_program_with_the_c_library_linked_in_is_refused(binary, tmp_path):
+    source = b'int puts(const char *); int main(void) { return puts("llama_init_from_model"); }'
+    subprocess.run(
+        ["cc", "-static", "-xc", "-", "-o", tmp_path / "llama"], input=source, check=True
+    )
+    result = subprocess.run(
+        [binary, "llama", "--", tmp_path / "llama"], capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout, "without -static" in result.stderr) == (1, "", True)
 
 
 def test_a_missing_plugin_or_program_is_named(run, binary, tmp_path):
@@ -140,6 +116,24 @@ def test_signals_are_passed_on(start, number):
     child.send_signal(number)
     child.communicate(timeout=60)
     assert child.returncode == number
+
+
+def test_a_signal_to_the_whole_group_arrives_once(start):
+    script = """
+awaited = [signal.SIGTERM, signal.SIGUSR1]
+signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+report()
+print(flush=True)
+while (sender := signal.sigwaitinfo(awaited)).si_signo == signal.SIGTERM:
+    print(sender.si_pid, flush=True)
+print("left:", list(signal.sigpending()))
+"""
+    child = start(script)
+    child.stdout.readline()
+    os.killpg(child.pid, signal.SIGTERM)
+    assert child.stdout.readline() == f"{os.getpid()}\n"
+    child.send_signal(signal.SIGUSR1)
+    assert child.communicate(timeout=60)[0] == "left: []\n"
 
 
 def test_it_dies_with_the_program_and_the_program_with_it(start, run):

@@ -63,6 +63,11 @@ def test_tables_and_experts_of_both_families(compare, drivers, path, build):
     assert run.stats["useful_bytes"] > 60 * 2 * 34
 
 
+def test_a_rescaled_chain_asks_for_an_expert_once_a_layer(compare, drivers, path):
+    run = compare(drivers["llama-cpp-python"], "-p", 200, "-n", 0, tiny_ggufs.mellum().save(path))
+    assert run.stats["expert_requests"] <= LAYERS * EXPERTS
+
+
 def test_a_model_with_only_a_table(compare, driver, path):
     run = compare(driver, gemma4(has_experts=False).save(path), config="rows.cache_mib = 1")
     assert "a table of" in run.stderr

@@ -4,16 +4,14 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
-import time
 import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 
+import servers
 from tiny_ggufs import gemma4, qwen3
 
 QUICK = ["-t", "2", "-c", "256", "--no-repack"]
@@ -23,40 +21,8 @@ QUESTIONS = {"The capital of France is": "Paris", "The capital of Italy is": "Ro
 @contextmanager
 def server(command, log):
     """Gives a function that completes a prompt."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def request(path, body=None):
-        data = body and json.dumps(body).encode()
-        with direct.open(f"http://127.0.0.1:{port}/{path}", data, timeout=600) as response:
-            return json.load(response)
-
-    def complete(prompt):
-        body = {"prompt": prompt, "n_predict": 6, "temperature": 0, "cache_prompt": False}
-        return request("completion", body)["content"]
-
-    arguments = [*command, *QUICK, "--host", "127.0.0.1", "--port", port]
-    with (
-        log.open("w") as errors,
-        subprocess.Popen(list(map(str, arguments)), stderr=errors) as child,
-    ):
-        try:
-            deadline = time.monotonic() + 600
-            while True:
-                assert child.poll() is None, log.read_text()
-                assert time.monotonic() < deadline
-                try:
-                    request("health")
-                    break
-                except OSError:
-                    time.sleep(0.1)
-            yield complete
-            child.terminate()
-            assert child.wait(timeout=60) == 0
-        finally:
-            child.kill()
+    with servers.server([*command, *QUICK], log) as running:
+        yield lambda prompt: running.answer(prompt)["content"]
 
 
 def test_a_server_answers_two_requests_at_once(launcher, programs, granite, tmp_path):
@@ -133,10 +99,10 @@ def test_inspect_plans_about_the_launchers_slots(launch, binary, programs, grani
     model = granite(name)
     command = [programs / "llama-completion", "-m", model, "--no-repack", "-no-cnv", "-p", "Hello"]
     run = launch(*command, "-n", 1, config="", memory="800MiB")
-    [slots] = re.findall(r"through (\d+) slots", run.stderr)
+    [percent] = re.findall(r"room in memory for (\d+)%", run.stderr)
     report = subprocess.check_output([binary, "inspect", model, "--memory", "800MiB", "--json"])
     planned = json.loads(report)["plan"]["experts"]["total_slots"]
-    assert planned == pytest.approx(int(slots), rel=0.1)
+    assert planned == pytest.approx(int(percent) / 100 * 24 * 32, rel=0.1)
 
 
 def test_a_model_that_fits_is_left_to_llama_cpp(launch, driver, tmp_path):
@@ -158,13 +124,3 @@ def test_the_routing_can_be_recorded_for_estimate(launch, binary, driver, tmp_pa
     command = [binary, "estimate", model, "--memory", "1GiB", "--trace", tmp_path / "trace"]
     [size] = json.loads(subprocess.check_output([*command, "--json"]))["sizes"]
     assert size["requests"] == run.stats["expert_requests"] > 0
-
-
-def test_an_untested_ggml_is_refused_by_name(launch, programs, granite, tmp_path):
-    source = 'const char *ggml_version(void) { return "0.11.9"; }'
-    library = tmp_path / "version.so"
-    subprocess.run(["cc", "-shared", "-xc", "-", "-o", library], input=source.encode(), check=True)
-    command = [programs / "llama-completion", "-m", granite("Q8_0")]
-    run = launch(*command, env={"LD_PRELOAD": str(library)})
-    assert run.status == 1
-    assert "has ggml 0.11.9, expected 0.12.0 or 1.0.0" in run.stderr.splitlines()[-1]

@@ -115,7 +115,7 @@ print(understage.llama_cpp.stats().rows_from_disk_cache)
 
 
 @pytest.mark.parametrize("change", ["os.remove(path)", "os.rename(f'{path}.copy', path)"])
-def test_a_model_that_has_lost_its_name_is_served_when_the_engines_reopen(tmp_path, change):
+def test_a_model_that_has_lost_its_name_is_served_beside_another(tmp_path, change):
     script = f"""
 import os, shutil
 for name in ("copy", "other"):
@@ -159,7 +159,7 @@ print(json.dumps([before, after, list(outcomes())]))
     assert reopened == [None, tokens, tokens]
 
 
-def test_a_recording_goes_on_when_the_engines_reopen(tmp_path):
+def test_a_recording_goes_on_beside_a_second_model(tmp_path):
     script = """
 understage.llama_cpp.enable(config={"experts": {"slots": 5, "record": f"{path}.trace"}})
 first = llama_cpp.Llama(path, verbose=False)
@@ -184,10 +184,53 @@ enable = understage.llama_cpp.enable
 settings = [{"memory": "lots"}, {"config": {"device": "cuda"}}, {"config": "missing.toml"}]
 messages = [refusal(lambda: enable(**each)) for each in settings]
 enable(memory="700MiB")
-for option in {"use_mmap": False}, {"use_mlock": True}:
-    messages.append(refusal(lambda: llama_cpp.Llama(path, verbose=False, **option)))
+messages.append(refusal(lambda: llama_cpp.Llama(path, n_ctx=32768, verbose=False)))
 print(json.dumps(messages))
 """
-    causes = ["memory is `lots`", "device is set", "missing.toml", "use_mmap", "use_mlock"]
+    causes = ["memory is `lots`", "device is set", "missing.toml", "expected at least"]
     for message, cause in zip(run(script, granite("Q8_0")), causes, strict=True):
         assert cause in message
+
+
+@pytest.mark.parametrize("option", ["use_mmap=False", "use_mlock=True", "n_gpu_layers=-1"])
+def test_options_that_would_read_every_expert_are_set_aside(granite, option):
+    script = f"""
+understage.llama_cpp.enable(memory="700MiB")
+model = llama_cpp.Llama(path, verbose=False, {option})
+text = model("The capital of France is", max_tokens=1, temperature=0)["choices"][0]["text"]
+peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1]
+print(json.dumps([text, int(peak) >> 10 <= 700]))
+"""
+    assert run(script, granite("Q8_0")) == [" Paris", True]
+
+
+def test_a_new_context_keeps_the_experts_and_a_prompt_is_one_pass(tmp_path):
+    script = """
+understage.llama_cpp.enable(always=True)
+first = llama_cpp.Llama(path, n_ctx=2048, verbose=False)
+first.eval([position % 200 for position in range(2000)])
+before = understage.llama_cpp.stats()
+llama_cpp.llama_init_from_model(first.model, first.context_params)
+first.reset()
+first.eval([position % 200 for position in range(2000)])
+after = understage.llama_cpp.stats()
+print(json.dumps([before.expert_requests, before.expert_misses, after.expert_misses]))
+"""
+    requests, misses, misses_after = run(script, qwen3().save(tmp_path / "model.gguf"))
+    assert misses_after == misses <= requests <= 4 * 16
+
+
+def test_a_request_fails_while_the_figure_cannot_be_held_and_the_model_lives(tmp_path):
+    script = """
+understage.llama_cpp.enable(memory="300MiB", always=True)
+model = llama_cpp.Llama(path, verbose=False)
+tokens = generate(model, [5, 80, 9], 4)
+held = b"x" * (300 << 20)
+try:
+    for _ in range(1000):
+        generate(model, [5, 80, 9], 4)
+except RuntimeError:
+    del held
+    print(json.dumps(generate(model, [5, 80, 9], 4) == tokens))
+"""
+    assert run(script, qwen3().save(tmp_path / "model.gguf"))

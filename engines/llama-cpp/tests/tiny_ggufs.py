@@ -3,12 +3,15 @@
 Shapes are in NumPy's order, which is the reverse of ggml's.
 """
 
+import itertools
+
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 VOCABULARY, WIDTH, HEADS, HEAD, FFN = 211, 128, 2, 64, 96
 LAYERS, EXPERTS, TOP_K = 4, 16, 4
+BYTE_TOKENS = 3 + 256
 STREAMS = 4  # of hyper-connections
 
 
@@ -18,6 +21,7 @@ class Model:
         self.expert_type = expert_type
         self.random = np.random.default_rng(0)
         self.tensors = {}
+        self.has_words = False
         self.keys = {
             "vocab_size": VOCABULARY,
             "context_length": 4096,
@@ -55,10 +59,23 @@ class Model:
             self.add(shapes, f"blk.{layer}.")
         return self
 
+    def with_words(self, **keys):
+        """Gives it a tokenizer of bytes, which the programs need, and more keys."""
+        self.has_words = True
+        self.keys |= {"vocab_size": BYTE_TOKENS, **keys}
+        self.add({"token_embd": (BYTE_TOKENS, WIDTH), "output": (BYTE_TOKENS, WIDTH)})
+        # So it writes only printable characters.
+        output = self.tensors["output.weight"][0]
+        output[: 3 + 32] = output[3 + 127 :] = 0
+        return self
+
     def save(self, path, **options):
         """It returns the first file."""
         writer = gguf.GGUFWriter(path, self.architecture, **options)
-        writer.add_tokenizer_model("no_vocab")
+        writer.add_tokenizer_model("llama" if self.has_words else "no_vocab")
+        if self.has_words:
+            writer.add_token_list(["<unk>", "<s>", "</s>", *map("<0x{:02X}>".format, range(256))])
+            writer.add_token_types([2, 3, 3] + [6] * 256)
         for key, value in self.keys.items():
             add_key(writer, f"{self.architecture}.{key}", value)
         for name, (data, kind) in self.tensors.items():
@@ -132,6 +149,40 @@ def gpt_oss():
     layer = norms("attn_norm", "post_attention_norm") | ATTENTION | {"attn_sinks": HEADS}
     model = Model("gpt-oss", {"attention.sliding_window": 16}, Type.MXFP4)
     return model.add(norms("output_norm")).add_layers(layer | ROUTER | GATE_UP | DOWN | biases)
+
+
+def large(heads=32):
+    """A gpt-oss with 408 MiB of experts. With 32 heads, a token's context takes 64 KiB."""
+    experts, ffn, head = 256, 1024, 128
+    keys = {
+        "attention.sliding_window": 256,
+        "attention.head_count": heads,
+        "attention.head_count_kv": heads,
+        "attention.key_length": head,
+        "attention.value_length": head,
+        "expert_count": experts,
+        "expert_feed_forward_length": ffn,
+    }
+    layer = norms("attn_norm", "post_attention_norm")
+    layer |= dict.fromkeys(["attn_q", "attn_k", "attn_v"], (heads * head, WIDTH))
+    layer |= {"attn_output": (WIDTH, heads * head), "attn_output.bias": WIDTH, "attn_sinks": heads}
+    layer |= {"ffn_gate_inp": (experts, WIDTH), "ffn_gate_inp.bias": experts}
+    shapes = {"gate": (ffn, WIDTH), "up": (ffn, WIDTH), "down": (WIDTH, ffn)}
+    layer |= {f"ffn_{name}_exps.bias": (experts, rows) for name, (rows, _) in shapes.items()}
+    model = Model("gpt-oss", keys).add(norms("output_norm")).add_layers(layer)
+    for number, (name, (rows, columns)) in itertools.product(range(LAYERS), shapes.items()):
+        # Quantising so many values would take long. A block of Q8_0 is a scale and 32 bytes.
+        blocks = model.random.integers(0, 256, (experts, rows, columns // 32, 34), np.uint8)
+        blocks[..., :2] = np.array([1 / 40 / columns**0.5], np.float16).view(np.uint8)
+        data = blocks.reshape(experts, rows, -1)
+        model.tensors[f"blk.{number}.ffn_{name}_exps.weight"] = data, Type.Q8_0
+    return model.with_words(context_length=16384)
+
+
+def mellum():
+    """It rescales the input of `down` by its largest value."""
+    layer = norms("attn_norm", "ffn_norm") | ATTENTION | HEAD_NORMS | ROUTER | GATE_UP | DOWN
+    return Model("mellum", {}).add(norms("output_norm")).add_layers(layer)
 
 
 def step35():

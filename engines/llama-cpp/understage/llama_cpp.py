@@ -74,10 +74,14 @@ def _report() -> dict[str, Any]:
 
 @functools.cache
 def _install() -> None:
-    """Puts the plug-in's functions in the place of llama.cpp's, as the launcher does for a program."""
+    """Puts the plug-in's functions in the place of llama.cpp's, as the launcher does."""
     package: Any = importlib.import_module("llama_cpp")
     api = package.llama_cpp
-    for name in ("llama_model_load_from_file", "llama_model_load_from_splits", "llama_init_from_model"):
+    for name in (
+        "llama_model_load_from_file",
+        "llama_model_load_from_splits",
+        "llama_init_from_model",
+    ):
         hook = _plugin()[name]
         hook.argtypes, hook.restype = getattr(api, name).argtypes, getattr(api, name).restype
         call = functools.partial(_call, hook)
@@ -109,8 +113,12 @@ def _load_model(api: Any, load: Callable[..., object], path: bytes, given: Any) 
                 parameters.load_mode = api.LLAMA_LOAD_MODE_MMAP
         else:
             parameters.use_mlock = False
-        if any(getattr(given, n, 0) != getattr(parameters, n, 0) for n in ("load_mode", "use_mlock")):
-            sys.stderr.write("understage: use_mlock is set aside, because it would read every expert\n")
+        if any(
+            getattr(given, n, 0) != getattr(parameters, n, 0) for n in ("load_mode", "use_mlock")
+        ):
+            sys.stderr.write(
+                "understage: use_mlock is set aside, because it would read every expert\n"
+            )
     return load(path, parameters)
 
 

@@ -136,6 +136,15 @@ def test_choice_of_slots(saved):
         slots(cache_mib=1, slots=most + 1)
 
 
+def test_a_context_that_cannot_fit_is_refused_before_it_is_computed(saved, torch):
+    figure = understage._native._resident_bytes() + (400 << 20)
+    model = understage.transformers.load(saved("mixtral"), memory=figure)
+    with pytest.raises(understage.CapacityError, match=r"expected at least .* this request needs"):
+        model(torch.zeros(4096, 512, dtype=torch.long))
+    assert understage.transformers.engine_of(model).stats().expert_requests == 0
+    assert model(torch.zeros(1, 64, dtype=torch.long)).logits.isfinite().all()
+
+
 @pytest.mark.parametrize("option", ["memory", "max_memory"])
 def test_too_little_memory_is_refused_with_a_figure_that_is_enough(saved, caplog, option):
     def load_in(size):

@@ -56,7 +56,7 @@ def guard_requests(skeleton: Skeleton, engine: Engine) -> None:
 def _count_tokens(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> int:
     ids = arguments[0] if arguments else keywords.get("input_ids")
     if isinstance(ids, torch.Tensor):
-        return ids.numel()
+        return int(ids.numel())
     embeddings = keywords.get("inputs_embeds")
     return 0 if embeddings is None else int(embeddings.shape[:-1].numel())
 

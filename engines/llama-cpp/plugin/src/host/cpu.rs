@@ -9,7 +9,10 @@ use std::sync::OnceLock;
 use anyhow::{Result, ensure};
 
 use super::functions::ContextOptions;
-use super::{Handle, Node, SUCCESS, Tensor, devices, ggml};
+use super::{Handle, Node, SUCCESS, Tensor, ggml};
+
+/// A value of `ggml_backend_dev_type`.
+pub(super) const CPU: c_int = 0;
 
 /// It says whether the application wants the computation to stop.
 pub type AbortCallback = unsafe extern "C" fn(*mut c_void) -> bool;
@@ -80,7 +83,7 @@ impl Program {
 impl Cpu {
     pub fn device() -> Result<Handle> {
         // SAFETY: this takes no pointer.
-        let device = unsafe { (ggml().backend_dev_by_type)(devices::CPU) };
+        let device = unsafe { (ggml().backend_dev_by_type)(CPU) };
         ensure!(!device.is_null(), "ggml has no CPU backend");
         Ok(device)
     }

@@ -5,12 +5,11 @@ use std::sync::{Mutex, OnceLock};
 
 use anyhow::Result;
 
-use super::cpu::follow_thread_pool;
+use super::cpu::{CPU, follow_thread_pool};
 use super::{Cpu, Handle, Node, Object, Tensor, ggml, layout, word};
 use crate::lock;
 
 /// Values of `ggml_backend_dev_type`.
-pub(super) const CPU: c_int = 0;
 const GPU: c_int = 1;
 const INTEGRATED_GPU: c_int = 2;
 pub const ACCELERATOR: c_int = 3;

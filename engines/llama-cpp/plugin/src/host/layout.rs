@@ -48,8 +48,6 @@ pub struct Layout {
     pub buffer_type: BufferType,
     pub buffer: Buffer,
     pub backend: Backend,
-    /// The flag of a node that is to be computed, or 0 where all are.
-    pub(super) compute_flag: i32,
 }
 
 pub struct Registry {
@@ -152,7 +150,7 @@ pub fn probe(announce: &dyn Fn(&str)) -> Result<()> {
         "it is {api_version}, expected 2 or more, as from September 2025"
     );
     announce("checking the layout of its tensors");
-    let compute_flag = tensor::check_layout()?;
+    tensor::check_layout()?;
 
     let mut decoy = decoy();
     let object: Handle = (&raw mut decoy).cast();
@@ -210,15 +208,7 @@ pub fn probe(announce: &dyn Fn(&str)) -> Result<()> {
             compute: position!(calls backend_graph_compute_async(object, null_mut())),
             device: position!(returns backend_get_device(object)),
         };
-        Layout {
-            api_version: api_version as usize,
-            registry,
-            device,
-            buffer_type,
-            buffer,
-            backend,
-            compute_flag,
-        }
+        Layout { api_version: api_version as usize, registry, device, buffer_type, buffer, backend }
     };
     LAYOUT.get_or_init(|| layout);
     Ok(())

@@ -3,17 +3,22 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::ops::Range;
 use std::ptr::{null, null_mut};
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, ensure};
 
 use super::functions::ContextOptions;
-use super::{Handle, ggml, layout};
+use super::{Handle, ggml};
 
 /// Values of `ggml_type`. They are stored in GGUF files, so they never change.
 const F32: c_int = 0;
 pub(super) const I32: c_int = 26;
 /// A value of `ggml_backend_buffer_usage`.
 pub(super) const WEIGHTS_USAGE: c_int = 1;
+
+/// The flag of a node that is to be computed, or 0 in versions where all are.
+static COMPUTE_FLAG: AtomicI32 = AtomicI32::new(0);
 
 /// A `ggml_tensor`. A copy is a description that owns nothing, and whose pointers may dangle.
 #[repr(C)]
@@ -78,7 +83,7 @@ impl Tensor {
         Self {
             op: node.op,
             op_parameters: node.op_parameters,
-            flags: layout().compute_flag,
+            flags: COMPUTE_FLAG.load(Relaxed),
             name: node.name,
             ..self
         }
@@ -110,8 +115,8 @@ impl Tensor {
     }
 }
 
-/// Compares [`Tensor`] with tensors that ggml has made. It returns the flag that marks a node as one to be computed.
-pub(super) fn check_layout() -> Result<i32> {
+/// Compares [`Tensor`] with tensors that ggml has made, and learns [`COMPUTE_FLAG`].
+pub(super) fn check_layout() -> Result<()> {
     /// What a context keeps beside each tensor.
     const HEADER_BYTES: usize = 32;
     let call = ggml();
@@ -134,10 +139,10 @@ pub(super) fn check_layout() -> Result<i32> {
             && (*scaled).op_parameters[0] == 2f32.to_bits() as i32
             && (&(*product).sources)[..3] == [whole.cast_const(), scaled, null()]
             && Node::new(product).op() == Op::RowWise;
-        let flag = (*product).flags & !flags;
+        COMPUTE_FLAG.store((*product).flags & !flags, Relaxed);
         (call.free)(context);
         ensure!(is_alike, "a tensor's fields are not where they are expected");
-        Ok(flag)
+        Ok(())
     }
 }
 
@@ -224,7 +229,7 @@ impl<'a> Node<'a> {
 
     pub fn is_to_be_computed(self) -> bool {
         // A node without the flag is on a branch of the graph that is not taken.
-        let flag = layout().compute_flag;
+        let flag = COMPUTE_FLAG.load(Relaxed);
         self.flags & flag == flag && !self.shape.contains(&0) && self.op() != Op::View
     }
 
