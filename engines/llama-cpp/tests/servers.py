@@ -21,7 +21,7 @@ class Server:
 
     def ask(self, path, body=None):
         data = body and json.dumps(body).encode()
-        with DIRECT.open(f"http://127.0.0.1:{self.port}/{path}", data, timeout=600) as response:
+        with DIRECT.open(f"http://127.0.0.1:{self.port}/{path}", data, timeout=240) as response:
             return json.load(response)
 
     def answer(self, prompt=PROMPT, **more):

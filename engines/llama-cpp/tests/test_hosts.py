@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from servers import server
-from tiny_ggufs import gpt_oss, qwen3
+from tiny_ggufs import qwen3
 
 OTHERS = [Path(folder) for folder in os.environ["OTHER_HOSTS"].split(":")]
 PREFIXES = [Path(os.environ["LLAMA_PREFIX"]), *(f for f in OTHERS if (f / "conda-meta").is_dir())]
@@ -30,7 +30,7 @@ def static_driver(tmp_path_factory):
 
 
 @pytest.mark.parametrize("prefix", PREFIXES, ids=lambda prefix: prefix.name)
-@pytest.mark.parametrize("flags", [[], ["--no-mmap", "--mlock"]], ids=["mapped", "unmapped"])
+@pytest.mark.parametrize("flags", [[], ["--no-mmap", "--mlock", "-fit", "off"]], ids=["mapped", "unmapped"])
 def test_a_server_gives_its_own_tokens(launcher, prefix, granite, tmp_path, flags):
     command = [
         prefix / "bin/llama-server",
@@ -73,7 +73,7 @@ print(llama_cpp.__version__, understage.llama_cpp.stats().expert_evictions > 0)
 
 
 def test_a_static_build_gives_its_own_logits(compare, static_driver, tmp_path):
-    models = [gpt_oss().save(tmp_path / "model.gguf")] * 2
+    models = [qwen3().save(tmp_path / "model.gguf")] * 2
     assert compare(static_driver, "-x", 2, *models).stats["expert_evictions"] > 0
 
 
@@ -100,8 +100,7 @@ FAULTS = {
     "checking the layout of its tensors": "long ggml_tensor_overhead(void) { return 400; }",
     "probing a device: it crashed": "int ggml_backend_dev_supports_buft(void) { abort(); }",
     "probing a backend: ggml_backend_guid": "long ggml_backend_guid(void) { return 0; }",
-    # The probe then finds the entry beside the true one.
-    "the sample": "long ggml_backend_dev_supports_op(long (**table)()) { return table[12](); }",
+    "a sample by itself: it crashed": "int ggml_backend_sched_new(void) { return *(int *)8; }",
     "bits differ": "int ggml_backend_graph_compute(void) { return 0; }",
 }
 

@@ -130,6 +130,6 @@ def test_dense_weights_that_may_not_be_locked_are_copied(launcher, programs, gra
     with server(
         [*ordinary, *launcher(config="experts.slots = 8")[0], *command], tmp_path / "log"
     ) as running:
-        assert "Paris" in running.answer("The capital of France is", n_predict=1)["content"]
+        assert "Paris" in running.answer("The capital of France is", n_predict=2)["content"]
         # Those are 131 MiB, and the slots 320.
         assert max(running.mib("RssAnon")) > 440 > 10 > max(running.mib("VmLck"))

@@ -197,7 +197,7 @@ def test_options_that_would_read_every_expert_are_set_aside(granite, option):
     script = f"""
 understage.llama_cpp.enable(memory="700MiB")
 model = llama_cpp.Llama(path, verbose=False, {option})
-text = model("The capital of France is", max_tokens=1, temperature=0)["choices"][0]["text"]
+text = model("The capital of France is", max_tokens=2, temperature=0)["choices"][0]["text"]
 peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1]
 print(json.dumps([text, int(peak) >> 10 <= 700]))
 """

@@ -101,9 +101,9 @@ sys.exit(subprocess.call(sys.argv[2:], env={**os.environ, "GGML_BACKEND_PATH": s
 
 
 def test_a_routers_models_fail_alone_and_add_up(launcher, programs, model, tmp_path, log, alone):
-    presets = {"good": "no-mmap = true", "other": "mlock = true", "bad": "c = 65536"}
+    presets = {"good": "no-mmap = true", "other": "mlock = true", "bad": "c = 4000000"}
     text = "".join(f"[{name}]\nmodel = {model}\n{line}\n" for name, line in presets.items())
-    (tmp_path / "models.ini").write_text(text.replace("c = 65536", "c = 4000000"))
+    (tmp_path / "models.ini").write_text(text)
     start, stats = launcher(memory="1GiB")
     router = [programs / "llama-server", "--models-preset", tmp_path / "models.ini", *QUICK]
     with server([*start, *router], log) as running:

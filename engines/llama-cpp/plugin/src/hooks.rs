@@ -9,9 +9,10 @@ use std::sync::{Arc, Mutex, Weak};
 use anyhow::{Result, ensure};
 use understage::unstable::GgufOutline;
 use understage::unstable::sys::pages::c_mlock;
+use understage::unstable::sys::trial::exit_at_once;
 
 use crate::host::llama::{LOAD_FILE, LOAD_SPLITS, NEW_CONTEXT, Parameters, free_model};
-use crate::host::options::{CHECK_TENSORS, EXPERT_CACHE, Options};
+use crate::host::options::{CHECK_TENSORS, EXPERT_CACHE, Options, Program};
 use crate::host::{self, Handle, devices};
 use crate::models::{self, ModelId};
 use crate::placement::Placement;
@@ -68,7 +69,14 @@ pub unsafe extern "C-unwind" fn llama_init_from_model(model: Handle, parameters:
             make(given)
         }
     };
-    context.inspect_err(report::refuse).unwrap_or(null_mut())
+    context.unwrap_or_else(|error| {
+        report::refuse(&error);
+        // Without a context the server can only end. Some versions crash instead, which leaves their router waiting.
+        if settings::options().program == Program::Conversation {
+            exit_at_once(1);
+        }
+        null_mut()
+    })
 }
 
 /// `--mlock` would read every expert, and keep it.
