@@ -36,8 +36,8 @@ def alone(command, log):
         return running.tokens()
 
 
-def misses(stats):
-    return json.loads(stats.read_text())["expert_misses"]
+def requests(stats):
+    return json.loads(stats.read_text())["expert_requests"]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ sys.exit(subprocess.call(sys.argv[2:], env={**os.environ, "GGML_BACKEND_PATH": s
         [*start, sys.executable, "-c", parent, backend, *command, "--no-mmap"], log
     ) as running:
         assert running.tokens() == alone
-    assert misses(stats) > 0
+    assert requests(stats) > 0
 
 
 def test_a_routers_models_fail_alone_and_add_up(launcher, programs, model, tmp_path, log, alone):
@@ -113,9 +113,9 @@ def test_a_routers_models_fail_alone_and_add_up(launcher, programs, model, tmp_p
         assert running.tokens(model="other") == alone
     assert "too little memory" in log.read_text()
     with server([*start, programs / "llama-server", "-m", model, *QUICK], log) as running:
-        both = misses(stats)
+        both = requests(stats)
         running.tokens()
-    assert both == 2 * misses(stats)
+    assert both == 2 * requests(stats)
 
 
 @pytest.mark.parametrize(

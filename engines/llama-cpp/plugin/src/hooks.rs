@@ -73,6 +73,9 @@ pub unsafe extern "C-unwind" fn llama_init_from_model(model: Handle, parameters:
         report::refuse(&error);
         // Without a context the server can only end. Some versions crash instead, which leaves their router waiting.
         if settings::options().program == Program::Conversation {
+            // Closing our files takes a moment. After the end of the output, a router would miss the exit for that.
+            // SAFETY: nothing uses the model again.
+            let _ = unsafe { free_model(model) };
             exit_at_once(1);
         }
         null_mut()
