@@ -12,14 +12,22 @@ from typing import Any
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tools"))
 from draw_chart import Panel, to_svg
 
+LABELS = {
+    "understage": "understage",
+    "page-cache": "a tuned page cache",
+    "stock": "llama.cpp alone",
+}
+
 
 def panel_of(result: dict[str, Any]) -> Panel:
-    rates = {side: run["tokens_per_second"] for side, run in result["sides"].items() if run}
-    ours = rates.pop("understage")
-    alone = max(rates.values())
-    limit = f"in {result['mib']:,} MiB" if result["mib"] else "with no limit"
-    title = f"{result['model']} {limit}"
-    return Panel(title, {"understage": ours, "llama.cpp alone": alone}, ours / alone)
+    runs = result["sides"]
+    rates = {
+        label: runs[side]["tokens_per_second"] for side, label in LABELS.items() if runs.get(side)
+    }
+    ours, *rivals = rates.values()
+    limit = f"In {result['mib']:,} MiB" if result["mib"] else "With no limit"
+    disk = f"{result['disk_mb']} MB/s" if result["disk_mb"] else "full speed"
+    return Panel(f"{limit}, the disk at {disk}", rates, ours / max(rivals))
 
 
 def main() -> None:

@@ -24,7 +24,7 @@ const WRONG_GUESS_COST: f32 = 0.5;
 /// The disk's rate is measured over spans of at least this length, which is several of a throttle's periods.
 const RATE_SPAN: Duration = Duration::from_millis(800);
 /// The disk is saturated at this share of its highest rate, if acquires wait for this share of the time.
-const SATURATED_RATE: f64 = 0.9;
+const SATURATED_RATE: f64 = 0.8;
 const SATURATED_WAITING: f64 = 0.4;
 /// What the highest rate is multiplied by at each span, because another program may come to share the disk.
 const PEAK_DECAY: f64 = 0.9995;
@@ -50,7 +50,7 @@ impl Throughput {
         let waiting = 1.0 - (idle_seconds - self.idle_seconds_before) / seconds;
         let peak_rate = rate.max(self.peak_rate * PEAK_DECAY);
         let is_saturated = rate >= SATURATED_RATE * peak_rate && waiting >= SATURATED_WAITING;
-        // Only a disk that was kept waited for has shown what it can do.
+        // Only a disk that has once been waited for nearly all the time has shown what it can do.
         let is_saturated = is_saturated && self.peak_rate > 0.0;
         let peak_rate = if self.peak_rate > 0.0 || waiting > SATURATED_RATE { peak_rate } else { 0.0 };
         *self = Self { since: now, idle_seconds_before: idle_seconds, reads: 0, peak_rate, is_saturated };
@@ -226,7 +226,7 @@ mod tests {
     #[test]
     fn less_idle_time_takes_fewer_and_surer_guesses() {
         assert_eq!(ranks_read(&[9, 9, 9, 9], 18), [0, 1]);
-        assert_eq!(ranks_read(&[6, 10], 2), [1]);
+        assert_eq!(ranks_read(&[6, 10], 3), [1]);
         assert!(ranks_read(&[10, 10], 0).is_empty());
     }
 }

@@ -30,7 +30,9 @@ def static_driver(tmp_path_factory):
 
 
 @pytest.mark.parametrize("prefix", PREFIXES, ids=lambda prefix: prefix.name)
-@pytest.mark.parametrize("flags", [[], ["--no-mmap", "--mlock", "-fit", "off"]], ids=["mapped", "unmapped"])
+@pytest.mark.parametrize(
+    "flags", [[], ["--no-mmap", "--mlock", "-fit", "off"]], ids=["mapped", "unmapped"]
+)
 def test_a_server_gives_its_own_tokens(launcher, prefix, granite, tmp_path, flags):
     command = [
         prefix / "bin/llama-server",

@@ -9,10 +9,11 @@ import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
 import servers
-from tiny_ggufs import gemma4, qwen3
+from tiny_ggufs import gemma4, qwen3, qwen4exp
 
 QUICK = ["-t", "2", "-c", "256", "--no-repack"]
 QUESTIONS = {"The capital of France is": "Paris", "The capital of Italy is": "Rome"}
@@ -109,6 +110,15 @@ def test_a_model_that_fits_is_left_to_llama_cpp(launch, driver, tmp_path):
     run = launch(driver, qwen3().save(tmp_path / "model.gguf"), config="", memory="1GiB")
     assert (run.status, run.stats["bytes_read"]) == (0, 0)
     assert "fit in memory" in run.stderr
+
+
+def test_experts_that_fit_are_left_alone_beside_a_table_that_does_not(compare, drivers, tmp_path):
+    model = qwen4exp()
+    rows, kind = model.tensors["per_layer_token_embd.weight"]
+    model.tensors["per_layer_token_embd.weight"] = np.tile(rows, (2000, 1)), kind
+    path = model.save(tmp_path / "model.gguf")
+    run = compare(drivers["llama-cpp-python"], path, config="", memory="200MiB")
+    assert run.stats["expert_requests"] == 0
 
 
 def test_a_model_with_nothing_to_serve_is_named(launch, driver, tmp_path):

@@ -68,6 +68,11 @@ impl GgufOutline {
         Ok(self.files.last_mut().expect("it was just added"))
     }
 
+    /// The name of its first file.
+    pub fn name(&self) -> &Path {
+        self.files().next().map_or(Path::new(""), |(path, _)| path)
+    }
+
     /// Each file's name, with links resolved, and its descriptor.
     pub fn files(&self) -> impl Iterator<Item = (&Path, &File)> {
         self.files.iter().map(|(source, file)| (&*source.path, &**file))

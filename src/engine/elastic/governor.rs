@@ -125,6 +125,7 @@ impl Watch {
 
     fn run(mut self, governor: &Governor) {
         let alarm = Alarm::new();
+        let mut max_age = Duration::ZERO;
         loop {
             let members = lock(&governor.members).clone();
             if members.is_empty() {
@@ -133,7 +134,11 @@ impl Watch {
             // The latest model's figure stands for the process.
             let ceiling = members.iter().rev().find_map(|member| member.ceiling);
             let own_slots = || members.iter().map(|member| member.slots()).sum();
-            let reading = self.meter.read(ceiling.and_then(|ceiling| ceiling.figure), own_slots);
+            let reading = self.meter.read(
+                ceiling.and_then(|ceiling| ceiling.figure),
+                std::mem::take(&mut max_age),
+                own_slots,
+            );
             Page::own().inspect(|page| page.publish(reading.own));
             let allowance = reading.allowance();
             governor.is_short.store(allowance.bytes <= reading.own.least, Relaxed);
@@ -149,10 +154,9 @@ impl Watch {
                     || reading.own.resident > allowance.bytes.max(reading.own.least) + allowance.tolerance;
                 let [computing, waiting] = reading.intervals();
                 let least_wait = if is_brisk { BRISK_INTERVAL } else { IDLE_INTERVAL };
-                alarm.sleep(
-                    computing.clamp(BRISK_INTERVAL, MAX_INTERVAL),
-                    waiting.clamp(least_wait, MAX_INTERVAL),
-                );
+                let waiting = waiting.clamp(least_wait, MAX_INTERVAL);
+                max_age = if is_brisk { Duration::ZERO } else { waiting * 3 / 4 };
+                alarm.sleep(computing.clamp(BRISK_INTERVAL, MAX_INTERVAL), waiting);
             }
         }
         Page::own().inspect(|page| page.publish(Slots::default()));

@@ -63,7 +63,7 @@ impl Engine {
 }
 
 fn read(figure: Option<u64>) -> Reading {
-    Meter::new().read(figure, governor::slots)
+    Meter::new().read(figure, Duration::ZERO, governor::slots)
 }
 
 fn check_room(reading: &Reading, bytes: u64) -> Result<()> {
@@ -144,7 +144,7 @@ fn press_for(bytes: u64) {
     let mut taken = Vec::new();
     let mut last_gain = Instant::now();
     while last_gain.elapsed() < PATIENCE {
-        let Some(limit) = meter.read(None, Default::default).on_machine() else { return };
+        let Some(limit) = meter.read(None, Duration::ZERO, Default::default).on_machine() else { return };
         if taken.len() as i64 * PIECE_BYTES + limit.bytes >= bytes as i64 {
             return;
         }

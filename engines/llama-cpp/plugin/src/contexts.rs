@@ -1,6 +1,6 @@
 //! Makes a context for a served model: one that the memory can hold when it is full, or none.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Result, anyhow, bail};
@@ -32,7 +32,7 @@ pub fn new(
     })?;
     let unread = if engines::is_open(id) { 0 } else { loaded.mapped_dense_bytes };
     let sizing = Sizing { shape: &outline.context, options, room: defaults::room(&settings, unread) };
-    let name: PathBuf = outline.files().map(|(path, _)| path).take(1).collect();
+    let name = outline.name();
     // llama.cpp has fitted its batch to the GPU.
     let attempts = attempts(&sizing, given, loaded.uses_gpu, has_experts && !loaded.uses_gpu);
     let prompt_cache = match options.number(&PROMPT_CACHE) {
@@ -55,13 +55,15 @@ pub fn new(
         // Most of a working buffer is room for logits that are never written.
         let working = sizing.working_bytes(u64::from(sizes.pass).min(tokens), tokens);
         let bytes = tally.cleared + working.min(tally.allocated.saturating_sub(tally.cleared));
-        let is_known_to_fit = matches!(&*lock(&ADMITTED), (path, admitted) if *path == name && bytes <= *admitted && backends == 0);
-        let outcome = match backend::count() > backends {
-            true => admit(id, if is_known_to_fit { 0 } else { bytes }, prompt_cache),
-            false => Err(anyhow!("this llama.cpp left the plug-in out of its context")),
+        let is_waking =
+            options.program == Program::Conversation && backends == 0 && was_admitted(name, bytes);
+        let outcome = if backend::count() > backends {
+            admit(id, if is_waking { 0 } else { bytes }, prompt_cache)
+        } else {
+            Err(anyhow!("this llama.cpp left the plug-in out of its context"))
         };
         let Err(error) = outcome else {
-            *lock(&ADMITTED) = (name, bytes);
+            *lock(&ADMITTED) = (name.into(), bytes);
             if backends == 0 {
                 *lock(&CHOSEN) = sizes.context;
             }
@@ -106,6 +108,11 @@ fn attempts(
         .collect();
     all.dedup();
     all
+}
+
+fn was_admitted(name: &Path, bytes: u64) -> bool {
+    let (admitted_name, admitted_bytes) = &*lock(&ADMITTED);
+    admitted_name == name && bytes <= *admitted_bytes
 }
 
 fn is_too_little(error: &anyhow::Error) -> bool {

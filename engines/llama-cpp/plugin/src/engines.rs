@@ -1,7 +1,6 @@
 //! An engine for each served model. It opens with the model's first context, and closes when the model is freed.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
@@ -60,7 +59,7 @@ pub fn open(id: ModelId, working_bytes: u64) -> Result<()> {
         model.has_been_served = true;
         let is_recording = config.experts.is_some_and(|experts| experts.record.is_some());
         if is_recording {
-            model.settings.recorded.get_or_init(|| name_of(model));
+            model.settings.recorded.get_or_init(|| model.outline.name().into());
         }
         messages::say(describe(model, &checkpoint, &engine, &budget)?);
         Ok(OpenModel {
@@ -94,10 +93,6 @@ pub fn close(id: ModelId) -> bool {
     open.inspect(|open| report::forget_engine(&open.engine)).is_some()
 }
 
-fn name_of(model: &Model) -> PathBuf {
-    model.outline.files().map(|(path, _)| path).take(1).collect()
-}
-
 fn config_for(model: &Model, checkpoint: &Checkpoint, others: &BTreeMap<ModelId, Arc<OpenModel>>) -> Config {
     let recorded = model.settings.recorded.get();
     let adapter =
@@ -107,7 +102,7 @@ fn config_for(model: &Model, checkpoint: &Checkpoint, others: &BTreeMap<ModelId,
     // The checkpoint has only the layers that are served.
     experts.layers = None;
     let may_record = model.expert_bytes() > 0
-        && recorded.is_none_or(|name| *name == name_of(model))
+        && recorded.is_none_or(|name| name == model.outline.name())
         && !others.values().any(|other| other.is_recording);
     experts.record.take_if(|_| !may_record);
     // The check may have to read the whole file, and its contents are watched since.
