@@ -195,7 +195,8 @@ impl<'a> Assembly<'a> {
             slot_pools,
             warnings,
         };
-        if config.memory.total.is_some() {
+        // The adapter says how a whole process is divided.
+        if config.memory.total.is_some() && config.memory.ceiling.is_none() {
             tracing::info!("{}", describe_choice(&info));
         }
         Ok(Self {

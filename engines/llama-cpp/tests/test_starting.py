@@ -1,6 +1,7 @@
 """The ways in which people start llama-server: scripts, presets, a router, and Ollama."""
 
 import json
+import shutil
 import sys
 import time
 import urllib.error
@@ -56,6 +57,13 @@ def test_the_context_is_ours_unless_it_is_given(
 ):
     with server([*launcher()[0], *before, *command, "-np", 1, *flags], log, variables) as running:
         assert running.context() == expected
+
+
+def test_a_renamed_server_is_known(launcher, programs, command, tmp_path, log):
+    renamed = shutil.copy(command[0], tmp_path / ".llama-server-wrapped")
+    variables = {"LD_LIBRARY_PATH": str(programs.parent / "lib")}
+    with server([*launcher()[0], renamed, *command[1:], "-np", 1], log, variables) as running:
+        assert running.context() == 32768
 
 
 def test_a_model_that_fits_keeps_its_own_context(launcher, command, log):

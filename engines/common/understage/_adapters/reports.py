@@ -9,15 +9,17 @@ from contextlib import suppress
 
 from .._errors import StoppedError
 from .._native import Engine, _describe_totals
+from .._records import SlotPool
 
 
 def in_mib(size: int) -> str:
     return f"{-(-size // (1 << 20))} MiB"
 
 
-def describe_experts(engine: Engine) -> str:
+def describe_experts(engine: Engine, pools: Sequence[SlotPool] | None = None) -> str:
     experts = sum(bank.experts for bank in engine.checkpoint.expert_banks)
-    return f"{experts} experts from {sum(pool.slots for pool in engine.info.slot_pools)} slots"
+    slots = sum(pool.slots for pool in pools or engine.info.slot_pools)
+    return f"{experts} experts from {slots} slots"
 
 
 def describe_tables(engine: Engine) -> str:

@@ -88,9 +88,7 @@ fn attempts(
     wants_large_pass: bool,
 ) -> Vec<ContextSizes> {
     let options = sizing.options;
-    let is_open = !options.has(&CONTEXT)
-        && (options.program == Program::Conversation
-            || given.context == 0 && options.program == Program::Tool);
+    let is_open = !options.has(&CONTEXT) && (options.program == Program::Conversation || given.context == 0);
     let mut contexts = vec![given.context];
     if is_open && backend::count() > 0 {
         contexts[0] =

@@ -143,7 +143,7 @@ def load(
     guard_requests(skeleton, engine)
     model.save_pretrained = _refuse_to_save
     model.set_experts_implementation = _refuse_to_switch
-    _log_choice(name_or_path, engine, division)
+    _log_choice(name_or_path, engine, settings, division)
     weakref.finalize(model, log_totals, engine)
     return model
 
@@ -241,11 +241,13 @@ def _open(checkpoint: Checkpoint, config: _Config) -> Engine:
     return engine
 
 
-def _log_choice(name: object, engine: Engine, division: str) -> None:
+def _log_choice(name: object, engine: Engine, settings: _Config, division: str) -> None:
     info = engine.info
     parts = []
     if engine.checkpoint.expert_banks:
-        parts.append(describe_experts(engine))
+        # Elastic slots start with these, and may grow.
+        pools = _native.plan(engine.checkpoint, config=settings).slot_pools
+        parts.append(describe_experts(engine, pools))
     if engine.checkpoint.tables:
         parts.append(describe_tables(engine))
     held = in_mib(info.host_bytes + info.device_bytes)

@@ -8,6 +8,8 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use understage::unstable::sys::linking::Executable;
+
 /// An option, under all its names.
 pub struct LlamaOption {
     /// The last is the one for messages.
@@ -94,15 +96,19 @@ impl Options {
         let arguments: Vec<OsString> = env::args_os().skip(1).collect();
         let file = env::current_exe().unwrap_or_default();
         let name = file.file_name().unwrap_or_default().to_string_lossy();
-        // `llama` has all the programs in it.
+        // `llama` has all the programs in it. Packages and people also rename them.
         let command = arguments.first().filter(|_| name == "llama").map(|command| command.to_string_lossy());
-        let program = match command.as_deref().or(name.strip_prefix("llama-")) {
-            Some(name) if ["serve", "cli", "complet"].iter().any(|start| name.starts_with(start)) => {
-                Program::Conversation
-            }
-            Some("bench") => Program::Bench,
-            Some(_) => Program::Tool,
-            None => return Self { program: Program::Other, given: Vec::new() },
+        let words: Vec<&str> = command.as_deref().unwrap_or(&name).split(['-', '_', '.']).collect();
+        let has = |wanted: &[&str]| words.iter().any(|word| wanted.contains(word));
+        let reads_options = || Executable::own().is_some_and(|file| file.has_string(c"LLAMA_ARG_CTX_SIZE"));
+        let program = if command.is_none() && !has(&["llama"]) && !reads_options() {
+            return Self { program: Program::Other, given: Vec::new() };
+        } else if has(&["server", "serve", "cli", "completion", "complete"]) {
+            Program::Conversation
+        } else if has(&["bench"]) && !has(&["batched"]) {
+            Program::Bench
+        } else {
+            Program::Tool
         };
         let mut options = Self::of_arguments(program, &arguments);
         if program != Program::Bench {
