@@ -1,6 +1,6 @@
 //! A file in memory that all the processes behind one launcher share. No folder can lose it, or be too full for it.
 //!
-//! Each process has a page of it: first its [`Slots`], for the others, and then a line of text, for the launcher.
+//! Each process has a page of it: first the size of its slots, for the others, and then a line of text, for the launcher.
 //! It holds a lock on that page, which the kernel drops when it ends.
 
 use std::fs::File;

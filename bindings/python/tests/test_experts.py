@@ -136,10 +136,10 @@ def test_wrong_requests(engine, experts_file):
 
 
 def test_slots_shrink_and_grow_and_a_lease_keeps_its_bytes(experts_file, banks):
-    with understage.open(experts_file, slots=12, pipeline="inline") as engine:
+    with understage.open(experts_file, slots=EXPERTS, pipeline="inline") as engine:
         most = engine.slot_bytes
-        with engine.acquire(1, range(12)) as lease:
+        with engine.acquire(1, range(EXPERTS)) as lease:
             assert engine.slot_bytes > (least := engine.resize_slots(0))
-            assert np.array_equal(joined(lease.planes(11)), banks[1][11])
+            assert np.array_equal(joined(lease.planes(10)), banks[1][10])
         engine.acquire(1, []).release()
         assert engine.slot_bytes == least < most == engine.resize_slots("1GiB") == engine.slot_bytes
