@@ -71,4 +71,4 @@ open("from-python", "wb").write(ctypes.string_at(rows.address, rows.nbytes))
 
 def test_the_command_finds_its_plug_in(shell):
     # `true` is no llama.cpp, so this gets as far as finding the plug-in and running it.
-    assert "true did not load the plug-in" in shell("understage llama -- true", status=1).stderr
+    assert "true ran no llama.cpp" in shell("understage llama -- true", status=1).stderr

@@ -42,5 +42,5 @@ def test_install(run_python, qwen, qwen_folder):
         # `true` is no llama.cpp, so this gets as far as finding the plug-in and running it.
         launch = [f"{folder}/venv/bin/understage", "llama", "--", "true"]
         complaint = subprocess.run(launch, capture_output=True, text=True, **outside).stderr
-    assert "true did not load the plug-in" in complaint
+    assert "true ran no llama.cpp" in complaint
     assert int(output) == zlib.crc32(qwen.expected(TOKENS, dtype="f32").tobytes())

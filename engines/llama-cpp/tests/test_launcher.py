@@ -1,5 +1,6 @@
 """`understage llama` around stand-in programs. test_programs.py has the real ones."""
 
+import functools
 import json
 import os
 import signal
@@ -134,6 +135,12 @@ print("left:", list(signal.sigpending()))
     assert child.stdout.readline() == f"{os.getpid()}\n"
     child.send_signal(signal.SIGUSR1)
     assert child.communicate(timeout=60)[0] == "left: []\n"
+
+
+def test_it_ends_under_a_parent_that_ignores_its_children(binary):
+    command = [binary, "llama", "--", "sh", "-c", "exit 5"]
+    ignore = functools.partial(signal.signal, signal.SIGCHLD, signal.SIG_IGN)
+    assert subprocess.run(command, preexec_fn=ignore, timeout=60).returncode == 5
 
 
 def test_it_dies_with_the_program_and_the_program_with_it(start, run):

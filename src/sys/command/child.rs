@@ -10,7 +10,7 @@ use std::process::{self, Child, Command, ExitStatus, Stdio};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::prctl;
-use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
+use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, kill, signal};
 use nix::unistd::{Pid, getpgid, getpgrp};
 
 use crate::sys::board::path_for_others;
@@ -25,6 +25,8 @@ const WITNESS_WAIT_MS: u8 = 200;
 /// Starts the program, and waits for its end.
 pub fn run(command: &mut Command) -> io::Result<ExitStatus> {
     let awaited: SigSet = PASSED_ON.into_iter().chain([Signal::SIGCHLD]).collect();
+    // SAFETY: this installs no handler. If our parent left the signal ignored, the program's end would go unnoticed.
+    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
     let inherited = awaited.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     let mut child = spawn_dependent(command, inherited)?;
     let pid = Pid::from_raw(child.id() as i32);
