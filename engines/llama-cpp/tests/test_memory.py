@@ -110,7 +110,7 @@ def test_a_neighbour_gets_memory_and_the_slots_come_back(
     with server(command, tmp_path / "log", preexec_fn=enter) as running:
         tokens = running.tokens()
         for _ in range(2):
-            settles(running, lambda mib: mib > 380)
+            settles(running, lambda mib: mib > 320)
             subprocess.run([sys.executable, "-c", NEIGHBOUR, "200"], preexec_fn=enter, check=True)
             assert running.tokens() == tokens
 
@@ -119,7 +119,7 @@ def test_a_second_launcher_finds_room(binary, programs, model, tmp_path, limit):
     enter = limit(640)
     command = [binary, "llama", "--always", "--", programs / "llama-server", "-m", model, *SHORT]
     with server(command, tmp_path / "first", preexec_fn=enter) as first:
-        settles(first, lambda mib: mib > 480)
+        settles(first, lambda mib: mib > 420)
         with server(command, tmp_path / "second", preexec_fn=enter) as second:
             assert first.tokens() == second.tokens()
 

@@ -155,7 +155,7 @@ impl Watch {
                 let [computing, waiting] = reading.intervals();
                 let least_wait = if is_brisk { BRISK_INTERVAL } else { IDLE_INTERVAL };
                 let waiting = waiting.clamp(least_wait, MAX_INTERVAL);
-                max_age = if is_brisk { Duration::ZERO } else { waiting * 3 / 4 };
+                max_age = if is_brisk { Duration::ZERO } else { waiting / 2 };
                 alarm.sleep(computing.clamp(BRISK_INTERVAL, MAX_INTERVAL), waiting);
             }
         }

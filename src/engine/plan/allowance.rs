@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use super::shares::{NEIGHBOUR_SHARE, margin};
+use super::shares::{for_neighbours, margin};
 use crate::sys::board::Slots;
 
 /// Memory is looked at often enough that whatever takes it this fast, in bytes a second, gets only the headroom: for
 /// each second that this process computes, and for each second of any other program.
 const OWN_GROWTH: f64 = 8e9;
-const NEIGHBOURS_GROWTH: f64 = 4e9;
+const NEIGHBOURS_GROWTH: f64 = 6e9;
 
 /// One look at the memory.
 #[derive(Debug, Clone, Copy, Default)]
@@ -52,7 +52,7 @@ pub(in crate::engine) struct Allowance {
     pub bytes: u64,
     /// A change by less than this is not worth making.
     pub tolerance: u64,
-    /// Whether half of the headroom is gone.
+    /// Whether a third of the headroom is gone.
     pub is_urgent: bool,
 }
 
@@ -65,9 +65,9 @@ impl Reading {
     /// Room for other programs grows with the slots, so two engines that compete end with equal shares. A cgroup that
     /// is no larger than the figure is ours alone, and needs only the margin.
     pub fn on_machine(&self) -> Option<Headroom> {
-        let for_neighbours = margin(self.capacity) + self.own.resident / NEIGHBOUR_SHARE;
+        let usual = margin(self.capacity) + for_neighbours(self.own.resident);
         let beside_figure = |figure: u64| margin(figure) + self.capacity.saturating_sub(figure);
-        let wanted = for_neighbours.min(self.figure.map_or(u64::MAX, beside_figure));
+        let wanted = usual.min(self.figure.map_or(u64::MAX, beside_figure));
         Some(Headroom { bytes: self.free? as i64, wanted: wanted as i64 })
     }
 
@@ -82,7 +82,7 @@ impl Reading {
         let Some(nearest) = limits.into_iter().flatten().min_by_key(|limit| limit.surplus()) else {
             return Allowance { bytes: u64::MAX, tolerance: 0, is_urgent: false };
         };
-        let is_urgent = limits.iter().flatten().any(|limit| limit.bytes < limit.wanted / 2);
+        let is_urgent = limits.iter().flatten().any(|limit| limit.bytes < limit.wanted / 3 * 2);
         let usual_margin = margin(self.figure.unwrap_or(self.capacity).min(self.capacity));
         // Whatever is growing so fast is not likely to stop at once.
         let surplus = nearest.surplus() - if is_urgent { usual_margin as i64 } else { 0 };
@@ -142,7 +142,7 @@ mod tests {
     fn slots_have_what_the_process_and_the_margin_leave_of_the_figure() {
         assert_eq!(allowed(reading(Some(2048), 548, 200, 64_000, 50_000)), (2048 - 348 - 64, false));
         assert_eq!(allowed(reading(Some(2048), 548, 200, 2048, 1500)), (2048 - 348 - 64, false));
-        // Past half of the margin, they give up another one.
+        // Past a third of the margin, they give up another one.
         assert_eq!(allowed(reading(Some(2048), 2028, 1000, 64_000, 50_000)), (1000 - 44 - 64, true));
     }
 

@@ -9,8 +9,11 @@ pub(super) const USABLE_PERCENT: u64 = 88;
 /// Headroom for a process's later allocations: 32 MiB plus 1/64 of the figure.
 const MARGIN_BYTES: u64 = 32 * MIB;
 const MARGIN_SHARE: u64 = 64;
-/// Elastic slots leave other programs that margin, and 1/8 of what the slots hold.
-pub(super) const NEIGHBOUR_SHARE: u64 = 8;
+/// Elastic slots leave other programs that margin, and 1/8 of what the slots hold. Where that is little, they leave 1/3,
+/// up to 192 MiB: on a busy machine, shrinking can take a tenth of a second.
+const NEIGHBOUR_SHARE: u64 = 8;
+const SMALL_NEIGHBOUR_SHARE: u64 = 3;
+const REACTION_BYTES: u64 = 192 * MIB;
 /// Beside slots that cannot shrink, a context that is allocated as it grows gets 1/16 of what the program and the dense weights leave.
 pub(super) const GROWING_CONTEXT_SHARE: u64 = 16;
 /// A program holds a little more on some runs than on others, so the least figure adds 1/16 of what it holds.
@@ -41,6 +44,11 @@ pub(super) const STAGING_SHARE: usize = 16;
 
 pub(super) fn margin(total: u64) -> u64 {
     MARGIN_BYTES + total / MARGIN_SHARE
+}
+
+/// What elastic slots of this size leave other programs, beyond the margin.
+pub(super) fn for_neighbours(slot_bytes: u64) -> u64 {
+    (slot_bytes / NEIGHBOUR_SHARE).max((slot_bytes / SMALL_NEIGHBOUR_SHARE).min(REACTION_BYTES))
 }
 
 /// The least figure that holds `bytes` beside its margin.
