@@ -34,6 +34,12 @@ pub struct ExpertConfig {
     pub layers: Option<Vec<u32>>,
     /// A file to which the routing of all acquires is written, as a trace.
     pub record: Option<PathBuf>,
+    /// Under llama.cpp: whether served experts are computed on the CPU even if their layer is on a GPU.
+    pub cpu_only: bool,
+    /// Under llama.cpp: the MiB of each GPU that hold the most used experts. Left out, it is what is free there.
+    pub gpu_cache_mib: Option<u64>,
+    /// Under llama.cpp: the fewest tokens of a batch for which experts are sent to the GPU. Left out, it is measured.
+    pub gpu_min_tokens: Option<usize>,
     /// From [`Adapter::max_slots`](super::Adapter::max_slots).
     #[serde(skip)]
     pub(crate) max_slots: Option<usize>,

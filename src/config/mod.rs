@@ -268,6 +268,8 @@ impl Config {
             Fault::check_range("experts.slots", experts.slots.unwrap_or(1), 1..=1 << 20)?;
             Fault::check_range("experts.cache_mib", experts.cache_mib.unwrap_or(1), 1..=1 << 40)?;
             Fault::check_range("experts.host_cache_mib", experts.host_cache_mib, 0..=1 << 40)?;
+            Fault::check_range("experts.gpu_cache_mib", experts.gpu_cache_mib.unwrap_or(0), 0..=1 << 40)?;
+            Fault::check_range("experts.gpu_min_tokens", experts.gpu_min_tokens.unwrap_or(2), 2..=1 << 20)?;
         }
         Ok(())
     }

@@ -69,6 +69,12 @@ pub struct Stats {
     pub disk_cache_bytes_written: u64,
     /// N-grams that it would have kept, had it been able to write them in time.
     pub disk_cache_dropped: u64,
+    /// Under llama.cpp: the pairs of a token and one of its experts that a GPU computed.
+    pub device_expert_pairs: u64,
+    /// Those that the CPU computed.
+    pub host_expert_pairs: u64,
+    /// Under llama.cpp: experts that were copied to a GPU, for a prompt or to stay there.
+    pub expert_uploads: u64,
 }
 
 impl fmt::Display for Stats {
@@ -76,6 +82,10 @@ impl fmt::Display for Stats {
         if self.expert_requests > 0 {
             let hits = self.expert_requests.saturating_sub(self.expert_misses);
             write!(f, "{hits} of {} experts were in memory; ", self.expert_requests)?;
+        }
+        if self.device_expert_pairs > 0 {
+            let share = 100 * self.device_expert_pairs / (self.device_expert_pairs + self.host_expert_pairs);
+            write!(f, "the GPU did {share}% of their work; ")?;
         }
         let counts = [
             (self.rows_from_cache, "rows came from the cache"),
@@ -140,6 +150,7 @@ impl Engine {
             disk_cache_bad_records: of_disk_cache(|counters| &counters.bad_records),
             disk_cache_bytes_written: of_disk_cache(|counters| &counters.bytes_written),
             disk_cache_dropped: of_disk_cache(|counters| &counters.dropped),
+            ..Stats::default()
         }
     }
 

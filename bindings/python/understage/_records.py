@@ -216,6 +216,12 @@ class Stats:
     disk_cache_bytes_written: int
     disk_cache_dropped: int
     """N-grams that the disk cache could not write in time."""
+    device_expert_pairs: int
+    """Under llama.cpp: the pairs of a token and one of its experts that a GPU computed."""
+    host_expert_pairs: int
+    """Those that the CPU computed."""
+    expert_uploads: int
+    """Under llama.cpp: experts that were copied to a GPU."""
 
 
 @dataclass(frozen=True)
