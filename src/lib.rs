@@ -74,6 +74,7 @@ mod reserve;
 mod runtime;
 #[cfg(test)]
 mod sim;
+mod speeds;
 mod sys;
 #[cfg(test)]
 mod testing;
@@ -112,6 +113,7 @@ pub mod unstable {
     pub use crate::checkpoint::{ContextShape, GgufExperts, GgufOutline, KeptFiles};
     pub use crate::config::{Adapter, Overrides, Source};
     pub use crate::engine::{Application, Budget, Footprint, Room};
+    pub use crate::policy::{Placed, Tier, TierStep, gpu_memory};
     #[cfg(any(test, feature = "cli"))]
     pub use crate::tooling::*;
 
@@ -123,9 +125,13 @@ pub mod unstable {
         pub use crate::log::*;
     }
 
+    pub mod speeds {
+        pub use crate::speeds::*;
+    }
+
     pub mod sys {
         #[cfg(feature = "cli")]
         pub use crate::sys::command;
-        pub use crate::sys::{board, linking, mapped_files, pages, process, trial};
+        pub use crate::sys::{board, linking, mapped_files, pages, process, thread, trial};
     }
 }

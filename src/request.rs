@@ -150,6 +150,7 @@ pub struct Acquire<'a> {
     pub(crate) waits_for_slots: bool,
     pub(crate) in_landing_order: bool,
     pub(crate) borrows_pool: bool,
+    pub(crate) elsewhere: &'a [u32],
     pub(crate) scheduling: Scheduling<'a>,
 }
 
@@ -168,6 +169,7 @@ impl<'a> Acquire<'a> {
             waits_for_slots: false,
             in_landing_order: false,
             borrows_pool: false,
+            elsewhere: &[],
             scheduling: Scheduling::default(),
         }
     }
@@ -199,6 +201,15 @@ impl<'a> Acquire<'a> {
     /// them. That may evict what decode was using.
     pub fn borrow_pool(mut self) -> Self {
         self.borrows_pool = true;
+        self
+    }
+
+    /// For waves: all the experts of this layer that the caller has in a [`Tier`](crate::unstable::Tier), ascending.
+    /// They are in no wave. Until the layer's next acquire they are not read ahead, and are the first to be evicted.
+    /// It is for the plug-in, and is no part of the API.
+    #[doc(hidden)]
+    pub fn held_elsewhere(mut self, ids: &'a [u32]) -> Self {
+        self.elsewhere = ids;
         self
     }
 }

@@ -14,6 +14,7 @@ const LAYERS: &[&str] = &[
     "workers",
     "text",
     "hub_layout",
+    "speeds",
     "codec",
     "hash",
     "checkpoint",

@@ -23,6 +23,8 @@ pub(super) struct CheckedAcquire {
     pub priority: Priority,
     pub cancel: Option<CancelToken>,
     pub waits_for_slots: bool,
+    /// From [`Acquire::held_elsewhere`].
+    pub elsewhere: Vec<u32>,
 }
 
 impl CheckedAcquire {
@@ -49,6 +51,16 @@ impl Engine {
         let request = self.check_acquire(acquire)?;
         let admitted =
             self.admit_acquire(&request, acquire.ids, AcquireKind::Whole, request.patience(true), true)?;
+        self.lease_of(self.call(admitted)?)
+    }
+
+    /// Leases one expert so that it can be copied, and waits. That is not routing: it is neither learnt from, nor
+    /// recorded, nor counted as a request. It is for the plug-in, and is no part of the API.
+    #[doc(hidden)]
+    pub fn acquire_to_copy(&self, layer: u32, id: u32) -> Result<Lease> {
+        let ids = [id];
+        let request = self.check_acquire(&Acquire::new(layer, &ids).wait_for_slots())?;
+        let admitted = self.admit_acquire(&request, &ids, AcquireKind::Copy, request.patience(true), true)?;
         self.lease_of(self.call(admitted)?)
     }
 
@@ -173,12 +185,13 @@ impl Engine {
             priority,
             cancel: acquire.scheduling.cancel.cloned(),
             waits_for_slots: acquire.waits_for_slots,
+            elsewhere: acquire.elsewhere.to_vec(),
         })
     }
 
     pub(super) fn admit_acquire(
         &self,
-        &CheckedAcquire { bank, max_capacity: capacity, priority, ref cancel, .. }: &CheckedAcquire,
+        &CheckedAcquire { bank, max_capacity: capacity, priority, ref cancel, ref elsewhere, .. }: &CheckedAcquire,
         ids: &[u32],
         kind: AcquireKind,
         patience: Patience,
@@ -196,7 +209,7 @@ impl Engine {
         let ids = copy_of(ids, "expert ids")?;
         let slots = with_room_for(ids.len(), "slot ids")?;
         let ticket = self.admit(RequestKind::Acquire, is_blocking)?;
-        if kind != AcquireKind::LaterWave
+        if kind.is_routing()
             && let Some(recorder) = &self.recorder
         {
             recorder.record(bank, &ids);
@@ -204,7 +217,8 @@ impl Engine {
         let job =
             Job::new(ticket, priority.into(), cancel.clone(), 1, None, self.executor.completions().clone());
         let timer = self.shared.profiler.timer();
-        let request = AcquireJob { bank, ids, slots, experts, kind, patience, timer, job };
+        let elsewhere = if kind == AcquireKind::ResidentWave { elsewhere.clone() } else { Vec::new() };
+        let request = AcquireJob { bank, ids, slots, experts, elsewhere, kind, patience, timer, job };
         Ok(Admitted {
             ticket: Ticket(ticket),
             request: Message::LeaseKeeper(KeeperMessage::Submitted(request)),

@@ -133,7 +133,8 @@ impl<'a> Waves<'a> {
         let resident = lease.ids().to_vec();
         let mut missing = distinct(acquire.ids)?;
         let wanted = missing.len();
-        missing.retain(|id| resident.binary_search(id).is_err());
+        missing
+            .retain(|id| resident.binary_search(id).is_err() && acquire.elsewhere.binary_search(id).is_err());
         let Pace { size, ahead } = Pace::new(&engine, &request, acquire, wanted, missing.len());
         let mut waves = Self {
             next_layer: next_layer(&engine, &request, acquire, wanted),

@@ -13,20 +13,24 @@
 //! Scores depend only on the sequence of calls: there are no clocks, threads or I/O here, and nothing
 //! is allocated after `new`.
 //!
-//! [`look_ahead`] is a policy of its own, for which of an application's guesses to read.
+//! [`look_ahead`] is a policy of its own, for which of an application's guesses to read. So is [`tier`], for
+//! which experts stay on a GPU.
 
+pub mod gpu_memory;
 mod knn;
 mod look_ahead;
 mod rates;
 mod schedule;
 #[cfg(test)]
 mod tests;
+mod tier;
 mod tokens;
 
 use knn::KnnPredictor;
 pub(crate) use look_ahead::LookAhead;
 use rates::{Mixture, Rates};
 use schedule::Schedule;
+pub use tier::{Placed, Tier, TierStep};
 pub(crate) use tokens::TokenCounter;
 
 /// The nearest-neighbour prediction's share of a score, when its confidence is 1.

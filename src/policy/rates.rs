@@ -51,6 +51,11 @@ impl Rates {
         }
     }
 
+    /// About how many of the last few hundred acquires used an expert.
+    pub fn recent_uses(&self, id: usize) -> f32 {
+        self.averages[HORIZONS - 1][id] / (1.0 - DECAY[HORIZONS - 1])
+    }
+
     /// Sets each expert's score to the weighted sum of its rates.
     pub fn write_scores(&self, mixture: &Mixture, scores: &mut [f32]) {
         scores.fill(0.0);

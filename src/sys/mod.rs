@@ -22,7 +22,7 @@ pub(crate) mod page_cache;
 pub mod pages;
 mod proc;
 pub mod process;
-pub(crate) mod thread;
+pub mod thread;
 pub(crate) mod topology;
 pub mod trial;
 mod uring;

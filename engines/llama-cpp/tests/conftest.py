@@ -43,8 +43,10 @@ def granite():
 def drivers(programs, tmp_path_factory):
     """logits.c, built against each host."""
     package = Path(importlib.util.find_spec("llama_cpp").origin).parent
+    oldest_gpu = Path(os.environ["OLDEST_GPU_HOST"])
     hosts = {
         "conda-forge": (programs.parent / "include", programs.parent / "lib"),
+        "oldest-gpu": (oldest_gpu / "include", oldest_gpu / "lib"),
         "llama-cpp-python": (package.parent / "include", package / "lib"),
     }
     folder = tmp_path_factory.mktemp("drivers")

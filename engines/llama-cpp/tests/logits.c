@@ -9,6 +9,9 @@
 //     -a N     first abort a prompt, at the Nth time that the abort callback is asked
 //     -w       first warm up                    -e       look at every node, as llama-imatrix does
 //     -r       repack weights, as llama.cpp does by default, and take fixed tokens in place of the likeliest
+//     -g       put the layers on the GPU, and take fixed tokens too
+//     -c       keep the experts on the host, as --cpu-moe does
+//     -o HOW   make the GPU odd, as odd_gpu.h describes
 
 #include <llama.h>
 #include <pthread.h>
@@ -17,6 +20,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "odd_gpu.h"
+
 #define MAX_RUNS 8
 
 // Earlier versions lack the first, and later ones the second.
@@ -24,7 +29,7 @@ __attribute__((weak)) int32_t llama_set_adapters_lora(struct llama_context *, st
 __attribute__((weak)) void llama_set_warmup(struct llama_context *context, bool is_on);
 
 static int prompt_tokens = 40, new_tokens = 8, abort_at;
-static bool warms_up, repacks;
+static bool warms_up, repacks, uses_gpu, keeps_experts;
 
 struct run {
     struct llama_context *context;
@@ -74,7 +79,7 @@ static void *generate(void *argument) {
         // A random model would repeat one token, and with it the routing.
         next = (next + step) % run->vocabulary;
         // Logits that differ a little might choose another token, and then could not be compared.
-        if (repacks) next = prompt[step % prompt_tokens];
+        if (repacks || uses_gpu) next = prompt[step % prompt_tokens];
         batch = llama_batch_get_one(&next, 1);
     }
     free(prompt);
@@ -83,9 +88,9 @@ static void *generate(void *argument) {
 
 int main(int count, char **arguments) {
     int contexts = 1;
-    const char *lora = NULL;
+    const char *lora = NULL, *oddity = NULL;
     struct llama_context_params settings = llama_context_default_params();
-    for (int flag; (flag = getopt(count, arguments, "p:n:x:l:a:wer")) != -1;) {
+    for (int flag; (flag = getopt(count, arguments, "p:n:x:l:a:o:wergc")) != -1;) {
         if (flag == 'p') prompt_tokens = atoi(optarg);
         if (flag == 'n') new_tokens = atoi(optarg);
         if (flag == 'x') contexts = atoi(optarg);
@@ -93,16 +98,22 @@ int main(int count, char **arguments) {
         if (flag == 'a') abort_at = atoi(optarg);
         if (flag == 'w') warms_up = true;
         if (flag == 'r') repacks = true;
+        if (flag == 'g') uses_gpu = true;
+        if (flag == 'c') keeps_experts = true;
+        if (flag == 'o') oddity = optarg;
         if (flag == 'e') settings.cb_eval = look_at_node;
     }
-    settings.n_ctx = 256;
+    settings.n_ctx = prompt_tokens + new_tokens < 256 ? 256 : 1024;
     settings.n_threads = settings.n_threads_batch = 2;
     ggml_backend_load_all();
     llama_backend_init();
+    if (oddity) make_gpu_odd(oddity, false);
     struct llama_model_params loading = llama_model_default_params();
     // Repacked weights round differently.
     loading.use_extra_bufts = repacks;
-    loading.n_gpu_layers = 0;
+    loading.n_gpu_layers = uses_gpu ? 99 : 0;
+    struct llama_model_tensor_buft_override on_host[] = {{"_exps", ggml_backend_cpu_buffer_type()}, {NULL, NULL}};
+    if (keeps_experts) loading.tensor_buft_overrides = on_host;
 
     struct run runs[MAX_RUNS] = {0};
     struct llama_model *models[MAX_RUNS];
@@ -124,6 +135,7 @@ int main(int count, char **arguments) {
             require(adapter && llama_set_adapters_lora(run->context, &adapter, 1, &scale) == 0, "cannot use the LoRA");
         }
     }
+    if (oddity) make_gpu_odd(oddity, true);
     pthread_t threads[MAX_RUNS];
     for (int i = 0; i < run_count; i++) pthread_create(&threads[i], NULL, generate, &runs[i]);
     for (int i = 0; i < run_count; i++) {

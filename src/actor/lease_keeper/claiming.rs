@@ -22,7 +22,11 @@ impl LeaseKeeper {
         }
         self.shared.profiler.start(&mut request.timer);
         let bank = request.bank;
-        if request.kind != AcquireKind::LaterWave {
+        if request.kind.is_routing() {
+            self.store.set_elsewhere(bank, std::mem::take(&mut request.elsewhere));
+            let wanted = request.experts.len();
+            request.experts.retain(|&expert| !self.store.is_elsewhere(expert));
+            self.shared.counters.banks[bank].requests.add((wanted - request.experts.len()) as u64);
             self.settle_guesses(&request);
             self.store.observe(bank, &routed(&request.ids), request.job.urgency);
         }
@@ -78,6 +82,9 @@ impl LeaseKeeper {
         let table = self.store.table(request.bank);
         if !table.is_settled() {
             self.retiring.get_or_insert(Retiring::Careful);
+        }
+        if request.kind == AcquireKind::Copy {
+            return Ok(claim);
         }
         let hinted = claim.missed.iter().filter(|&&slot| !table.state(slot).awaits_fill()).count();
         let counters = &self.shared.counters;

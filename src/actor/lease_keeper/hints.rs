@@ -56,8 +56,8 @@ impl Hints {
 
 impl LeaseKeeper {
     pub(super) fn hint(&mut self, Hint { bank, ids, kind }: Hint) {
-        let missing =
-            ids.into_iter().enumerate().filter(|&(_, id)| !self.store.has_slot(Expert { bank, id }));
+        let is_missing = |expert| !self.store.has_slot(expert) && !self.store.is_elsewhere(expert);
+        let missing = ids.into_iter().enumerate().filter(|&(_, id)| is_missing(Expert { bank, id }));
         let ids: Vec<u32> = if kind == HintKind::Guesses {
             self.hints.look_ahead.guess(bank, missing.collect(), self.shared.profiler.now())
         } else {

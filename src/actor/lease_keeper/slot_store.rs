@@ -27,11 +27,22 @@ struct Policy {
     /// `None` for LRU, under which all experts have the same score.
     forecast: Option<Forecast>,
     is_pooled: bool,
+    /// For each bank, the experts that the application holds on a GPU, ascending. A slot is wasted on those.
+    elsewhere: Vec<Vec<u32>>,
+}
+
+impl Policy {
+    fn is_elsewhere(&self, Expert { bank, id }: Expert) -> bool {
+        self.elsewhere[bank].binary_search(&id).is_ok()
+    }
 }
 
 impl Scores for Policy {
-    fn score(&self, Expert { bank, id }: Expert) -> f32 {
-        self.forecast.as_ref().map_or(0.0, |forecast| forecast.score(bank, id))
+    fn score(&self, expert: Expert) -> f32 {
+        if self.is_elsewhere(expert) {
+            return 0.0;
+        }
+        self.forecast.as_ref().map_or(1.0, |forecast| forecast.score(expert.bank, expert.id))
     }
 
     fn weight(&self, bank: usize) -> f32 {
@@ -46,7 +57,8 @@ impl SlotStore {
         forecast: Option<Forecast>,
     ) -> Self {
         let is_pooled = tables.len() < table_of.iter().flatten().count();
-        Self { tables, table_of, policy: Policy { forecast, is_pooled } }
+        let elsewhere = vec![Vec::new(); table_of.len()];
+        Self { tables, table_of, policy: Policy { forecast, is_pooled, elsewhere } }
     }
 
     /// `bits` are each bank's, whether or not it is served.
@@ -100,6 +112,17 @@ impl SlotStore {
 
     pub(super) fn has_slot(&self, expert: Expert) -> bool {
         self.table(expert.bank).slot_of(expert).is_some()
+    }
+
+    pub(super) fn is_elsewhere(&self, expert: Expert) -> bool {
+        self.policy.is_elsewhere(expert)
+    }
+
+    pub(super) fn set_elsewhere(&mut self, bank: usize, ids: Vec<u32>) {
+        if self.policy.elsewhere[bank] != ids {
+            self.policy.elsewhere[bank] = ids;
+            self.table_mut(bank).note_new_scores(bank);
+        }
     }
 
     /// Shows an acquire's ids to the policy, before its claim.

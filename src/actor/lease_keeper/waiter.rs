@@ -18,9 +18,16 @@ pub(crate) enum AcquireKind {
     ResidentWave,
     /// Any other wave. The policy has seen its ids already.
     LaterWave,
+    /// For copying an expert to a GPU. The policy does not see it.
+    Copy,
 }
 
 impl AcquireKind {
+    /// Whether its ids are what a router chose.
+    pub fn is_routing(self) -> bool {
+        matches!(self, Self::Whole | Self::ResidentWave)
+    }
+
     /// Whether it is a wave of a prefill, whose experts must not push out those of decode.
     pub(super) fn is_scan(self, urgency: Urgency) -> bool {
         self != Self::Whole && urgency == Urgency::Prefill
@@ -46,6 +53,8 @@ pub(crate) struct AcquireJob {
     pub slots: Vec<u32>,
     /// The distinct ones, ascending.
     pub experts: Vec<Expert>,
+    /// The bank's experts that the application holds on a GPU, ascending. Only a first wave has any.
+    pub elsewhere: Vec<u32>,
     pub kind: AcquireKind,
     pub patience: Patience,
     pub timer: StageTimer,

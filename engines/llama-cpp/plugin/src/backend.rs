@@ -9,7 +9,8 @@ use understage::{Dtype, Engine, Error, ErrorKind, Rows};
 
 use crate::chain::Chain;
 use crate::host::{
-    ABORTED, AbortCallback, FAILED, Handle, Node, Object, Program, SUCCESS, Tensor, ggml, layout, word,
+    ABORTED, AbortCallback, Address, FAILED, Handle, Node, Object, Program, SUCCESS, Tensor, ggml, layout,
+    word,
 };
 use crate::models::{self, Role, Served};
 use crate::workspace::{Aborted, Workspace};
@@ -67,7 +68,7 @@ impl Backend {
             Role::Experts { layer, .. } => {
                 let chain = Chain::at_start_of(nodes, served.model, layer)?;
                 // SAFETY: the caller's promise.
-                unsafe { chain.compute(&mut self.workspace, &model) }?;
+                unsafe { crate::layer::compute(&chain, &mut self.workspace, &model) }?;
                 Ok(chain.length())
             }
         }
@@ -89,13 +90,11 @@ impl Backend {
         engine.rows(&Rows::new(table, &row_ids, Dtype::Raw), &mut rows)?;
 
         let positions: Vec<i32> = (0..).take(ids.len()).collect();
-        let mut small = whole.at(rows.as_ptr());
+        let mut small = whole.at(Address::of(rows.as_ptr()));
         small.shape[1] = ids.len() as i64;
         let mut program = Program::default();
-        let mut look_up = *node;
-        look_up.sources[0] = program.add(small);
-        look_up.sources[1] = program.add(Tensor::ids([ids.len(), 1], positions.as_ptr()));
-        program.add_step(look_up);
+        let positions = Tensor::ids([ids.len(), 1], Address::of(positions.as_ptr()));
+        program.add(&node, node.at(node.address()), [small, positions]);
         // SAFETY: a table has two dimensions, so its ids have one. Only the table and the ids' values have changed.
         unsafe { self.workspace.cpu.run(&program) }
     }

@@ -1,7 +1,7 @@
 //! Which nodes of a graph the plug-in computes.
 //!
-//! It takes each use of a served weight, and also the nodes between a layer's first product and its last. A layer's
-//! experts are then one split, for which each expert is needed once.
+//! It takes each use of a served weight, and also the rest of a layer's [chain](crate::chain). A layer's experts are
+//! then one split, for which each expert is needed once.
 
 use std::sync::Once;
 
@@ -25,7 +25,7 @@ pub fn claims(node: Node<'_>) -> bool {
         return true;
     }
     mention_lora(node);
-    is_between_products(node, MAX_DEPTH) || is_scale_look_up(node)
+    is_step(node, MAX_DEPTH, false) || is_part_of_sum(node) || is_scale_look_up(node)
 }
 
 /// Whether another device may have a node that it can compute. It would read a served weight through its mapping.
@@ -46,15 +46,28 @@ fn mention_lora(node: Node<'_>) {
     }
 }
 
-fn is_between_products(node: Node<'_>, depth: usize) -> bool {
+/// Whether it is a step of a chain. After the last product a view is none: it belongs to the sum.
+fn is_step(node: Node<'_>, depth: usize, is_through_view: bool) -> bool {
+    let is_through_view = is_through_view || node.op() == Op::View;
     let follows = |source: Node<'_>| match models::served_by(source).map(|served| served.role) {
-        Some(Role::Experts { is_last, .. }) => !is_last,
+        Some(Role::Experts { is_last, .. }) => !(is_last && is_through_view),
         Some(Role::Table(_)) => false,
-        None => is_between_products(source, depth - 1),
+        None => is_step(source, depth - 1, is_through_view),
     };
     depth > 0
         && matches!(node.op(), Op::RowWise | Op::ExpertBias | Op::View)
         && node.source(0).is_some_and(follows)
+}
+
+/// Whether it adds one choice's rows to a chain's sum, or copies those of the only choice.
+fn is_part_of_sum(node: Node<'_>) -> bool {
+    let term = match node.op() {
+        Op::Copy => node.source(0),
+        _ => node.source(1).filter(|_| node.op_name() == c"ADD"),
+    };
+    let rows = term.filter(|term| term.op() == Op::View).and_then(|term| term.source(0));
+    let is_product = |rows: Node<'_>| rows.op() == Op::ExpertProduct && models::served_by(rows).is_some();
+    rows.is_some_and(|rows| is_product(rows) || is_step(rows, MAX_DEPTH, false))
 }
 
 /// A factor for each expert is repeated for each token, and then looked up by the ids.
@@ -64,8 +77,7 @@ fn is_scale_look_up(node: Node<'_>) -> bool {
         Op::GetRows => source.op() == Op::Repeat && is_scale_look_up(source),
         Op::Repeat => {
             let scale = source.owner();
-            let name = scale.name();
-            source.is_host_weight() && name.ends_with("exps.scale") && !name.contains("ffn_down")
+            source.is_host_weight() && scale.name().ends_with("exps.scale")
         }
         _ => false,
     }

@@ -8,9 +8,10 @@ use bytesize::{ByteSize, MIB};
 use understage::ErrorKind;
 
 use crate::defaults::{self, Sizing};
+use crate::gpu::Demand;
 use crate::host::llama::{ContextSizes, free_context};
-use crate::host::options::{CONTEXT, Options, PROMPT_CACHE, Program};
-use crate::host::{Handle, buffers};
+use crate::host::options::{CONTEXT, NO_OFFLOAD, Options, PROMPT_CACHE, Program};
+use crate::host::{Handle, buffers, devices};
 use crate::models::{self, ModelId};
 use crate::{backend, engines, lock, messages};
 
@@ -46,11 +47,12 @@ pub fn new(
     for (index, &sizes) in attempts.iter().enumerate() {
         let is_last = index + 1 == attempts.len();
         let backends = backend::count();
-        let (context, tally) = buffers::tally(|| make(sizes));
+        let ((context, tally), gpu) = devices::first_asked(|| buffers::tally(|| make(sizes)));
         let context = context?;
         if context.is_null() {
             continue;
         }
+        models::with(id, |model| model.gpu_for_batches = gpu.filter(|_| !options.is_on(&NO_OFFLOAD)))?;
         let tokens = if sizes.context == 0 { outline.context.trained_tokens } else { sizes.context.into() };
         // Most of a working buffer is room for logits that are never written.
         let working = sizing.working_bytes(u64::from(sizes.pass).min(tokens), tokens);
@@ -67,6 +69,8 @@ pub fn new(
             if backends == 0 {
                 *lock(&CHOSEN) = sizes.context;
             }
+            let host_room = sizing.room.0.saturating_sub(bytes).saturating_sub(prompt_cache);
+            engines::add_context(id, Demand { pass: u64::from(sizes.pass).min(tokens) as usize, host_room });
             announce(given, sizes);
             return Ok(context);
         };

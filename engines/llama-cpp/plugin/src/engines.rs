@@ -8,6 +8,7 @@ use bytesize::ByteSize;
 use understage::unstable::{Adapter, Budget};
 use understage::{Checkpoint, Config, Engine};
 
+use crate::gpu::{self, Demand, Gpus};
 use crate::look_ahead::Router;
 use crate::models::{self, Model, ModelId};
 use crate::{lock, messages, report};
@@ -19,6 +20,7 @@ pub struct OpenModel {
     pub engine: Arc<Engine>,
     /// By layer.
     pub routers: BTreeMap<u32, Router>,
+    pub gpus: Gpus,
     /// A trace and a disk cache each take one engine at a time.
     is_recording: bool,
     has_disk_cache: bool,
@@ -52,19 +54,23 @@ pub fn open(id: ModelId, working_bytes: u64) -> Result<()> {
     let open = models::with(id, |model| -> Result<_> {
         let checkpoint = model.checkpoint()?;
         let config = config_for(model, &checkpoint, &all);
+        // Before the process is measured, because they may be copies.
+        let routers = model.routers();
         let budget =
             Budget::in_this_process(&checkpoint, &config, model.unread_dense_bytes(), working_bytes)?;
         model.read_dense_weights()?;
         let engine = Arc::new(Engine::open(&checkpoint, &budget.configs[0])?);
         model.has_been_served = true;
-        let is_recording = config.experts.is_some_and(|experts| experts.record.is_some());
+        let experts = config.experts.unwrap_or_default();
+        let is_recording = experts.record.is_some();
         if is_recording {
             model.settings.recorded.get_or_init(|| model.outline.name().into());
         }
         messages::say(describe(model, &checkpoint, &engine, &budget)?);
         Ok(OpenModel {
+            gpus: Gpus::new(engine.clone(), model.homes(), experts),
             engine,
-            routers: model.routers(),
+            routers,
             is_recording,
             has_disk_cache: config.rows.disk_cache.is_some(),
         })
@@ -74,12 +80,26 @@ pub fn open(id: ModelId, working_bytes: u64) -> Result<()> {
     Ok(())
 }
 
+pub fn add_context(id: ModelId, demand: Demand) {
+    lock(&OPEN).get(&id).inspect(|open| open.gpus.add_context(demand));
+}
+
+/// Leaves the GPUs' memory to llama.cpp while `work` makes a model or a context.
+pub fn with_gpus_given_up<T>(work: impl FnOnce() -> T) -> T {
+    gpu::while_llama_allocates(|| {
+        let all: Vec<_> = lock(&OPEN).values().cloned().collect();
+        all.into_iter().for_each(|open| open.gpus.give_up());
+        work()
+    })
+}
+
 /// For the self-test, which has no figure.
 pub fn open_with(id: ModelId, config: &Config) -> Result<Arc<Engine>> {
     let engine = Arc::new(Engine::open(&models::with(id, |model| model.checkpoint())??, config)?);
     let open = OpenModel {
         engine: engine.clone(),
         routers: BTreeMap::new(),
+        gpus: Gpus::new(engine.clone(), BTreeMap::new(), Default::default()),
         is_recording: false,
         has_disk_cache: false,
     };

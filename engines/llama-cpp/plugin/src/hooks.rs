@@ -17,7 +17,7 @@ use crate::host::{self, Handle, devices};
 use crate::models::{self, ModelId};
 use crate::placement::Placement;
 use crate::settings::{self, Settings};
-use crate::{contexts, device, guard, loading, lock, messages, report, self_test};
+use crate::{contexts, device, engines, guard, loading, lock, messages, report, self_test};
 
 /// # Safety
 ///
@@ -62,13 +62,13 @@ pub unsafe extern "C-unwind" fn llama_init_from_model(model: Handle, parameters:
     };
     // SAFETY: the caller's promise.
     let given = unsafe { *parameters.copied().sizes() };
-    let context = match models::with_handle(model as usize) {
+    let context = engines::with_gpus_given_up(|| match models::with_handle(model as usize) {
         Some(id) => guard(|| contexts::new(id, &settings::options(), given, make)),
         None => {
             device::withdraw_if_unused();
             make(given)
         }
-    };
+    });
     context.unwrap_or_else(|error| {
         report::refuse(&error);
         // Without a context the server can only end. Some versions crash instead, which leaves their router waiting.
@@ -127,7 +127,7 @@ unsafe fn load(paths: &[*const c_char], real: impl FnOnce() -> Result<Handle>) -
         |&path: &*const c_char| Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()));
     let paths: Vec<&Path> = paths.iter().filter(|path| !path.is_null()).map(path).collect();
     let options = settings::options();
-    let outcome = guard(|| prepare(&paths, &options)).and_then(|is_followed| {
+    let finish = |is_followed| {
         let model = real();
         let handle = *model.as_ref().unwrap_or(&null_mut());
         // SAFETY: llama.cpp has just returned it.
@@ -141,7 +141,8 @@ unsafe fn load(paths: &[*const c_char], real: impl FnOnce() -> Result<Handle>) -
             unsafe { free_model(handle) }?;
         }
         ended.and(model)
-    });
+    };
+    let outcome = engines::with_gpus_given_up(|| guard(|| prepare(&paths, &options)).and_then(finish));
     outcome.inspect_err(report::refuse).unwrap_or(null_mut())
 }
 

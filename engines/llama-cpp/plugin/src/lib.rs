@@ -7,7 +7,8 @@
 //! 2. llama.cpp asks each device which weights it takes. [`loading`] takes the experts and tables, and reads none.
 //! 3. When it builds a graph, it asks which nodes we compute. [`claims`] takes those that use our weights.
 //! 4. It hands each run of our nodes to a [`backend`]. That gets the bytes from one of the [`engines`], and has
-//!    ggml's own CPU code compute on them. So the results are llama.cpp's, bit for bit.
+//!    ggml's own code compute on them, a [`layer`] at a time. [`on_cpu`] gives llama.cpp's results, bit for bit.
+//!    A [`gpu`] rounds differently.
 
 mod backend;
 mod chain;
@@ -16,12 +17,16 @@ mod contexts;
 mod defaults;
 mod device;
 mod engines;
+mod gpu;
 mod hooks;
 mod host;
+mod layer;
 mod loading;
 mod look_ahead;
+mod measure;
 mod messages;
 mod models;
+mod on_cpu;
 mod placement;
 mod python;
 mod report;

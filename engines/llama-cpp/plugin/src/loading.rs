@@ -119,6 +119,13 @@ pub fn leaves(rival: Rival, op: Op, weight: Node<'_>) -> bool {
         if load.wants(op, weight).is_some() && (!is_on_gpu || load.placement.keeps_experts_off_gpu) {
             return false;
         }
+        // Their biases and scales stay with them. On the GPU, each would cut the chain, and its experts be read again.
+        let experts =
+            weight.name().rsplit_once('.').and_then(|(stem, _)| Name::parse(&format!("{stem}.weight")));
+        let is_served = |name: Name| name.layer().is_some() && load.placement.settings.serves(name.layer());
+        if is_on_gpu && load.placement.keeps_experts_off_gpu && experts.is_some_and(is_served) {
+            return false;
+        }
         load.uses_gpu |= is_on_gpu;
         if is_on_gpu && rival == Rival::Gpu {
             load.gpu_bytes += weight.bytes().len() as u64;

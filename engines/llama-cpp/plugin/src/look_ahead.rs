@@ -2,9 +2,12 @@
 //!
 //! The hidden state changes little from one layer to the next. The engine measures which guesses are worth reading.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 
-use crate::host::{Cpu, Node, Op, Program, Tensor};
+use crate::host::gpu::{Gpu, download};
+use crate::host::{Address, Cpu, Node, Op, Program, Tensor};
 
 /// More nodes than lie between a router's product and its ids in any architecture.
 const MAX_DEPTH: usize = 16;
@@ -14,6 +17,8 @@ const MAX_DEPTH: usize = 16;
 pub struct Router {
     /// The product with the input, and then row-wise steps.
     steps: Vec<Step>,
+    /// The GPU that has its matrix, if any.
+    pub gpu: Option<Gpu>,
 }
 
 #[derive(Clone)]
@@ -21,31 +26,67 @@ struct Step {
     node: Tensor,
     /// The product's matrix, or a bias. Its data lives as long as the model.
     weight: Option<Tensor>,
+    /// How many bytes the weight has on a GPU, if it is there.
+    gpu_bytes: Option<usize>,
+    /// What the weight points to, once it has been copied from there.
+    _copy: Option<Arc<[u128]>>,
+}
+
+impl Step {
+    /// It is `None` if the weight cannot be read, as when it has been repacked.
+    fn new(node: Node<'_>, weight: Option<Node<'_>>) -> Option<Self> {
+        let gpu_bytes = weight.and_then(|weight| Gpu::holding(weight).map(|_| weight.bytes().len()));
+        let is_readable =
+            |weight: Node<'_>| gpu_bytes.is_some() || weight.is_host_weight() && !weight.data.is_null();
+        let leaf = weight.map(|weight| weight.at(weight.address()));
+        weight.is_none_or(is_readable).then_some(Self { node: *node, weight: leaf, gpu_bytes, _copy: None })
+    }
+
+    /// # Safety
+    ///
+    /// The model is loaded.
+    unsafe fn on_host(&self) -> Self {
+        let Some((weight, bytes)) = self.weight.zip(self.gpu_bytes) else { return self.clone() };
+        let mut copy: Arc<[u128]> = std::iter::repeat_n(0, bytes.div_ceil(size_of::<u128>())).collect();
+        let start = Arc::make_mut(&mut copy).as_mut_ptr();
+        // SAFETY: the caller's promise, and the copy has room for the weight.
+        unsafe { download(weight.address(), std::slice::from_raw_parts_mut(start.cast::<u8>(), bytes)) };
+        Self {
+            node: self.node,
+            weight: Some(weight.at(Address::of(start))),
+            gpu_bytes: None,
+            _copy: Some(copy),
+        }
+    }
 }
 
 impl Router {
-    /// The router that gives these ids, if its weights are in host memory.
+    /// The router that gives these ids, if its weights can be read.
     pub fn behind(ids: Node<'_>) -> Option<Self> {
-        let leaf = |weight: Node<'_>| weight.at(weight.data);
         let path: Vec<Node<'_>> =
             std::iter::successors(Some(ids), |node| node.source(0)).take(MAX_DEPTH).collect();
         let length = path.iter().position(|node| node.op() == Op::Product)?;
         let product = path[length];
-        let matrix =
-            product.source(0).filter(|matrix| matrix.is_host_weight() && matrix.shape[2..] == [1, 1])?;
-        let mut steps = vec![Step { node: *product, weight: Some(leaf(matrix)) }];
+        let matrix = product.source(0).filter(|matrix| matrix.shape[2..] == [1, 1])?;
+        let mut steps = vec![Step::new(product, Some(matrix))?];
         for &node in path[..length].iter().rev().filter(|node| node.op() == Op::RowWise) {
-            let is_bias = |weight: Node<'_>| {
-                weight.is_host_weight()
-                    && !weight.data.is_null()
-                    && weight.shape == [product.shape[0], 1, 1, 1]
-            };
+            let is_bias = |weight: Node<'_>| weight.shape == [product.shape[0], 1, 1, 1];
             if node.has_float_rows() && node.shape == product.shape && node.all_sources().skip(1).all(is_bias)
             {
-                steps.push(Step { node: *node, weight: node.source(1).map(leaf) });
+                steps.extend(Step::new(node, node.source(1)));
             }
         }
-        (!matrix.data.is_null()).then_some(Self { steps })
+        Some(Self { steps, gpu: Gpu::holding(matrix) })
+    }
+
+    /// The same router, with copies of the weights that are on a GPU. Only such a one can guess.
+    ///
+    /// # Safety
+    ///
+    /// The model is loaded.
+    pub unsafe fn on_host(&self) -> Self {
+        // SAFETY: the caller's promise.
+        Self { steps: self.steps.iter().map(|step| unsafe { step.on_host() }).collect(), gpu: self.gpu }
     }
 
     /// Up to `top_k` ids for each row of `input`, which has `width` floats. All the likeliest come first.
@@ -55,20 +96,18 @@ impl Router {
         };
         let experts = matrix.extent(1);
         let tokens = input.len() / width;
-        let mut scores = vec![0.0; experts * tokens];
+        let mut scores = vec![0.0f32; experts * tokens];
         let mut program = Program::default();
-        let mut previous = program.add(Tensor::floats(width, tokens, input.as_ptr().cast_mut()));
-        for (index, step) in self.steps.iter().enumerate() {
-            // The steps after the product work in place.
-            let mut result = Tensor::floats(experts, tokens, scores.as_mut_ptr()).computed_like(&step.node);
-            let weight = step.weight.map_or(std::ptr::null(), |weight| program.add(weight));
-            result.sources[..2].copy_from_slice(&if index == 0 {
-                [weight, previous]
-            } else {
-                [previous, weight]
-            });
-            previous = program.add_step(result);
-        }
+        let result = Tensor::floats(experts, tokens, Address::of(scores.as_mut_ptr()));
+        program.add(
+            &self.steps[0].node,
+            result,
+            [matrix, Tensor::floats(width, tokens, Address::of(input.as_ptr()))],
+        );
+        // The steps after the product work in place.
+        self.steps[1..]
+            .iter()
+            .for_each(|step| program.add(&step.node, result, [result].into_iter().chain(step.weight)));
         // SAFETY: the model is computing, so its weights are valid. The shapes were checked above and in `behind`.
         unsafe { cpu.run(&program) }?;
 

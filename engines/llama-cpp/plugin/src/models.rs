@@ -10,6 +10,7 @@ use understage::unstable::sys::mapped_files::{FileMapping, OwnMapping, uncache};
 use understage::unstable::{GgufExperts, GgufOutline, KeptFiles};
 use understage::{Checkpoint, RawBank, RawCheckpoint, RawPlane, RawTable};
 
+use crate::host::gpu::Gpu;
 use crate::host::{Handle, Node, Op};
 use crate::lock;
 use crate::look_ahead::Router;
@@ -84,6 +85,14 @@ impl Weight {
     }
 }
 
+/// Which GPU computes a layer's served experts.
+#[derive(Clone, Copy)]
+pub struct Home {
+    pub gpu: Gpu,
+    /// Whether the rest of the layer is there too. If not, only large batches go there.
+    pub has_layer: bool,
+}
+
 #[derive(Default)]
 struct Layer {
     planes: Vec<Weight>,
@@ -110,6 +119,8 @@ pub struct Model {
     pub loaded: Loaded,
     /// Whether an engine has opened on it before.
     pub has_been_served: bool,
+    /// Where its latest context would send the large batches of layers that are on the CPU.
+    pub gpu_for_batches: Option<Gpu>,
     /// Our buffers, each with the addresses that it stands at.
     buffers: Vec<(usize, OwnMapping)>,
     /// Our mapping of each file. The served weights point there, so that whatever reads one unasked still reads it right.
@@ -238,6 +249,7 @@ impl Model {
             settings,
             loaded: Loaded::default(),
             has_been_served: false,
+            gpu_for_batches: None,
             buffers: Vec::new(),
             mappings: Vec::new(),
             layers: BTreeMap::new(),
@@ -323,8 +335,20 @@ impl Model {
         self.tables.iter().map(Weight::len).sum()
     }
 
+    /// By layer, ready to guess.
     pub fn routers(&self) -> BTreeMap<u32, Router> {
-        self.layers.iter().filter_map(|(&number, layer)| Some((number, layer.router.clone()?))).collect()
+        // SAFETY: a model is removed when its buffers are freed, and a graph has been built on it, so it is loaded.
+        let router = |layer: &Layer| layer.router.as_ref().map(|router| unsafe { router.on_host() });
+        self.layers.iter().filter_map(|(&number, layer)| Some((number, router(layer)?))).collect()
+    }
+
+    /// The GPU for each layer's experts: the one that has its router, or else the one for batches.
+    pub fn homes(&self) -> BTreeMap<u32, Home> {
+        let home = |layer: &Layer| {
+            let own = layer.router.as_ref().and_then(|router| router.gpu);
+            own.or(self.gpu_for_batches).map(|gpu| Home { gpu, has_layer: own.is_some() })
+        };
+        self.layers.iter().filter_map(|(&number, layer)| Some((number, home(layer)?))).collect()
     }
 
     /// Describes the served weights by where they lie in their files. So whatever llama.cpp can load is served.

@@ -20,9 +20,14 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 struct Report {
     saved_at: Option<Instant>,
     engines: Vec<Arc<Engine>>,
-    /// Of the engines that have closed.
+    /// Of the engines that have closed, with the plug-in's own counts.
     earlier: Option<Stats>,
     refusal: Option<String>,
+}
+
+/// Adds to the counts that the plug-in keeps, and no engine does.
+pub fn count(add: impl FnOnce(&mut Stats)) {
+    add(lock(&REPORT).earlier.get_or_insert_default());
 }
 
 static REPORT: Mutex<Report> =

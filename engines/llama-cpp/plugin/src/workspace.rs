@@ -5,10 +5,12 @@ use std::ffi::c_void;
 use anyhow::Result;
 
 use crate::host::{AbortCallback, Cpu};
+use crate::on_cpu::DotVerdicts;
 
 pub struct Workspace {
     pub cpu: Cpu,
     pub scratch: Scratch,
+    pub dot_verdicts: DotVerdicts,
     pub passes: Passes,
     pub layers_since_miss: usize,
     pub abort: Option<(AbortCallback, *mut c_void)>,
@@ -49,15 +51,28 @@ pub struct Scratch {
     pub inputs: Vec<Vec<f32>>,
     /// The rows of the experts that are being computed.
     pub rows: Vec<f32>,
+    /// Each pair's last row, until they are added up.
+    pub results: Vec<f32>,
 }
 
 impl Scratch {
-    /// Gives back what only a prompt needed. The inputs keep their values.
+    /// Gives back what only a prompt needed.
     pub fn shrink(&mut self) {
         const KEPT_FLOATS: usize = 1 << 20;
-        self.rows.truncate(KEPT_FLOATS);
-        self.inputs.iter_mut().chain([&mut self.rows]).for_each(|floats| floats.shrink_to(KEPT_FLOATS));
+        for floats in self.inputs.iter_mut().chain([&mut self.rows, &mut self.results]) {
+            floats.truncate(KEPT_FLOATS);
+            floats.shrink_to(KEPT_FLOATS);
+        }
     }
+}
+
+/// The first `len` of the floats. If there are fewer, their values are lost.
+pub fn grow(floats: &mut Vec<f32>, len: usize) -> &mut [f32] {
+    if floats.len() < len {
+        // Fresh zeros take no memory until they are written.
+        *floats = vec![0.0; len];
+    }
+    &mut floats[..len]
 }
 
 /// The error of a computation that the application has stopped.
@@ -77,6 +92,7 @@ impl Workspace {
         Ok(Self {
             cpu: Cpu::new()?,
             scratch: Scratch::default(),
+            dot_verdicts: DotVerdicts::new(),
             passes: Passes::default(),
             layers_since_miss: 0,
             abort: None,

@@ -1,24 +1,29 @@
-//! A layer's *chain*: the nodes from the first product with its experts to the last, such as gate, up, GLU and down.
+//! A layer's *chain*: the nodes from the first product with its experts to the sum of their results, such as gate, up,
+//! GLU, down, the router's weights and the sum.
 //!
-//! Each tensor of a chain has a row for each *pair* of a token and one of its chosen experts, and that row depends on
-//! no other pair. So the chain can be computed for one expert at a time, in whatever order the experts arrive.
+//! Each tensor before the sum has a row for each *pair* of a token and one of its chosen experts, and that row depends
+//! on no other pair. So the chain can be computed for one expert at a time, in whatever order the experts arrive.
 
-mod compute;
+pub mod batch;
+pub mod group;
+mod sum;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::host::{Node, Op};
 use crate::models::{self, ModelId, Role};
+pub use sum::Sum;
 
 pub struct Chain<'a> {
-    layer: u32,
+    pub layer: u32,
     /// `[choice, token]`.
     ids: Node<'a>,
-    /// All the nodes that it spans, in the graph's order.
+    /// The nodes before the sum, in the graph's order.
     members: Vec<Member<'a>>,
     steps: Vec<Step<'a>>,
-    /// The tensors from outside that have a row for each pair, each token, or all of them.
-    inputs: Vec<Node<'a>>,
+    inputs: Vec<Input<'a>>,
+    /// It is missing if the split ends earlier, as it does for a LoRA or for llama-imatrix.
+    pub sum: Option<Sum<'a>>,
 }
 
 #[derive(Clone, Copy)]
@@ -31,22 +36,35 @@ enum Member<'a> {
 
 struct Step<'a> {
     node: Node<'a>,
-    operands: Vec<Operand<'a>>,
-    /// For a view or an operation in place: the step whose rows it shares, and how many floats into them it starts.
-    shares: Option<(usize, usize)>,
+    kind: Kind<'a>,
+    operands: Vec<Operand>,
+    /// Whether a later step has changed its memory in the graph. Here each step has rows of its own, so they would differ.
+    is_overwritten: bool,
 }
 
 #[derive(Clone, Copy)]
-enum Operand<'a> {
+enum Kind<'a> {
+    /// With this plane of the expert. The node is the tensor that has it for all experts.
+    Product(usize, Node<'a>),
+    /// It adds a row of its second operand for each expert.
+    Bias,
+    /// A part of each row, which starts so many bytes into it.
+    Part(usize),
+    RowWise,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Operand {
     Step(usize),
     Input(usize),
-    /// A plane of the expert, and the tensor that has it for all experts.
-    Plane(usize, Node<'a>),
-    /// The ids for a product with one expert's plane, which are all 0.
-    PlaneIds,
-    /// A weight with a row for each expert, and the ids that pick this expert's.
-    Bias(Node<'a>),
-    BiasIds,
+}
+
+/// A tensor from outside the chain.
+#[derive(Clone, Copy, PartialEq)]
+struct Input<'a> {
+    node: Node<'a>,
+    /// Whether it is a weight with a row for each expert. Otherwise it has one for each pair, each token, or all of them.
+    is_by_expert: bool,
 }
 
 impl<'a> Chain<'a> {
@@ -54,15 +72,21 @@ impl<'a> Chain<'a> {
     pub fn at_start_of(nodes: &[Node<'a>], model: ModelId, layer: u32) -> Result<Self> {
         let first = nodes[0];
         let ids = first.source(2).context("a product with experts has no ids")?;
-        let mut chain = Self { layer, ids, members: Vec::new(), steps: Vec::new(), inputs: Vec::new() };
-        // The lengths of the three lists after the last product.
+        let mut chain =
+            Self { layer, ids, members: Vec::new(), steps: Vec::new(), inputs: Vec::new(), sum: None };
+        // The lengths of the three lists after the latest product.
         let mut kept = [0; 3];
-        for &node in nodes {
+        let mut has_last_product = false;
+        for (position, &node) in nodes.iter().enumerate() {
+            if has_last_product && chain.end_with_sum(&nodes[position..]) {
+                return Ok(chain);
+            }
             let plane = match models::served_by(node).map(|served| (served.model, served.role)) {
                 None => None,
-                Some((its_model, Role::Experts { layer: its_layer, plane, .. }))
+                Some((its_model, Role::Experts { layer: its_layer, plane, is_last }))
                     if its_model == model && its_layer == layer =>
                 {
+                    has_last_product = is_last;
                     Some(plane)
                 }
                 Some(_) => break,
@@ -87,7 +111,14 @@ impl<'a> Chain<'a> {
 
     /// How many of the nodes it spans.
     pub fn length(&self) -> usize {
-        self.members.len()
+        self.members.len() + self.sum.as_ref().map_or(0, |sum| sum.length)
+    }
+
+    /// The tensors of experts that it multiplies by.
+    pub fn weights(&self) -> impl Iterator<Item = Node<'a>> {
+        self.steps
+            .iter()
+            .filter_map(|step| if let Kind::Product(_, weights) = step.kind { Some(weights) } else { None })
     }
 
     fn step_of(&self, node: Node<'a>) -> Option<usize> {
@@ -101,51 +132,53 @@ impl<'a> Chain<'a> {
             return None;
         }
         let has_our_ids = node.source(2) == Some(self.ids);
-        let operands = match (node.op(), plane) {
+        let first = node.source(0)?;
+        let (kind, operands) = match (node.op(), plane) {
             (Op::ExpertProduct, Some(plane)) if has_our_ids => {
-                vec![
-                    Operand::Plane(plane, node.source(0)?),
-                    self.operand(node.source(1)?)?,
-                    Operand::PlaneIds,
-                ]
+                (Kind::Product(plane, first), vec![self.operand(node.source(1)?)?])
             }
             (Op::ExpertBias, _) if has_our_ids => {
-                let bias = node.source(1).filter(|bias| bias.is_host_weight())?;
-                vec![self.operand(node.source(0)?)?, Operand::Bias(bias), Operand::BiasIds]
+                let bias = node.source(1).filter(|bias| bias.is_host_weight() && bias.is_float_matrix())?;
+                (Kind::Bias, vec![self.operand(first)?, self.input(Input { node: bias, is_by_expert: true })])
             }
-            (Op::RowWise | Op::View, _) => (0..)
-                .map_while(|index| node.source(index))
-                .map(|source| self.operand(source))
-                .collect::<Option<_>>()?,
+            (Op::View, _) => {
+                let offset = (node.data as usize).checked_sub(first.data as usize)?;
+                let stays_in_row = node.strides[1..3] == first.strides[1..3]
+                    && offset / size_of::<f32>() + node.extent(0) <= first.extent(0);
+                (stays_in_row.then_some(Kind::Part(offset))?, vec![self.operand(first)?])
+            }
+            (Op::RowWise, _) => {
+                (Kind::RowWise, node.all_sources().map(|source| self.operand(source)).collect::<Option<_>>()?)
+            }
             _ => return None,
         };
-        if node.owner() == node {
-            return Some(Step { node, operands, shares: None });
+        if node.is_view() && node.op() != Op::View {
+            self.step_of(node.owner())?;
+            self.steps.iter_mut().for_each(|step| step.is_overwritten |= step.node.owner() == node.owner());
         }
-        let owner = node.owner();
-        let offset = (node.data as usize).checked_sub(owner.data as usize)? / size_of::<f32>();
-        let stays_in_row =
-            node.strides[1..3] == owner.strides[1..3] && offset + node.extent(0) <= owner.extent(0);
-        stays_in_row.then_some(Step { node, operands, shares: Some((self.step_of(owner)?, offset)) })
+        Some(Step { node, kind, operands, is_overwritten: false })
     }
 
-    fn operand(&mut self, source: Node<'a>) -> Option<Operand<'a>> {
+    fn operand(&mut self, source: Node<'a>) -> Option<Operand> {
         if let Some(step) = self.step_of(source) {
-            return Some(Operand::Step(step));
+            return (!self.steps[step].is_overwritten).then_some(Operand::Step(step));
         }
         let spreads =
             |dimension: usize| [1, self.ids.shape[dimension - 1]].contains(&source.shape[dimension]);
-        if !(source.has_float_rows() && spreads(1) && spreads(2)) {
-            return None;
-        }
-        let index = self.inputs.iter().position(|&input| input == source).unwrap_or(self.inputs.len());
-        if index == self.inputs.len() {
-            self.inputs.push(source);
-        }
-        Some(Operand::Input(index))
+        (source.has_float_rows() && spreads(1) && spreads(2))
+            .then(|| self.input(Input { node: source, is_by_expert: false }))
     }
 
-    /// The steps whose rows go back into the graph's memory, because a node after the chain may need them.
+    fn input(&mut self, input: Input<'a>) -> Operand {
+        let index = self.inputs.iter().position(|&known| known == input).unwrap_or(self.inputs.len());
+        if index == self.inputs.len() {
+            self.inputs.push(input);
+        }
+        Operand::Input(index)
+    }
+
+    /// The steps whose rows go back into the graph's memory, because a node after the chain may need them. After a
+    /// sum, none does.
     ///
     /// ggml gives a tensor's memory to a later one once nothing needs it. Those tensors are left out, and must be:
     /// a later expert's rows would overwrite an earlier one's results.
@@ -155,13 +188,13 @@ impl<'a> Chain<'a> {
             Member::Aside(node) => node,
         };
         let mut outputs = Vec::new();
-        for (position, member) in self.members.iter().enumerate() {
+        for (position, member) in self.members.iter().enumerate().filter(|_| self.sum.is_none()) {
             let Member::Step(step) = *member else { continue };
-            let bytes = self.steps[step].node.bytes();
-            let later = self.members[position + 1..].iter().map(node_of).filter(|&node| node.owner() == node);
+            let bytes = self.steps[step].node.owner().bytes();
+            let later = self.members[position + 1..].iter().map(node_of).filter(|node| !node.is_view());
             let is_reused =
                 later.map(Node::bytes).any(|other| other.start < bytes.end && bytes.start < other.end);
-            if self.steps[step].shares.is_none() && !is_reused {
+            if !matches!(self.steps[step].kind, Kind::Part(_)) && !is_reused {
                 outputs.push(step);
             }
         }

@@ -1,15 +1,13 @@
-//! A CPU backend of our own, and the small graphs that it computes.
+//! A CPU backend of our own.
 
 use std::cell::Cell;
-use std::collections::LinkedList;
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
 use anyhow::{Result, ensure};
 
-use super::functions::ContextOptions;
-use super::{Handle, Node, SUCCESS, Tensor, ggml};
+use super::{Handle, Program, SUCCESS, ggml};
 
 /// A value of `ggml_backend_dev_type`.
 pub(super) const CPU: c_int = 0;
@@ -50,36 +48,6 @@ pub struct Cpu {
     set_threads: SetThreads,
 }
 
-/// Tensors to compute, in order, and the descriptions of their sources.
-#[derive(Default)]
-pub struct Program {
-    /// A list, so that the tensors never move.
-    tensors: LinkedList<Tensor>,
-    steps: Vec<*mut Tensor>,
-}
-
-impl Program {
-    /// Keeps a description, and returns its address for use as a source.
-    pub fn add(&mut self, tensor: Tensor) -> *const Tensor {
-        self.tensors.push_back(tensor);
-        self.tensors.back().expect("it was just added")
-    }
-
-    /// The same for a tensor that is to be computed.
-    pub fn add_step(&mut self, tensor: Tensor) -> *const Tensor {
-        let step = self.add(tensor);
-        self.steps.push(step.cast_mut());
-        step
-    }
-
-    /// Computes one of llama.cpp's nodes just as it stands.
-    pub fn of(node: Node<'_>) -> Self {
-        let mut program = Self::default();
-        program.add_step(*node);
-        program
-    }
-}
-
 impl Cpu {
     pub fn device() -> Result<Handle> {
         // SAFETY: this takes no pointer.
@@ -115,6 +83,14 @@ impl Cpu {
         Ok(Self { backend, set_threads })
     }
 
+    /// One that belongs to no context.
+    pub fn with_threads(threads: usize) -> Result<Self> {
+        let cpu = Self::new()?;
+        // SAFETY: the backend is ours.
+        unsafe { (cpu.set_threads)(cpu.backend, threads as c_int) };
+        Ok(cpu)
+    }
+
     /// llama.cpp calls for this before each graph, just after it has named the pool.
     pub fn set_threads(&mut self, threads: c_int) {
         // SAFETY: the backend is ours, and is given the same pools in the same order as that context's own.
@@ -127,19 +103,9 @@ impl Cpu {
     /// # Safety
     ///
     /// The memory that the program's tensors describe is valid, and their shapes suit their operations.
-    pub unsafe fn run(&mut self, program: &Program) -> Result<()> {
-        let call = ggml();
-        let steps = program.steps.len();
-        // SAFETY: the context has room for a graph of that many nodes, and outlives its computation.
-        let status = unsafe {
-            let bytes = (call.graph_overhead_custom)(steps, false);
-            let context = (call.init)(ContextOptions::new(bytes));
-            let graph = (call.new_graph_custom)(context, steps, false);
-            program.steps.iter().for_each(|&step| (call.graph_add_node)(graph, step));
-            let status = (call.backend_graph_compute)(self.backend, graph);
-            (call.free)(context);
-            status
-        };
+    pub unsafe fn run(&mut self, program: &Program<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let status = unsafe { program.give_to(self.backend, ggml().backend_graph_compute) };
         ensure!(status == SUCCESS, "ggml's CPU backend failed with status {status}");
         Ok(())
     }

@@ -1,17 +1,19 @@
 //! ggml's list of devices, and the two questions to the others on it that we answer in their place.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::{Mutex, OnceLock};
 
 use anyhow::Result;
 
 use super::cpu::{CPU, follow_thread_pool};
+use super::gpu::Gpu;
 use super::{Cpu, Handle, Node, Object, Tensor, ggml, layout, word};
 use crate::lock;
 
 /// Values of `ggml_backend_dev_type`.
-const GPU: c_int = 1;
-const INTEGRATED_GPU: c_int = 2;
+pub(super) const GPU: c_int = 1;
+pub(super) const INTEGRATED_GPU: c_int = 2;
 pub const ACCELERATOR: c_int = 3;
 
 /// The first fields of `ggml_backend_dev_props`. ggml has zeroed the capabilities that follow.
@@ -62,6 +64,21 @@ pub fn usual_host_buffer_type() -> Handle {
             .find(|found| !found.is_null());
         pinned.unwrap_or_else(|| (ggml().backend_cpu_buffer_type)())
     }
+}
+
+pub(super) fn can_wrap_memory(device: Handle) -> bool {
+    // SAFETY: the device is ggml's, and has a word there.
+    unsafe { device.cast::<usize>().add(layout().device.wrap_memory).read() != 0 }
+}
+
+thread_local! {
+    static FIRST_ASKED: Cell<Option<Gpu>> = const { Cell::new(None) };
+}
+
+/// The first GPU that ggml asks about a node while `work` makes a context. It would send large batches there.
+pub fn first_asked<T>(work: impl FnOnce() -> T) -> (T, Option<Gpu>) {
+    FIRST_ASKED.take();
+    (work(), FIRST_ASKED.take())
 }
 
 /// The kind of device that has said that it can compute a node.
@@ -121,6 +138,8 @@ pub fn intercept(own: Handle, answers: Answers) -> Result<()> {
 unsafe extern "C" fn supports_op(device: Handle, node: *const Tensor) -> bool {
     let found = lock(&RIVALS).iter().rfind(|(known, ..)| *known == device as usize).copied();
     let Some((_, rival, original)) = found else { return false };
+    // SAFETY: the device is ggml's.
+    FIRST_ASKED.set(FIRST_ASKED.get().or_else(|| unsafe { Gpu::new(device) }));
     // SAFETY: these are that function's own arguments, and the node is valid during the call.
     unsafe { original(device, node) && (ANSWERS.wait().0.allows)(rival, Node::new(node)) }
 }

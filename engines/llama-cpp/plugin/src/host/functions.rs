@@ -22,6 +22,9 @@ impl ContextOptions {
     }
 }
 
+/// It is given a node, the thread's index, the number of threads, and the node's own pointer.
+type CustomFunction = unsafe extern "C" fn(*const Tensor, c_int, c_int, *mut c_void);
+
 /// Declares [`Functions`]. Each is found under its name with `ggml_` before it.
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
@@ -45,6 +48,7 @@ functions! {
     free(Handle);
     tensor_overhead() -> usize;
     nbytes(*const Tensor) -> usize;
+    row_size(c_int, i64) -> usize;
     op_name(c_int) -> *const c_char;
     new_tensor_3d(Handle, c_int, i64, i64, i64) -> *mut Tensor;
     view_1d(Handle, *mut Tensor, i64, usize) -> *mut Tensor;
@@ -52,6 +56,10 @@ functions! {
     set_name(*mut Tensor, *const c_char) -> *mut Tensor;
     set_input(*mut Tensor);
     get_rows(Handle, *mut Tensor, *mut Tensor) -> *mut Tensor;
+    add(Handle, *mut Tensor, *mut Tensor) -> *mut Tensor;
+    cont(Handle, *mut Tensor) -> *mut Tensor;
+    custom_4d(Handle, c_int, i64, i64, i64, i64, *mut *mut Tensor, c_int, CustomFunction, c_int, *mut c_void) -> *mut Tensor;
+    mul_mat(Handle, *mut Tensor, *mut Tensor) -> *mut Tensor;
     mul(Handle, *mut Tensor, *mut Tensor) -> *mut Tensor;
     mul_mat_id(Handle, *mut Tensor, *mut Tensor, *mut Tensor) -> *mut Tensor;
     scale(Handle, *mut Tensor, f32) -> *mut Tensor;
@@ -115,6 +123,7 @@ functions! {
     backend_get_device(Handle) -> Handle;
     backend_graph_compute(Handle, Handle) -> c_int;
     backend_graph_compute_async(Handle, Handle) -> c_int;
+    backend_synchronize(Handle);
 
     backend_sched_new(*const Handle, *const Handle, c_int, usize, bool, bool) -> Handle;
     backend_sched_alloc_graph(Handle, Handle) -> bool;

@@ -4,21 +4,25 @@
 pub mod buffers;
 mod cpu;
 pub mod devices;
+pub mod dot;
 mod functions;
+pub mod gpu;
 mod layout;
 pub mod llama;
 pub mod options;
+mod program;
 pub mod sample;
 mod symbols;
 mod tensor;
 
 use std::ffi::{c_int, c_void};
 
-pub use cpu::{AbortCallback, Cpu, Program};
+pub use cpu::{AbortCallback, Cpu};
 pub use functions::{find, ggml};
 pub use layout::{Object, layout, probe};
+pub use program::{Program, operations};
 pub use symbols::{Linkage, linkage};
-pub use tensor::{Node, Op, Tensor};
+pub use tensor::{Address, Node, Op, Tensor};
 
 /// A pointer to one of ggml's objects.
 pub type Handle = *mut c_void;

@@ -46,6 +46,7 @@ pub const CHECKPOINTS: LlamaOption =
 pub const LAZY_MODE: LlamaOption = option(&["-lzm", "--lazy-mode"], "LLAMA_ARG_LAZY_MODE");
 pub const CHECK_TENSORS: LlamaOption = option(&["--check-tensors"], "LLAMA_ARG_CHECK_TENSORS");
 pub const EXPERT_CACHE: LlamaOption = option(&["--moe-cache-mib"], "LLAMA_ARG_MOE_CACHE_MIB");
+pub const NO_OFFLOAD: LlamaOption = option(&["-nopo", "--no-op-offload"], "LLAMA_ARG_NO_OP_OFFLOAD");
 const CACHE_TYPES: [LlamaOption; 2] = [
     option(&["-ctk", "--cache-type-k"], "LLAMA_ARG_CACHE_TYPE_K"),
     option(&["-ctv", "--cache-type-v"], "LLAMA_ARG_CACHE_TYPE_V"),

@@ -63,3 +63,14 @@ pub(super) unsafe fn function<F>(name: &str) -> Result<F> {
     // SAFETY: the caller's promise.
     Ok(unsafe { std::mem::transmute_copy(&address_of(name)?) })
 }
+
+/// The same for a function of the CPU backend, which may be a library that llama.cpp has loaded by itself.
+///
+/// # Safety
+///
+/// As for [`function`].
+pub(super) unsafe fn cpu_function<F>(name: &str) -> Option<F> {
+    let address = address_of(name).ok().or_else(|| Library::with_function(name)?.function(name))?;
+    // SAFETY: the caller's promise.
+    Some(unsafe { std::mem::transmute_copy(&address) })
+}

@@ -12,19 +12,52 @@ use super::functions::ContextOptions;
 use super::{Handle, ggml};
 
 /// Values of `ggml_type`. They are stored in GGUF files, so they never change.
-const F32: c_int = 0;
+pub(super) const F32: c_int = 0;
+const Q4_K: c_int = 12;
+const I8: c_int = 24;
 pub(super) const I32: c_int = 26;
 /// A value of `ggml_backend_buffer_usage`.
 pub(super) const WEIGHTS_USAGE: c_int = 1;
 
+/// A value of `ggml_tensor_flag`.
+const OUTPUT_FLAG: i32 = 2;
+
 /// The flag of a node that is to be computed, or 0 in versions where all are.
 static COMPUTE_FLAG: AtomicI32 = AtomicI32::new(0);
+
+/// A place in host memory, or in one of a GPU's buffers.
+#[derive(Clone, Copy)]
+pub struct Address {
+    /// Null for the host.
+    pub(super) buffer: Handle,
+    pub data: *mut u8,
+}
+
+// SAFETY: it is plain data. Whoever follows it must know that it is valid.
+unsafe impl Send for Address {}
+// SAFETY: as above.
+unsafe impl Sync for Address {}
+
+impl Address {
+    pub fn of<T>(pointer: *const T) -> Self {
+        Self { buffer: null_mut(), data: pointer.cast_mut().cast() }
+    }
+}
+
+/// So many bytes further on.
+impl std::ops::Add<usize> for Address {
+    type Output = Self;
+
+    fn add(self, bytes: usize) -> Self {
+        Self { data: self.data.wrapping_add(bytes), ..self }
+    }
+}
 
 /// A `ggml_tensor`. A copy is a description that owns nothing, and whose pointers may dangle.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Tensor {
-    element_type: c_int,
+    pub element_type: c_int,
     buffer: Handle,
     /// The extent of each dimension, the innermost first. A *row* is one run along the innermost.
     pub shape: [i64; 4],
@@ -50,21 +83,39 @@ unsafe impl Sync for Tensor {}
 
 impl Tensor {
     /// `count` rows of `width` floats, shaped as one expert's input for `count` tokens.
-    pub fn floats(width: usize, count: usize, data: *mut f32) -> Self {
-        Self::dense(F32, [width, 1, count], data.cast())
+    pub fn floats(width: usize, count: usize, at: Address) -> Self {
+        Self::dense(F32, size_of::<f32>(), [width, 1, count], at)
     }
 
-    pub fn ids(shape: [usize; 2], data: *const i32) -> Self {
-        Self::dense(I32, [shape[0], shape[1], 1], data.cast_mut().cast())
+    pub fn ids(shape: [usize; 2], at: Address) -> Self {
+        Self::dense(I32, size_of::<i32>(), [shape[0], shape[1], 1], at)
     }
 
-    /// A tensor with no gaps, of a type that has 4 bytes.
-    fn dense(element_type: c_int, [x, y, z]: [usize; 3], data: *mut u8) -> Self {
+    pub(super) fn bytes(count: usize, at: Address) -> Self {
+        Self::dense(I8, 1, [count, 1, 1], at)
+    }
+
+    /// A quantised matrix, whose width is a multiple of 256.
+    pub fn q4_k(width: usize, height: usize, at: Address) -> Self {
+        const BLOCK_VALUES: usize = 256;
+        const BLOCK_BYTES: usize = 144;
+        let mut matrix = Self::dense(Q4_K, BLOCK_BYTES, [width / BLOCK_VALUES, height, 1], at);
+        matrix.shape[0] = width as i64;
+        matrix
+    }
+
+    /// A tensor with no gaps, whose elements have `size` bytes.
+    fn dense(
+        element_type: c_int,
+        size: usize,
+        [x, y, z]: [usize; 3],
+        Address { buffer, data }: Address,
+    ) -> Self {
         Self {
             element_type,
-            buffer: null_mut(),
+            buffer,
             shape: [x as i64, y as i64, z as i64, 1],
-            strides: [4, 4 * x, 4 * x * y, 4 * x * y * z],
+            strides: [size, size * x, size * x * y, size * x * y * z],
             op: 0,
             op_parameters: [0; 16],
             flags: 0,
@@ -89,10 +140,32 @@ impl Tensor {
         }
     }
 
-    /// The same type and shape at another address, as a leaf that belongs to no buffer.
-    pub fn at(&self, data: *const u8) -> Self {
-        let leaf = Self::dense(self.element_type, [0; 3], data.cast_mut());
+    pub fn with_parameters_of(self, node: &Self) -> Self {
+        Self { op_parameters: node.op_parameters, ..self }
+    }
+
+    /// The same type and shape at another address, as a leaf.
+    pub fn at(&self, address: Address) -> Self {
+        let leaf = Self::dense(self.element_type, 0, [0; 3], address);
         Self { shape: self.shape, strides: self.strides, name: self.name, ..leaf }
+    }
+
+    /// For a tensor of experts: a single one, at another address.
+    pub fn one_expert_at(&self, address: Address) -> Self {
+        let mut one = self.at(address);
+        (one.shape[2], one.strides[3]) = (1, one.strides[2]);
+        one
+    }
+
+    /// For the result of [`Self::floats`]: the same rows, in two dimensions.
+    pub fn as_matrix(mut self) -> Self {
+        self.shape.swap(1, 2);
+        self.strides[2] = self.strides[3];
+        self
+    }
+
+    pub fn address(&self) -> Address {
+        Address { buffer: self.buffer, data: self.data }
     }
 
     pub fn extent(&self, dimension: usize) -> usize {
@@ -112,6 +185,16 @@ impl Tensor {
     /// Whether it has up to three dimensions, and rows of floats with no gaps in them.
     pub fn has_float_rows(&self) -> bool {
         self.element_type == F32 && self.strides[0] == size_of::<f32>() && self.shape[3] == 1
+    }
+
+    /// Whether it has two dimensions, and floats with no gaps.
+    pub fn is_float_matrix(&self) -> bool {
+        self.has_float_rows() && self.strides[1] == self.extent(0) * size_of::<f32>() && self.shape[2] == 1
+    }
+
+    /// Whether the application reads it after its graph.
+    pub fn is_output(&self) -> bool {
+        self.flags & OUTPUT_FLAG != 0
     }
 }
 
@@ -156,6 +239,7 @@ pub enum Op {
     Product,
     GetRows,
     Repeat,
+    Copy,
     /// Each row of the result depends only on the same row of each source.
     RowWise,
     /// It computes nothing.
@@ -212,14 +296,19 @@ impl<'a> Node<'a> {
         !self.viewed.is_null()
     }
 
-    pub fn op(self) -> Op {
+    pub fn op_name(self) -> &'static CStr {
         // SAFETY: the number is ggml's own, and the name is a static string.
-        match unsafe { CStr::from_ptr((ggml().op_name)(self.0.op)) }.to_bytes() {
+        unsafe { CStr::from_ptr((ggml().op_name)(self.0.op)) }
+    }
+
+    pub fn op(self) -> Op {
+        match self.op_name().to_bytes() {
             b"MUL_MAT_ID" => Op::ExpertProduct,
             b"ADD_ID" => Op::ExpertBias,
             b"MUL_MAT" => Op::Product,
             b"GET_ROWS" => Op::GetRows,
             b"REPEAT" => Op::Repeat,
+            b"CONT" => Op::Copy,
             b"GLU" | b"UNARY" | b"CLAMP" | b"SCALE" | b"SQR" | b"SQRT" | b"MUL" | b"DIV" | b"ADD"
             | b"LOG" | b"POOL_1D" | b"SOFT_MAX" => Op::RowWise,
             b"VIEW" | b"RESHAPE" | b"PERMUTE" | b"TRANSPOSE" => Op::View,
@@ -304,6 +393,15 @@ impl<'a> Node<'a> {
         assert_eq!(floats.len(), self.extent(0));
         // SAFETY: the row is within the tensor, and has that many floats.
         unsafe { self.row(y, z).copy_from_nonoverlapping(floats.as_ptr(), floats.len()) };
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::write_row`], as long as the result lasts.
+    pub unsafe fn floats_mut(self) -> &'a mut [f32] {
+        assert!(self.is_float_matrix());
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.data.cast(), self.extent(0) * self.extent(1)) }
     }
 
     fn row(self, y: usize, z: usize) -> *mut f32 {
