@@ -80,6 +80,8 @@ mod sys;
 mod testing;
 mod text;
 mod time;
+#[cfg(feature = "timeline")]
+mod timeline;
 #[cfg(any(test, feature = "cli"))]
 mod tooling;
 #[cfg(test)]
@@ -127,6 +129,11 @@ pub mod unstable {
 
     pub mod speeds {
         pub use crate::speeds::*;
+    }
+
+    #[cfg(feature = "timeline")]
+    pub mod timeline {
+        pub use crate::timeline::*;
     }
 
     pub mod sys {

@@ -32,7 +32,7 @@ const LAYERS: &[&str] = &[
     "engine",
 ];
 /// What is built on the core, or only for tests.
-const OUTSIDE_THE_CORE: &[&str] = &["bin", "lib", "sim", "testing", "tooling", "vectors"];
+const OUTSIDE_THE_CORE: &[&str] = &["bin", "lib", "sim", "testing", "timeline", "tooling", "vectors"];
 
 /// The crates, and the parts of the command, that are built on the library.
 const CLIENTS: &[&str] = &[

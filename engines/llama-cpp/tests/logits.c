@@ -104,6 +104,8 @@ int main(int count, char **arguments) {
         if (flag == 'e') settings.cb_eval = look_at_node;
     }
     settings.n_ctx = prompt_tokens + new_tokens < 256 ? 256 : 1024;
+    // Software Vulkan takes seconds over it.
+    if (getenv("GGML_VK_VISIBLE_DEVICES")) settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     settings.n_threads = settings.n_threads_batch = 2;
     ggml_backend_load_all();
     llama_backend_init();

@@ -198,6 +198,48 @@ def step35():
     return model.add_layers(layer | {"exp_probs_b.bias": EXPERTS})
 
 
+def mixed():
+    """Its layers and planes differ in type."""
+    kinds = itertools.cycle([Type.Q4_0, Type.Q8_0, Type.Q5_1, Type.F16, Type.Q4_1])
+    model = Model("qwen3moe", {}).add(norms("output_norm"))
+    model.add_layers(norms("attn_norm", "ffn_norm") | ATTENTION | HEAD_NORMS | ROUTER)
+    for layer, (name, shape) in itertools.product(range(LAYERS), (GATE_UP | DOWN).items()):
+        model.expert_type = next(kinds)
+        model.add_layers({name: shape}, [layer])
+    return model
+
+
+def deepseek2():
+    """With gate and up in one tensor, and a router with a bias and groups."""
+    rank, rotated = 32, HEAD // 2
+    keys = {
+        "leading_dense_block_count": 0,
+        "attention.q_lora_rank": rank,
+        "attention.kv_lora_rank": rank,
+        "attention.key_length": HEAD,
+        "attention.value_length": HEAD,
+        "rope.dimension_count": rotated,
+        "expert_shared_count": 1,
+        "expert_weights_scale": 1.5,
+        "expert_weights_norm": True,
+        "expert_gating_func": 2,
+        "expert_group_count": 4,
+        "expert_group_used_count": 2,
+    }
+    layer = norms("attn_norm", "ffn_norm") | ROUTER | FUSED | DOWN | dense("_shexp")
+    layer |= {
+        "exp_probs_b.bias": EXPERTS,
+        "attn_q_a": (rank, WIDTH),
+        "attn_q_a_norm": rank,
+        "attn_q_b": (WIDTH, rank),
+        "attn_kv_a_mqa": (rank + rotated, WIDTH),
+        "attn_kv_a_norm": rank,
+        "attn_kv_b": (HEADS * (2 * HEAD - rotated), rank),
+        "attn_output": SQUARE,
+    }
+    return Model("deepseek2", keys).add(norms("output_norm")).add_layers(layer)
+
+
 def gemma4(has_experts=True):
     """With per-layer embeddings, and gate and up in one tensor."""
     width = 32

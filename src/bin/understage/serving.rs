@@ -6,11 +6,12 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 use understage::unstable::sys::process::peak_resident_bytes;
+use understage::unstable::timeline::Recorder;
 use understage::unstable::{Adapter, Overrides, Source};
 use understage::{Checkpoint, Config, Device, Engine, OpenOptions};
 
 use crate::output::Output;
-use crate::profile::{Recorder, stages_json, stages_table};
+use crate::profile::{stages_json, stages_table, write_trace};
 use crate::slots::Slots;
 use crate::{terminal, warnings};
 
@@ -59,7 +60,7 @@ impl Options {
         let recorder = Recorder::start();
         warnings::subscribe(Some(recorder.clone()))?;
         let outcome = work()?;
-        recorder.write(output)?;
+        write_trace(&recorder, output)?;
         Ok(outcome)
     }
 

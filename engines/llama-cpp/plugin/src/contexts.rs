@@ -9,9 +9,10 @@ use understage::ErrorKind;
 
 use crate::defaults::{self, Sizing};
 use crate::gpu::Demand;
+use crate::host::gpu::Gpu;
 use crate::host::llama::{ContextSizes, free_context};
 use crate::host::options::{CONTEXT, NO_OFFLOAD, Options, PROMPT_CACHE, Program};
-use crate::host::{Handle, buffers, devices};
+use crate::host::{Handle, buffers};
 use crate::models::{self, ModelId};
 use crate::{backend, engines, lock, messages};
 
@@ -47,7 +48,7 @@ pub fn new(
     for (index, &sizes) in attempts.iter().enumerate() {
         let is_last = index + 1 == attempts.len();
         let backends = backend::count();
-        let ((context, tally), gpu) = devices::first_asked(|| buffers::tally(|| make(sizes)));
+        let ((context, tally), gpu) = Gpu::first_asked(|| buffers::tally(|| make(sizes)));
         let context = context?;
         if context.is_null() {
             continue;

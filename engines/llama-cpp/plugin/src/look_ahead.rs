@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use crate::host::gpu::{Gpu, download};
-use crate::host::{Address, Cpu, Node, Op, Program, Tensor};
+use crate::host::{Address, Cpu, Node, Op, Program, Quantisation, Tensor, ggml};
 
 /// More nodes than lie between a router's product and its ids in any architecture.
 const MAX_DEPTH: usize = 16;
@@ -28,7 +28,7 @@ struct Step {
     weight: Option<Tensor>,
     /// How many bytes the weight has on a GPU, if it is there.
     gpu_bytes: Option<usize>,
-    /// What the weight points to, once it has been copied from there.
+    /// What the weight points to, once it has been copied.
     _copy: Option<Arc<[u128]>>,
 }
 
@@ -47,17 +47,46 @@ impl Step {
     /// The model is loaded.
     unsafe fn on_host(&self) -> Self {
         let Some((weight, bytes)) = self.weight.zip(self.gpu_bytes) else { return self.clone() };
-        let mut copy: Arc<[u128]> = std::iter::repeat_n(0, bytes.div_ceil(size_of::<u128>())).collect();
-        let start = Arc::make_mut(&mut copy).as_mut_ptr();
+        let (copy, start) = room_for(bytes);
         // SAFETY: the caller's promise, and the copy has room for the weight.
-        unsafe { download(weight.address(), std::slice::from_raw_parts_mut(start.cast::<u8>(), bytes)) };
-        Self {
-            node: self.node,
-            weight: Some(weight.at(Address::of(start))),
-            gpu_bytes: None,
-            _copy: Some(copy),
-        }
+        unsafe { download(weight.address(), std::slice::from_raw_parts_mut(start.data, bytes)) };
+        Self { node: self.node, weight: Some(weight.at(start)), gpu_bytes: None, _copy: Some(copy) }
     }
+
+    /// Replaces a matrix of floats with a copy in 8 bits, which guesses as well in a quarter of the time.
+    ///
+    /// # Safety
+    ///
+    /// The weight is on the host, and valid.
+    unsafe fn quantise(&mut self) {
+        let kind = Quantisation::Q8_0;
+        let is_suitable =
+            |matrix: &Tensor| matrix.is_float_matrix() && matrix.extent(0).is_multiple_of(kind.values);
+        let Some(matrix) = self.weight.filter(is_suitable) else { return };
+        let [width, height] = [matrix.extent(0), matrix.extent(1)];
+        let (copy, start) = room_for(width / kind.values * kind.bytes * height);
+        // SAFETY: the caller's promise, and the copy has room for that many rows.
+        unsafe {
+            let (rows, width) = (matrix.shape[1], matrix.shape[0]);
+            (ggml().quantize_chunk)(
+                kind.element_type,
+                matrix.data.cast(),
+                start.data,
+                0,
+                rows,
+                width,
+                std::ptr::null(),
+            );
+        }
+        (self.weight, self._copy) = (Some(Tensor::quantised(kind, [width, height], start)), Some(copy));
+    }
+}
+
+/// Memory that is aligned for any type, and where it starts.
+fn room_for(bytes: usize) -> (Arc<[u128]>, Address) {
+    let mut memory: Arc<[u128]> = std::iter::repeat_n(0, bytes.div_ceil(size_of::<u128>())).collect();
+    let start = Address::of(Arc::make_mut(&mut memory).as_mut_ptr());
+    (memory, start)
 }
 
 impl Router {
@@ -86,7 +115,10 @@ impl Router {
     /// The model is loaded.
     pub unsafe fn on_host(&self) -> Self {
         // SAFETY: the caller's promise.
-        Self { steps: self.steps.iter().map(|step| unsafe { step.on_host() }).collect(), gpu: self.gpu }
+        let mut steps: Vec<Step> = self.steps.iter().map(|step| unsafe { step.on_host() }).collect();
+        // SAFETY: as above.
+        unsafe { steps[0].quantise() };
+        Self { steps, gpu: self.gpu }
     }
 
     /// Up to `top_k` ids for each row of `input`, which has `width` floats. All the likeliest come first.

@@ -5,7 +5,7 @@ use std::time::Instant;
 use understage::unstable::speeds::remembered;
 
 use crate::host::gpu::{Gpu, Stream, upload};
-use crate::host::{Address, Cpu, Program, Tensor, operations};
+use crate::host::{Address, Cpu, Program, Quantisation, Tensor, operations};
 
 /// The product that is timed: about an expert's matrix, in the commonest quantisation, for a prompt's share of tokens.
 const WIDTH: usize = 2048;
@@ -32,7 +32,11 @@ fn product(memory: Address) -> (Program<'static>, usize) {
     let [input, output] = [(WIDTH, 0), (HEIGHT, WIDTH)].map(|(width, before)| {
         Tensor::floats(width, TOKENS, memory + before * TOKENS * size_of::<f32>()).as_matrix()
     });
-    let weights = Tensor::q4_k(WIDTH, HEIGHT, memory + (WIDTH + HEIGHT) * TOKENS * size_of::<f32>());
+    let weights = Tensor::quantised(
+        Quantisation::Q4_K,
+        [WIDTH, HEIGHT],
+        memory + (WIDTH + HEIGHT) * TOKENS * size_of::<f32>(),
+    );
     let mut program = Program::default();
     program.add(&operations().product, output, [weights, input]);
     (program, weights.strides[2] * TOKENS)

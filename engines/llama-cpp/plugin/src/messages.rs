@@ -4,8 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::Mutex;
 
-use tracing::Level;
-use understage::unstable::log::Forwarder;
+use understage::unstable::timeline::{Recorder, subscriber};
 
 use crate::lock;
 
@@ -28,10 +27,7 @@ pub fn error(error: &anyhow::Error) {
 }
 
 /// Prints the engines' warnings from now on. This library has its own copy of `tracing`, so nothing else is affected.
-pub fn subscribe() {
-    let _ = tracing::subscriber::set_global_default(Forwarder(|level, message| {
-        if level <= Level::WARN {
-            say(format_args!("warning: {message}"));
-        }
-    }));
+pub fn subscribe(recorder: Option<Recorder>) {
+    let warn = |message: &str| say(format_args!("warning: {message}"));
+    let _ = tracing::subscriber::set_global_default(subscriber(recorder, warn));
 }

@@ -1,7 +1,5 @@
 //! Computes a batch's experts on the CPU, as they arrive.
 
-use std::collections::BTreeMap;
-use std::ffi::c_int;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
@@ -20,9 +18,6 @@ const MAX_GROUP_PAIRS: usize = 64;
 const MANY_PAIRS: usize = 8;
 /// From this many tokens, all the threads share the sum.
 const MANY_TOKENS: usize = 16;
-
-/// For each type, width, height and number of pairs that has been tried: whether [`Dot`] gave ggml's own bits.
-pub type DotVerdicts = BTreeMap<(c_int, usize, usize, usize), bool>;
 
 pub fn planes_of(lease: &Lease, expert: u32) -> Result<&[Buffer]> {
     lease.slot_of(expert).and_then(|slot| lease.planes(slot)).context("a lease lacks its expert")

@@ -2,12 +2,16 @@
 //!
 //! `understage llama` reads them from its board. Python asks for them.
 
-use std::sync::{Arc, Mutex, Once};
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Write;
+use std::sync::{Arc, LazyLock, Mutex, Once};
 use std::time::{Duration, Instant};
 
 use serde_json::json;
 use understage::unstable::sys::board::Page;
 use understage::unstable::sys::process::at_exit;
+use understage::unstable::timeline::Recorder;
 use understage::{Engine, Stats};
 
 use crate::{lock, messages};
@@ -16,6 +20,10 @@ use crate::{lock, messages};
 pub const BOARD_VARIABLE: &str = "UNDERSTAGE_BOARD";
 /// A program that is killed leaves a report that is about this old.
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// For the launcher's `--profile`, with the file that it reads.
+static PROFILE: LazyLock<Option<(Recorder, OsString)>> =
+    LazyLock::new(|| Some((Recorder::start(), std::env::var_os("UNDERSTAGE_PROFILE")?)));
 
 struct Report {
     saved_at: Option<Instant>,
@@ -58,13 +66,13 @@ pub fn start() {
         if let Ok(mut report) = REPORT.try_lock() {
             report.save();
             if !report.engines.is_empty() {
-                messages::say(report.totals());
+                summarise_with(&report);
             }
         }
     }
     static START: Once = Once::new();
     START.call_once(|| {
-        messages::subscribe();
+        messages::subscribe(PROFILE.as_ref().map(|(recorder, _)| recorder.clone()));
         std::env::var_os(BOARD_VARIABLE).inspect(|path| Page::join(path.as_ref()));
         lock(&REPORT).save();
         at_exit(finish);
@@ -79,7 +87,17 @@ pub fn take_json() -> String {
 }
 
 pub fn summarise() {
-    messages::say(lock(&REPORT).totals());
+    summarise_with(&lock(&REPORT));
+}
+
+fn summarise_with(report: &Report) {
+    messages::say(report.totals());
+    if let Some((recorder, path)) = &*PROFILE {
+        let write = |mut file: File| recorder.write(|text| file.write_all(text.as_bytes()));
+        if let Err(cause) = File::create(path).and_then(write) {
+            messages::say(format_args!("warning: cannot write the profile: {cause}"));
+        }
+    }
 }
 
 pub fn add_engine(engine: Arc<Engine>) {

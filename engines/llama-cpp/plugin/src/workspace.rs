@@ -1,16 +1,18 @@
 //! What a backend computes with.
 
-use std::ffi::c_void;
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
 
 use anyhow::Result;
 
 use crate::host::{AbortCallback, Cpu};
-use crate::on_cpu::DotVerdicts;
 
 pub struct Workspace {
     pub cpu: Cpu,
     pub scratch: Scratch,
-    pub dot_verdicts: DotVerdicts,
+    /// For each type, width, height and number of pairs that has been tried: whether our use of ggml's dot products
+    /// gave the bits of its own product.
+    pub dot_verdicts: BTreeMap<(c_int, usize, usize, usize), bool>,
     pub passes: Passes,
     pub layers_since_miss: usize,
     pub abort: Option<(AbortCallback, *mut c_void)>,
@@ -92,7 +94,7 @@ impl Workspace {
         Ok(Self {
             cpu: Cpu::new()?,
             scratch: Scratch::default(),
-            dot_verdicts: DotVerdicts::new(),
+            dot_verdicts: BTreeMap::new(),
             passes: Passes::default(),
             layers_since_miss: 0,
             abort: None,

@@ -76,10 +76,10 @@ impl Request<'_, '_> {
         let mut lease;
         let mut prompt = Prompt::start(batch, banks, worker)?;
         if let Some((slots, _)) = hot {
-            // SAFETY: no slot is promised to another expert until the next batch.
-            arrived
-                .iter()
-                .try_for_each(|&placed| unsafe { prompt.add(placed.expert, slots.planes(placed)) })?;
+            for &placed in &arrived {
+                // SAFETY: no slot is promised to another expert until the next batch.
+                unsafe { prompt.add(placed.expert, slots.planes(placed)) }?;
+            }
             prompt.start_wave()?;
         }
         for wave in waves {

@@ -142,9 +142,8 @@ impl<'a> Prompt<'a> {
         let ranges: Vec<_> =
             planes.iter().map(|plane| plane.address()..plane.address() + plane.len()).collect();
         // SAFETY: the caller's promise, and a padded slot is one piece of memory.
-        if self.banks.is_padded
-            && let Some((memory, planes)) = unsafe { self.worker.gpu.borrow(&ranges) }
-        {
+        let borrow = || unsafe { self.worker.gpu.borrow(&ranges) };
+        if let Some((memory, planes)) = self.banks.is_padded.then(borrow).flatten() {
             self.borrowed.push(memory);
             // SAFETY: the caller's promise.
             return unsafe { self.add(expert, planes) };

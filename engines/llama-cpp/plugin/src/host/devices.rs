@@ -7,7 +7,6 @@ use std::sync::{Mutex, OnceLock};
 use anyhow::Result;
 
 use super::cpu::{CPU, follow_thread_pool};
-use super::gpu::Gpu;
 use super::{Cpu, Handle, Node, Object, Tensor, ggml, layout, word};
 use crate::lock;
 
@@ -72,13 +71,8 @@ pub(super) fn can_wrap_memory(device: Handle) -> bool {
 }
 
 thread_local! {
-    static FIRST_ASKED: Cell<Option<Gpu>> = const { Cell::new(None) };
-}
-
-/// The first GPU that ggml asks about a node while `work` makes a context. It would send large batches there.
-pub fn first_asked<T>(work: impl FnOnce() -> T) -> (T, Option<Gpu>) {
-    FIRST_ASKED.take();
-    (work(), FIRST_ASKED.take())
+    /// The first GPU that ggml has asked about a node on this thread, since this was last taken.
+    pub(super) static FIRST_ASKED: Cell<Option<Handle>> = const { Cell::new(None) };
 }
 
 /// The kind of device that has said that it can compute a node.
@@ -138,8 +132,7 @@ pub fn intercept(own: Handle, answers: Answers) -> Result<()> {
 unsafe extern "C" fn supports_op(device: Handle, node: *const Tensor) -> bool {
     let found = lock(&RIVALS).iter().rfind(|(known, ..)| *known == device as usize).copied();
     let Some((_, rival, original)) = found else { return false };
-    // SAFETY: the device is ggml's.
-    FIRST_ASKED.set(FIRST_ASKED.get().or_else(|| unsafe { Gpu::new(device) }));
+    FIRST_ASKED.set(FIRST_ASKED.get().or((rival != Rival::Accelerator).then_some(device)));
     // SAFETY: these are that function's own arguments, and the node is valid during the call.
     unsafe { original(device, node) && (ANSWERS.wait().0.allows)(rival, Node::new(node)) }
 }

@@ -143,9 +143,13 @@ struct Quantised<'a> {
 impl<'a> Quantised<'a> {
     fn set(&mut self, dot: &Dot, floats: &'a [f32]) {
         // All of one token's experts have the same input. The bits are compared, because 0 equals -0.
-        let differences =
-            floats.iter().zip(self.floats).fold(0, |bits, (a, b)| bits | a.to_bits() ^ b.to_bits());
-        if floats.len() == self.floats.len() && differences == 0 {
+        let is_same = |(a, b): (&[f32], &[f32])| {
+            a.iter().zip(b).fold(0, |bits, (a, b)| bits | a.to_bits() ^ b.to_bits()) == 0
+        };
+        if std::ptr::eq(floats, self.floats)
+            || floats.len() == self.floats.len()
+                && floats.chunks(256).zip(self.floats.chunks(256)).all(is_same)
+        {
             return;
         }
         self.floats = floats;

@@ -49,6 +49,7 @@ functions! {
     tensor_overhead() -> usize;
     nbytes(*const Tensor) -> usize;
     row_size(c_int, i64) -> usize;
+    quantize_chunk(c_int, *const f32, *mut u8, i64, i64, i64, *const f32) -> usize;
     op_name(c_int) -> *const c_char;
     new_tensor_3d(Handle, c_int, i64, i64, i64) -> *mut Tensor;
     view_1d(Handle, *mut Tensor, i64, usize) -> *mut Tensor;

@@ -4,13 +4,18 @@ use std::ffi::CStr;
 use std::fmt;
 use std::ops::Range;
 use std::ptr::{null, with_exposed_provenance_mut};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::devices::{GPU, INTEGRATED_GPU};
+use super::devices::{FIRST_ASKED, GPU, INTEGRATED_GPU};
 use super::tensor::WEIGHTS_USAGE;
 use super::{Address, Handle, Node, Program, SUCCESS, Tensor, ggml};
 
 /// The backends whose tensors are plain ranges of a buffer. Others keep more about each, and are left alone.
 const BACKENDS: [&CStr; 4] = [c"CUDA", c"ROCm", c"MUSA", c"Vulkan"];
+
+/// How many buffers have been freed.
+static FREED: AtomicU64 = AtomicU64::new(0);
 
 /// What a GPU could not do. The CPU can do it instead.
 #[derive(Debug)]
@@ -32,7 +37,7 @@ impl Gpu {
     /// # Safety
     ///
     /// It is null, or one of ggml's devices.
-    pub(super) unsafe fn new(device: Handle) -> Option<Self> {
+    unsafe fn new(device: Handle) -> Option<Self> {
         let gpu = Self(device.expose_provenance());
         // SAFETY: the caller's promise.
         let is_gpu =
@@ -49,6 +54,13 @@ impl Gpu {
             Self::new((ggml().backend_buft_get_device)(buffer_type))
                 .filter(|gpu| gpu.buffer_type() == buffer_type)
         }
+    }
+
+    /// The first that ggml asks about a node while `work` makes a context. It would send large batches there.
+    pub fn first_asked<T>(work: impl FnOnce() -> T) -> (T, Option<Self>) {
+        FIRST_ASKED.take();
+        // SAFETY: the device is ggml's.
+        (work(), FIRST_ASKED.take().and_then(|device| unsafe { Self::new(device) }))
     }
 
     fn handle(self) -> Handle {
@@ -161,6 +173,7 @@ impl GpuMemory {
 
 impl Drop for GpuMemory {
     fn drop(&mut self) {
+        FREED.fetch_add(1, Relaxed);
         // SAFETY: the buffer is ours.
         unsafe { (ggml().backend_buffer_free)(self.start.buffer) };
     }
@@ -190,6 +203,8 @@ pub unsafe fn download<T: Copy>(from: Address, values: &mut [T]) {
 pub struct Stream {
     gpu: Gpu,
     backend: Handle,
+    /// The value of [`FREED`] when it started.
+    freed: u64,
     /// It lasts until the work is seen to have ended.
     running: Option<tracing::Span>,
 }
@@ -204,7 +219,7 @@ impl Stream {
         if backend.is_null() {
             return Err(GpuFailure("it cannot start a backend".into()));
         }
-        Ok(Self { gpu, backend, running: None })
+        Ok(Self { gpu, backend, freed: FREED.load(Relaxed), running: None })
     }
 
     /// Waits for the program before, and starts this one.
@@ -227,6 +242,10 @@ impl Stream {
             }
         }
         self.wait();
+        // A backend's old descriptors still name buffers that have been freed. Mesa 22's software driver follows them.
+        if self.freed != FREED.load(Relaxed) && self.gpu.is_software() {
+            *self = Self::new(self.gpu)?;
+        }
         self.running = Some(tracing::debug_span!(parent: None, "compute"));
         // SAFETY: the caller's promise.
         match unsafe { program.give_to(self.backend, call.backend_graph_compute_async) } {

@@ -22,7 +22,7 @@ pub use functions::{find, ggml};
 pub use layout::{Object, layout, probe};
 pub use program::{Program, operations};
 pub use symbols::{Linkage, linkage};
-pub use tensor::{Address, Node, Op, Tensor};
+pub use tensor::{Address, Node, Op, Quantisation, Tensor};
 
 /// A pointer to one of ggml's objects.
 pub type Handle = *mut c_void;

@@ -13,7 +13,6 @@ use super::{Handle, ggml};
 
 /// Values of `ggml_type`. They are stored in GGUF files, so they never change.
 pub(super) const F32: c_int = 0;
-const Q4_K: c_int = 12;
 const I8: c_int = 24;
 pub(super) const I32: c_int = 26;
 /// A value of `ggml_backend_buffer_usage`.
@@ -21,6 +20,19 @@ pub(super) const WEIGHTS_USAGE: c_int = 1;
 
 /// A value of `ggml_tensor_flag`.
 const OUTPUT_FLAG: i32 = 2;
+
+/// One of ggml's types, whose blocks have so many values in so many bytes.
+#[derive(Clone, Copy)]
+pub struct Quantisation {
+    pub element_type: c_int,
+    pub values: usize,
+    pub bytes: usize,
+}
+
+impl Quantisation {
+    pub const Q8_0: Self = Self { element_type: 8, values: 32, bytes: 34 };
+    pub const Q4_K: Self = Self { element_type: 12, values: 256, bytes: 144 };
+}
 
 /// The flag of a node that is to be computed, or 0 in versions where all are.
 static COMPUTE_FLAG: AtomicI32 = AtomicI32::new(0);
@@ -95,11 +107,13 @@ impl Tensor {
         Self::dense(I8, 1, [count, 1, 1], at)
     }
 
-    /// A quantised matrix, whose width is a multiple of 256.
-    pub fn q4_k(width: usize, height: usize, at: Address) -> Self {
-        const BLOCK_VALUES: usize = 256;
-        const BLOCK_BYTES: usize = 144;
-        let mut matrix = Self::dense(Q4_K, BLOCK_BYTES, [width / BLOCK_VALUES, height, 1], at);
+    /// A quantised matrix, whose width is a multiple of the type's blocks.
+    pub fn quantised(
+        Quantisation { element_type, values, bytes }: Quantisation,
+        [width, height]: [usize; 2],
+        at: Address,
+    ) -> Self {
+        let mut matrix = Self::dense(element_type, bytes, [width / values, height, 1], at);
         matrix.shape[0] = width as i64;
         matrix
     }
