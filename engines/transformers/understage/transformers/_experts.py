@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.functional import embedding
 
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
@@ -83,7 +84,7 @@ class _Layer:
         """
         tokens, top_k = ids.shape
         # Each expert's outputs take the place of its inputs.
-        states = hidden_states[order // top_k].to(module.down_proj.dtype)
+        states = hidden_states.index_select(0, order // top_k).to(module.down_proj.dtype)
         ids = ids.flatten().cpu()
         bounds = [0, *torch.bincount(ids).cumsum(0).tolist()]
         scratch = self._scratches.get()
@@ -178,8 +179,9 @@ def _forward(
         outputs = module._apply_post_expert_norm(outputs, sorted_ids)
     places = order.argsort().view(top_k_index.shape)
     weights = top_k_weights.reshape(*places.shape, 1)
+    # `embedding` copies whole rows, which is several times as fast as indexing.
     sums = [
-        (outputs[own_places] * own_weights).sum(dim=1).to(outputs.dtype)
+        (embedding(own_places, outputs) * own_weights).sum(dim=1).to(outputs.dtype)
         for own_places, own_weights in zip(places.split(_SUM_TOKENS), weights.split(_SUM_TOKENS))
     ]
     return torch.cat(sums).to(hidden_states.dtype)

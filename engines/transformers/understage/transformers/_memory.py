@@ -14,6 +14,8 @@ from ._skeleton import Skeleton
 
 # A pass with fewer takes too little memory to be worth measuring.
 _PROMPT_TOKENS = 32
+# Enough for the shapes of a batch's decode step, which repeat.
+_KEPT_KERNELS = 64
 
 
 def divide(
@@ -32,8 +34,20 @@ def divide(
     )
 
 
+def _limit_kernel_caches() -> None:
+    """torch keeps oneDNN's code for the last 1,024 shapes of product, at about 0.6 MiB each.
+
+    A prompt gives nearly every expert another number of rows, so one long prompt would fill that
+    cache, and the slots would lose its memory for good. torch has no call for the size. Its own
+    cache and oneDNN's each read a variable at the first product.
+    """
+    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_KEPT_KERNELS))
+
+
 def guard_requests(skeleton: Skeleton, engine: Engine) -> None:
     """Has a pass fail with `CapacityError` if the memory cannot hold it, before it is computed."""
+    _limit_kernel_caches()
 
     def before(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         tokens = _count_tokens(arguments, keywords)
