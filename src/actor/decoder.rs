@@ -11,9 +11,12 @@ use crate::codec::{Dtype, InvalidCode, Isa};
 use crate::config::Role;
 use crate::device::BLANK_ROW;
 use crate::error::{Error, Result, error};
+use crate::memory::prefetch;
 
 /// Rows in one step: few enough that a reader on the same thread keeps its queue full.
 const ROWS_PER_STEP: usize = 1024;
+/// A pinned table's rows are scattered through memory, so each is fetched this many rows before its turn.
+const PREFETCH_DISTANCE: usize = 16;
 
 pub(crate) struct Decoder {
     shared: Arc<SharedState>,
@@ -44,20 +47,27 @@ impl Task {
             Output::Tile(tile) if tile.is_on_host() => tile,
             _ => return self.check_some(shared),
         };
-        let stored = shared.resident.rows(*table).unwrap_or(&workspace.staging).host();
+        let pinned = shared.resident.rows(*table);
+        let stored = pinned.unwrap_or(&workspace.staging).host();
         let table = &shared.checkpoint.tables()[*table];
         let dtype = request.dtype;
         let stored_bytes = table.row_bytes(Dtype::Raw);
         let output_bytes = table.row_bytes(dtype);
         let columns = request.columns();
         let end = (*positions).min(self.cursor + ROWS_PER_STEP.div_ceil(columns));
+        let stored_row = |source: u32| &stored[source as usize * stored_bytes..][..stored_bytes];
+        let to_prefetch = if pinned.is_some() { &workspace.index[self.cursor * columns..] } else { &[] };
+        let mut upcoming =
+            to_prefetch.iter().filter(|&&source| source != BLANK_ROW).map(|&source| stored_row(source));
+        upcoming.by_ref().take(PREFETCH_DISTANCE).for_each(prefetch);
         for line in self.cursor..end {
             let outputs = tile.line_mut(line).chunks_exact_mut(output_bytes);
             for (&source, out) in workspace.index[line * columns..].iter().zip(outputs) {
                 if source == BLANK_ROW {
                     out.fill(0);
                 } else {
-                    let row = &stored[source as usize * stored_bytes..][..stored_bytes];
+                    upcoming.next().into_iter().for_each(prefetch);
+                    let row = stored_row(source);
                     table.codec.decode(isa, row, dtype, out).map_err(|code| InvalidRow { source, code })?;
                 }
             }

@@ -27,6 +27,9 @@ use crate::error::Result;
 use crate::io::plan::WantedRow;
 use crate::memory::row_cache::{RowCache, RowKey, Tally};
 
+/// The row cache is far larger than the processor's, so this many lookups wait for memory together.
+const PREFETCHED_LOOKUPS: usize = 32;
+
 pub(crate) enum DeduperMessage {
     Hashed(Batch),
     /// Its wanted rows are in staging, unless its job is abandoned.
@@ -81,7 +84,19 @@ impl Deduper {
         let joins_only_small = is_small && urgency == Urgency::Decode;
         let mut has_joined = false;
         let mut cached_rows = 0;
-        for lookup in lookups.iter_mut().filter(|lookup| lookup.state == LookupState::Unresolved) {
+        for number in 0..lookups.len() {
+            if number % PREFETCHED_LOOKUPS == 0
+                && let Some(cache) = &self.cache
+            {
+                let next = lookups[number..].iter().take(PREFETCHED_LOOKUPS);
+                cache.prefetch(
+                    next.filter_map(|lookup| part.request.cache_keys(part.table, lookup)).flatten(),
+                );
+            }
+            let lookup = &mut lookups[number];
+            if lookup.state != LookupState::Unresolved {
+                continue;
+            }
             let mut is_joinable = false;
             if let Some(cache) = &mut self.cache
                 && let Some(keys) = part.request.cache_keys(part.table, lookup)
@@ -235,7 +250,12 @@ fn dedupe(Batch { workspace, part }: &mut Batch, table: &Table, is_pinned: bool)
         })
     };
     if !is_pinned {
-        keys.sort_unstable_by(compare);
+        if keys.iter().any(|key| part.request.group(key.order, key.value).is_some()) {
+            keys.sort_unstable_by(compare);
+        } else {
+            // The same order, by a quicker comparison.
+            keys.sort_unstable_by_key(|key| u128::from(key.order) << 64 | u128::from(key.value));
+        }
     }
     for repeats in keys.chunk_by(|a, b| compare(a, b) == Ordering::Equal) {
         let Key { value, order, .. } = repeats[0];

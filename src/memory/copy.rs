@@ -1,4 +1,25 @@
-//! Copies that go straight to memory.
+//! Copies that go straight to memory, and fetches ahead from it.
+
+/// Starts to bring `bytes` into the processor's cache. Scattered reads then wait for memory together, and not one
+/// after another. Only on x86-64 does it do anything.
+#[inline(always)]
+pub(crate) fn prefetch(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+
+        const LINE_BYTES: usize = 64;
+        let addresses = bytes.as_ptr_range();
+        let mut line = addresses.start.map_addr(|address| address - address % LINE_BYTES);
+        while line < addresses.end {
+            // SAFETY: every x86-64 processor has this instruction. It changes no memory, and never faults.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
+            line = line.wrapping_add(LINE_BYTES);
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = bytes;
+}
 
 /// Copies more bytes than the processor's caches would keep. Unlike `copy_from_slice`, it does not first
 /// read each line that it overwrites.

@@ -12,6 +12,6 @@ mod tile;
 
 pub use buffer::Buffer;
 pub(crate) use buffer::{DeviceMemory, Registration};
-pub(crate) use copy::copy_past_cache;
+pub(crate) use copy::{copy_past_cache, prefetch};
 pub(crate) use pages::{HostMemory, Pages, SystemMemory};
 pub(crate) use tile::{Tile, Tiler};

@@ -6,7 +6,7 @@
 
 use std::hash::{Hash, Hasher};
 
-use super::Buffer;
+use super::{Buffer, prefetch};
 use crate::hash::constants::split_mix;
 
 /// Entries start on multiples of this, and it is the size of their header.
@@ -132,6 +132,15 @@ impl RowCache {
         self.find(key).is_some()
     }
 
+    /// Makes it quicker to look up these keys next. It suits a few dozen at a time.
+    pub fn prefetch(&self, keys: impl Iterator<Item = RowKey> + Clone) {
+        let buckets = self.buckets.host().as_chunks::<8>().0;
+        keys.clone().for_each(|key| prefetch(&buckets[scale(tag(key), buckets.len())]));
+        let entries = self.entries.host();
+        let places = keys.filter_map(|key| self.places(key).next());
+        places.for_each(|at| prefetch(&entries[at..][..MIN_ENTRY_BYTES]));
+    }
+
     /// Counts as a use.
     pub fn get(&mut self, key: RowKey) -> Option<&[u8]> {
         let (at, mut header) = self.find(key)?;
@@ -215,6 +224,7 @@ impl RowCache {
         (header.len > 0).then_some((start + oldest, header))
     }
 
+    #[inline]
     fn header(&self, at: usize) -> Header {
         let word = |index: usize| u64::from_le_bytes(self.entries.host()[at..].as_chunks().0[index]);
         Header { key: RowKey { value: word(0), scope: word(1) }, len: word(2) as usize, uses: word(3) as i8 }
@@ -226,12 +236,19 @@ impl RowCache {
     }
 
     fn find(&self, key: RowKey) -> Option<(usize, Header)> {
+        self.places(key).map(|at| (at, self.header(at))).find(|(_, header)| header.key == key)
+    }
+
+    /// The offsets of the entries that have this key's tag.
+    #[inline]
+    fn places(&self, key: RowKey) -> impl Iterator<Item = usize> {
         let tag = tag(key);
-        let values = self.probe(tag).map(|bucket| self.bucket(bucket)).take_while(|&value| value != 0);
-        let places = values
-            .filter(|value| (value >> 32) as u32 == tag)
-            .map(|value| (value as u32 - 1) as usize * UNIT);
-        places.map(|at| (at, self.header(at))).find(|(_, header)| header.key == key)
+        let buckets = self.buckets.host().as_chunks().0;
+        let values =
+            self.probe(tag).map(|bucket| u64::from_le_bytes(buckets[bucket])).take_while(|&value| value != 0);
+        values
+            .filter(move |value| (value >> 32) as u32 == tag)
+            .map(|value| (value as u32 - 1) as usize * UNIT)
     }
 
     /// Every bucket, starting with the first that may hold this tag.
