@@ -9,7 +9,11 @@ use crate::workers::{self, Advance};
 
 /// Enough that the disk always has reads while the others copy.
 const THREADS: usize = 8;
-const PIECE_BYTES: usize = 2 << 20;
+/// One huge page. Linux aligns only a mapping whose length is a multiple of that, and a drive takes a read into one
+/// huge page as one segment instead of 512.
+const BOUNCE_BYTES: usize = 2 << 20;
+/// It leaves room for the sectors around a piece.
+const PIECE_BYTES: usize = BOUNCE_BYTES - (16 << 10);
 
 /// Fills memory with whole rows. Each row is its bytes of these planes, one after the other.
 pub(crate) struct BulkRead<'a> {
@@ -31,7 +35,8 @@ impl<'a> BulkRead<'a> {
 
     /// Direct reads need aligned memory, so each thread reads into a bounce buffer and copies from there.
     fn bounce_bytes(&self, len: usize, alignment: Alignment) -> usize {
-        alignment.room_for(self.piece_bytes().min(len))
+        let needed = alignment.room_for(self.piece_bytes().min(len));
+        if len > self.piece_bytes() { needed.max(BOUNCE_BYTES) } else { needed }
     }
 
     fn piece_bytes(&self) -> usize {
