@@ -4,6 +4,8 @@
 mod avx2;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod look_up;
+#[cfg(target_arch = "x86_64")]
+mod multiply;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
@@ -174,7 +176,11 @@ impl<'a> QuantisedMatrix<'a> {
         match isa.kind() {
             // SAFETY: `Isa::select` detected AVX2, or AVX-512 BW, which implies it.
             #[cfg(target_arch = "x86_64")]
-            DecoderKind::Avx2 | DecoderKind::Avx512 => unsafe { look_up::decode(&checked, rows, dtype, out) },
+            DecoderKind::Avx2 | DecoderKind::Avx512 => unsafe {
+                let decode =
+                    if multiply::suits(&checked, dtype) { multiply::decode } else { look_up::decode };
+                decode(&checked, rows, dtype, out);
+            },
             // SAFETY: `Isa::select` detected NEON.
             #[cfg(target_arch = "aarch64")]
             DecoderKind::Neon => unsafe { look_up::decode(&checked, rows, dtype, out) },
