@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tools"))
-from cgroups import MIB, drop_from_page_cache, run_limited
+from cgroups import MIB, DiskLimit, drop_from_page_cache, run_limited
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPTS = (
@@ -27,6 +27,8 @@ PROMPTS = (
     "def fibonacci(n):",
     "Il était une fois",
 )
+# A prompt of a given length is cut from this.
+LONG_TEXT = Path(__file__).resolve().parents[2] / "docs" / "architecture.md"
 SIDES = ("accelerate", "stock", "understage")
 
 
@@ -66,8 +68,8 @@ class Clock:
         pass
 
 
-def generate(side: str, mib: int, prompts: int, tokens: int) -> dict[str, Any]:
-    """The measured process."""
+def generate(side: str, mib: int, prompts: int, tokens: int, length: int = 0) -> dict[str, Any]:
+    """The measured process. With a `length`, its prompt is so many tokens of a long text."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
@@ -75,8 +77,10 @@ def generate(side: str, mib: int, prompts: int, tokens: int) -> dict[str, Any]:
     clocks = [Clock() for _ in PROMPTS[:prompts]]
     with tempfile.TemporaryDirectory() as scratch:
         model = load(side, mib, scratch)
-        for prompt, clock in zip(PROMPTS, clocks):
-            inputs = tokenizer(prompt, return_tensors="pt")
+        for prompt, clock in zip([LONG_TEXT.read_text()] if length else PROMPTS, clocks):
+            inputs = tokenizer(
+                prompt, return_tensors="pt", truncation=True, max_length=length or None
+            )
             lengths = {"min_new_tokens": tokens + 1, "max_new_tokens": tokens + 1}
             output = model.generate(**inputs, **lengths, do_sample=False, streamer=clock)
             generated.append(output[0].tolist())
@@ -94,6 +98,7 @@ def generate(side: str, mib: int, prompts: int, tokens: int) -> dict[str, Any]:
 
         stats = understage.transformers.engine_of(model).stats()
         run["hit_rate"] = 1 - stats.expert_misses / stats.expert_requests
+        run["stalled_seconds"] = stats.expert_stall_ns / 1e9
         run["hints_used"] = stats.expert_hints_used
     return run
 
@@ -104,19 +109,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mib", type=int, default=1900, help="the limit; 0 is none")
     parser.add_argument("--tokens", type=int, default=24, help="how many to decode for each prompt")
+    parser.add_argument("--prompt", type=int, default=0, help="the tokens of one long prompt")
+    parser.add_argument("--disk", type=int, default=0, help="hold the disk to so many MB/s")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     arguments = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
 
+    weights = folder / "model.safetensors"
+    disk = DiskLimit(weights, arguments.disk * 10**6) if arguments.disk else None
+    prompts = 1 if arguments.prompt else len(PROMPTS)
+
     runs: dict[str, list[dict[str, Any]]] = {side: [] for side in arguments.sides}
     for number in range(arguments.rounds):
         # The order alternates, because a run's place in it can change its speed.
         for side in reversed(runs) if number % 2 else runs:
-            drop_from_page_cache(folder / "model.safetensors")
-            job = json.dumps([side, arguments.mib, len(PROMPTS), arguments.tokens])
-            result = run_limited([sys.executable, __file__, "--generate", job], arguments.mib)
+            drop_from_page_cache(weights)
+            job = json.dumps([side, arguments.mib, prompts, arguments.tokens, arguments.prompt])
+            result = run_limited([sys.executable, __file__, "--generate", job], arguments.mib, disk)
             if result is None:
                 sys.exit(f"{side} was killed for its memory")
             runs[side].append({**json.loads(result[0]), "peak_mib": result[1]})

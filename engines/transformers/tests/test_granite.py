@@ -29,6 +29,26 @@ def test_the_stock_tokens_within_the_figure(run_python):
     assert served["hints_used"] > 0
 
 
+def test_a_long_prompt_reads_each_expert_once_and_gives_its_memory_back(run_python):
+    program = f"""
+import json, time, torch, understage.transformers
+model = understage.transformers.load({MODEL!r}, memory="1900MiB")
+engine = understage.transformers.engine_of(model)
+model.generate(torch.tensor([[7, 8]]), max_new_tokens=1)
+first_bytes, first_reads = engine.slot_bytes, engine.stats().experts_read
+model.generate(torch.arange(100, 700)[None], max_new_tokens=1)
+reads = engine.stats().experts_read - first_reads
+model.generate(torch.tensor([[7, 8]]), max_new_tokens=1)
+deadline = time.monotonic() + 30
+while engine.slot_bytes < 0.85 * first_bytes and time.monotonic() < deadline:
+    time.sleep(0.1)
+print(json.dumps([reads, engine.slot_bytes / first_bytes]))
+"""
+    reads, share_of_slots = json.loads(run_python("-c", program))
+    assert reads <= 24 * 32
+    assert share_of_slots >= 0.85
+
+
 def test_example(run_python):
     example = FOLDER / "generate.py"
     output = run_python(example, "In one word: what is the capital of France?", "--tokens", 3)

@@ -50,12 +50,14 @@ def guard_requests(skeleton: Skeleton, engine: Engine) -> None:
     _limit_kernel_caches()
 
     def before(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        tokens = _count_tokens(arguments, keywords)
+        tokens = _input_shape(arguments, keywords).numel()
         if tokens >= _PROMPT_TOKENS:
             engine._check_room(tokens * _bytes_per_token(model, not keywords.get("logits_to_keep")))
 
     def after(_model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], _: Any) -> None:
-        if _count_tokens(arguments, keywords) >= _PROMPT_TOKENS:
+        # Even a short prompt may follow a request whose long context has been freed since.
+        shape = _input_shape(arguments, keywords)
+        if shape.numel() >= _PROMPT_TOKENS or shape[-1] > 1:
             _native._release_free_heap()
 
     model = skeleton.model
@@ -67,12 +69,13 @@ def guard_requests(skeleton: Skeleton, engine: Engine) -> None:
         model.get_submodule(claim.name).register_forward_pre_hook(check)
 
 
-def _count_tokens(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> int:
+def _input_shape(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> torch.Size:
+    """The sequences of a pass, and the tokens of each."""
     ids = arguments[0] if arguments else keywords.get("input_ids")
     if isinstance(ids, torch.Tensor):
-        return int(ids.numel())
+        return ids.shape
     embeddings = keywords.get("inputs_embeds")
-    return 0 if embeddings is None else int(embeddings.shape[:-1].numel())
+    return torch.Size([0]) if embeddings is None else embeddings.shape[:-1]
 
 
 def _bytes_per_token(model: Any, keeps_logits: bool) -> int:
