@@ -48,7 +48,7 @@ enum Command {
     Replay(replay::Arguments),
     /// Write a checkpoint with a published layout and random contents
     Synth(synth::Arguments),
-    /// Measure prefill and decode against the disk's limit and other ways of reading
+    /// Compare a llama-server with and without Understage, or measure tables against other ways of reading
     Bench(bench::Arguments),
     /// Report what this machine gives, and how to fix what is slow
     Doctor(doctor::Arguments),

@@ -48,7 +48,7 @@ pub fn run(command: &mut Command) -> io::Result<ExitStatus> {
 }
 
 /// Starts a process that ends with this one. `kill -9` of the launcher would otherwise leave it running.
-fn spawn_dependent(command: &mut Command, blocked: SigSet) -> io::Result<Child> {
+pub(super) fn spawn_dependent(command: &mut Command, blocked: SigSet) -> io::Result<Child> {
     // SAFETY: both are single system calls, which a forked child may make.
     unsafe {
         command.pre_exec(move || {

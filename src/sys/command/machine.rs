@@ -8,7 +8,7 @@ use nix::sys::statvfs::statvfs;
 use procfs_core::CpuInfo;
 
 pub use super::bare_ring::io_uring_refusal;
-use crate::sys::available::available_host_memory;
+use crate::sys::available::{Gauge, available_host_memory};
 use crate::sys::topology::{block_device_path, cpus_by_node, node_of_device, pci_device_path};
 use crate::sys::{Mapping, proc};
 
@@ -45,6 +45,11 @@ pub fn huge_page_mode() -> Option<String> {
 /// The bytes that this process could still allocate, and the name of what limits them.
 pub fn available_memory() -> Option<(u64, String)> {
     available_host_memory().map(|available| (available.bytes, available.source))
+}
+
+/// The machine's memory, or the tightest limit of this process's cgroups if that is less.
+pub fn memory_capacity() -> u64 {
+    Gauge::find().capacity()
 }
 
 /// How many bytes this process may lock, or `None` if there is no limit.

@@ -3,6 +3,7 @@
 
 pub(crate) mod bare_ring;
 pub mod child;
+pub mod group;
 pub mod interrupts;
 pub mod machine;
 pub(crate) mod random_mapping;

@@ -1,8 +1,10 @@
-//! `understage bench`: the engine against the disk's limit and against other ways of reading.
+//! `understage bench`: the engine against the disk's limit and against other ways of reading, or a
+//! llama-server with and without it.
 
 mod compare;
 mod figures;
 mod limit;
+mod llama;
 mod micro;
 mod mixed;
 mod report;
@@ -62,8 +64,13 @@ pub struct Arguments {
     /// Run fio too, and take the better figure as the disk's limit
     #[arg(long)]
     fio: bool,
+    // It must come before `serving`, which takes its values out of clap's matches.
+    #[command(flatten)]
+    launcher_flags: llama::LauncherFlags,
     #[command(flatten)]
     serving: serving::Options,
+    #[command(flatten)]
+    llama: llama::Arguments,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
@@ -149,6 +156,9 @@ impl Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     terminal::defer_interrupts()?;
     let serving = &arguments.serving;
+    if !arguments.llama.server.is_empty() {
+        return llama::run(&arguments.llama, &arguments.launcher_flags, serving, arguments.rounds);
+    }
     let result = serving.traced(&serving.inputs(&arguments.checkpoint), || measure_all(arguments))?;
     terminal::print(if serving.json { result.to_string() } else { report::render(&result) })
 }
