@@ -26,6 +26,7 @@ impl Counter {
 pub(crate) struct Counters {
     pub reads: Counter,
     pub bytes_read: Counter,
+    pub mirror_bytes_read: Counter,
     pub useful_bytes: Counter,
     pub keep_alive_reads: Counter,
     pub read_errors: Counter,

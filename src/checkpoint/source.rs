@@ -157,7 +157,7 @@ impl SourceFile {
     }
 
     /// Equal for all the paths that lead to one file.
-    pub(super) fn identity(&self) -> (u64, u64) {
+    pub fn identity(&self) -> (u64, u64) {
         (self.status.device, self.status.inode)
     }
 

@@ -45,13 +45,29 @@ impl Source {
         let name = self.path.as_deref().map_or("configuration".into(), Path::to_string_lossy);
         let folder = self.path.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
         let file = TomlFile { name: &name, text: &self.text };
-        let ConfigFile { pipeline, device, backend, memory, io, rows, experts, always } = file.parse()?;
+        let ConfigFile { pipeline, device, backend, memory, io, rows, experts, always, mirror } =
+            file.parse()?;
         let pipeline = match pipeline {
             Some(path) => Pipeline::load_beside(folder, &from_home(&path))
                 .map_err(|cause| file.locate(Fault::new("pipeline", &cause)).following(&cause))?,
             None => Pipeline::default(),
         };
-        let mut config = Config { pipeline, device, backend, memory, io, rows, experts, always };
+        if mirror.iter().any(|path| path.as_os_str().is_empty()) {
+            return Err(file.locate(Fault::new("mirror", "mirror has an empty path")));
+        }
+        let mirror = mirror.iter().map(|path| folder.join(from_home(path))).collect();
+        let mut config = Config {
+            pipeline,
+            device,
+            backend,
+            memory,
+            io,
+            rows,
+            experts,
+            always,
+            mirror,
+            has_other_models: false,
+        };
         config.written_files().for_each(|path| *path = folder.join(from_home(path)));
         config.check().map_err(|fault| file.locate(fault))?;
         Ok(config)
@@ -77,6 +93,21 @@ struct ConfigFile {
     rows: RowConfig,
     experts: Option<ExpertConfig>,
     always: bool,
+    #[serde(deserialize_with = "one_or_more_paths")]
+    mirror: Vec<PathBuf>,
+}
+
+fn one_or_more_paths<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<PathBuf>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a path, or a list of paths")]
+    enum Paths {
+        One(PathBuf),
+        List(Vec<PathBuf>),
+    }
+    Ok(match Paths::deserialize(deserializer)? {
+        Paths::One(path) => vec![path],
+        Paths::List(paths) => paths,
+    })
 }
 
 fn device<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Device, D::Error> {
@@ -91,6 +122,7 @@ pub struct Overrides {
     pub device: Option<Device>,
     pub backend: Option<Backend>,
     pub pipeline: Option<PathBuf>,
+    pub mirror: Vec<PathBuf>,
     pub disk_cache: Option<PathBuf>,
     pub disk_cache_size: Option<ByteSize>,
     pub slots: Option<usize>,
@@ -130,6 +162,9 @@ impl Overrides {
         config.backend = self.backend.unwrap_or(config.backend);
         if let Some(path) = &self.pipeline {
             config.pipeline = Pipeline::load(from_home(path))?;
+        }
+        if !self.mirror.is_empty() {
+            config.mirror = self.mirror.iter().map(|path| from_home(path)).collect();
         }
         config.rows.disk_cache = self.disk_cache.as_deref().map(from_home).or(config.rows.disk_cache);
         config.rows.disk_cache_size = bytes(self.disk_cache_size).or(config.rows.disk_cache_size);
@@ -240,7 +275,7 @@ impl Adapter {
 }
 
 impl Config {
-    /// Loads a TOML file. A `pipeline`, `rows.disk_cache` or `experts.record` path in it is relative to the file's folder.
+    /// Loads a TOML file. A `pipeline`, `mirror`, `rows.disk_cache` or `experts.record` path in it is relative to the file's folder.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         Source::read(Some(path.as_ref()))?.load(&Overrides::default())
     }

@@ -32,6 +32,7 @@ pub(crate) const SIZE_THE_EXPERTS: &str =
 pub(crate) const MAX_DISK_CACHE_BYTES: u64 = 1 << 40;
 pub(crate) const MAX_DISK_CACHE_GROUP: usize = 64;
 pub(crate) const MAX_ROW_CACHE_MIB: u64 = 100_000;
+const MAX_MIRRORS: usize = 1024;
 
 /// Everything that an engine is opened with. Fields have the names of the TOML keys.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -53,6 +54,13 @@ pub struct Config {
     pub experts: Option<ExpertConfig>,
     /// Whether the plug-in for llama.cpp serves even a model that fits in memory. Nothing else leaves one alone.
     pub always: bool,
+    /// Files or folders with copies of the checkpoint's files, or of some of them, on other drives. Each is compared in
+    /// full once, and then shares the reads.
+    pub mirror: Vec<PathBuf>,
+    /// Whether other models are served with these same settings, so that a mirror may be one of theirs. It is for
+    /// the adapters, and is no part of the API.
+    #[doc(hidden)]
+    pub has_other_models: bool,
 }
 
 /// `host`, `cuda`, or `cuda:N`.
@@ -87,7 +95,7 @@ pub struct IoConfig {
     pub reader: ReaderKind,
     /// Whether reads bypass the page cache.
     pub direct: DirectIo,
-    /// Threads for each reader that uses `pread`.
+    /// Threads for each drive, in a reader that uses `pread`.
     pub pread_threads: usize,
     /// Direct reads are whole blocks of at least this many bytes, a power of two. Some drives give more reads a
     /// second at 4 KiB than at their own sector size.
@@ -103,7 +111,7 @@ pub struct IoConfig {
     /// An expert's planes are read in pieces of this many bytes.
     #[serde(deserialize_with = "size")]
     pub expert_read: u64,
-    /// Bytes of experts in flight while decode is reading rows. At other times four times as many may be.
+    /// Bytes of experts in flight on each drive while decode is reading rows. At other times four times as many may be.
     /// More can give more bandwidth, and makes the rows wait longer.
     #[serde(deserialize_with = "size")]
     pub expert_window: u64,
@@ -238,6 +246,13 @@ impl Config {
 
     fn check(&self) -> Result<(), Fault> {
         let Self { io, rows, .. } = self;
+        if self.mirror.len() > MAX_MIRRORS {
+            let count = self.mirror.len();
+            return Err(Fault::new(
+                "mirror",
+                format_args!("mirror has {count} paths, expected at most {MAX_MIRRORS}"),
+            ));
+        }
         Fault::check_range("io.pread_threads", io.pread_threads, 1..=1024)?;
         Fault::check_range("io.min_read", io.min_read, 512..=64 << 10)?;
         if !io.min_read.is_power_of_two() {

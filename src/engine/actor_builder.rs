@@ -89,9 +89,10 @@ impl ActorBuilder<'_> {
             return Ok(None);
         }
         let buffer = Buffer::from_pages(self.allocator.pages(self.shared.files.staging_unit())?, None);
-        let checkpoint = &self.shared.checkpoint;
-        let files = self.served.file_on_each_drive(checkpoint);
-        let drives = files.into_iter().map(|file| (file, checkpoint.files()[file].size())).collect();
+        let files = &self.shared.files;
+        let mut drives: Vec<usize> = files.indices().chain(files.mirror_indices()).collect();
+        drives.sort_by_key(|&file| files.get(file).drive);
+        drives.dedup_by_key(|file| files.get(*file).drive);
         Ok(Some(KeepAlive::new(interval, drives, buffer, self.platform.clock.clone())))
     }
 
@@ -99,15 +100,17 @@ impl ActorBuilder<'_> {
         let Config { io, pipeline, .. } = self.allocator.config;
         let depth = pipeline.queues().reads;
         let buffer_bytes = self.plan.rows.sector_buffer_bytes;
-        let mut memory = Buffer::from_pages(self.allocator.row_pages(depth * buffer_bytes)?, None);
-        let sector_buffers = (0..depth).map(|_| memory.split_to(buffer_bytes)).collect();
+        let reads = depth * self.shared.files.drives();
+        let mut memory = Buffer::from_pages(self.allocator.row_pages(reads * buffer_bytes)?, None);
+        let sector_buffers = (0..reads).map(|_| memory.split_to(buffer_bytes)).collect();
         let limits = ReadLimits {
             depth,
             merge: MergeLimits { max_read: io.max_row_read as usize, max_gap: io.max_row_gap as usize },
             expert_read: (io.expert_read as usize).next_multiple_of(self.shared.files.staging_unit()),
             expert_window: (io.expert_window as usize).div_ceil(pipeline.replicas(Role::Reader)),
         };
-        Ok(Reader::new(self.shared.clone(), self.disk(depth)?, limits, sector_buffers, keep_alive))
+        let clock = self.platform.clock.clone();
+        Ok(Reader::new(self.shared.clone(), self.disk(depth)?, limits, sector_buffers, keep_alive, clock))
     }
 
     fn disk(&mut self, depth: usize) -> Result<Box<dyn Disk>> {
@@ -115,6 +118,7 @@ impl ActorBuilder<'_> {
         let options = DiskOptions {
             // Once one reader has fallen back to pread, the others do not try io_uring again.
             kind: if self.reader == ReaderKind::Pread { ReaderKind::Pread } else { io.reader },
+            drives: self.shared.files.drives(),
             depth,
             pread_threads: io.pread_threads,
             affinity: self.allocator.placement.whole_node(),

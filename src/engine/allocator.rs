@@ -6,12 +6,11 @@ use crate::actor::StagingCache;
 use crate::checkpoint::Table;
 use crate::config::Config;
 use crate::device::DeviceContext;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::io::Files;
 use crate::memory::resident::{Held, Resident};
 use crate::memory::row_cache::RowCache;
 use crate::memory::{Buffer, HostMemory, Pages};
-use crate::request::CancelToken;
 use crate::runtime::Placement;
 
 pub(super) struct Allocator<'a> {
@@ -67,12 +66,7 @@ impl Allocator<'_> {
             if let Some(report) = &mut options.progress {
                 report(done, total);
             }
-            ensure!(
-                !options.cancel.is_some_and(CancelToken::is_cancelled),
-                Cancelled,
-                "opening was cancelled"
-            );
-            Ok(())
+            options.check_cancel()
         };
         let mut fills = plan.fills(tables);
         let mut fill_next = |is_pinned: bool| -> Result<Buffer> {

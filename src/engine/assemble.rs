@@ -24,7 +24,7 @@ use crate::config::{Config, Device};
 use crate::device::{DeviceContext, DeviceOptions};
 use crate::download::refuse_unfinished;
 use crate::error::{Result, ensure};
-use crate::io::{ChangeCheck, Files};
+use crate::io::{ChangeCheck, Comparison, Files, find_mirrors};
 use crate::memory::Buffer;
 use crate::memory::populator::{Populator, Region};
 use crate::profile::Profiler;
@@ -86,10 +86,12 @@ impl<'a> Assembly<'a> {
             }
         }
         let Platform { storage, .. } = platform;
+        let mirrors = find_mirrors(checkpoint, served.files(), config, &mut warnings)?;
         let mut files = Files::open(
             &**storage,
             checkpoint,
             served.files(),
+            &mirrors,
             config.io.direct,
             storage.file_events(),
             &mut warnings,
@@ -97,7 +99,7 @@ impl<'a> Assembly<'a> {
         .widened_to(config.io.min_read as usize);
         let slot_owner =
             if options.slot_memory.is_some() { SlotOwner::Application } else { SlotOwner::Engine };
-        let plan_for = |config| Plan::new(served, config, files.alignment(), slot_owner, &*platform.memory);
+        let plan_for = |config| Plan::new(served, config, &files, slot_owner, &*platform.memory);
         let mut plan = plan_for(config)?;
         let can_resize = slot_owner == SlotOwner::Engine && config.device == Device::Host;
         let first_slot_bytes = can_resize.then_some(plan.experts.slot_bytes() as u64);
@@ -114,6 +116,15 @@ impl<'a> Assembly<'a> {
             plan.experts.groups = plan_for(&grown)?.experts.groups;
         }
         plan.check_limits(config)?;
+        let comparison = Comparison {
+            checkpoint,
+            files: &files,
+            records: storage.mirror_records(),
+            memory: &*platform.memory,
+            // It ends before anything else is allocated.
+            scratch_bytes: plan.host.total() as usize,
+        };
+        comparison.run(&mirrors, &mut |done, total| options.report_comparison(done, total), &mut warnings)?;
         let mut device = open_device(config, &options, platform)?;
         if let Some(accelerator) = device.accelerator() {
             plan.check_fits_on(&**accelerator)?;
@@ -193,6 +204,7 @@ impl<'a> Assembly<'a> {
             cache_bytes: plan.rows.cache_bytes as u64,
             slot_arrays,
             slot_pools,
+            mirrors: Vec::new(),
             warnings,
         };
         // The adapter says how a whole process is divided.

@@ -117,7 +117,11 @@ impl Engine {
     /// The modes in use, the memory planned, and any warnings.
     pub fn info(&self) -> EngineInfo {
         let mut info = self.info.clone();
-        if let Some(warning) = self.shared.files.late_fallbacks.first_warning.get() {
+        let files = &self.shared.files;
+        let in_use = files.mirror_indices().filter(|&index| files.is_in_use(index));
+        info.mirrors = in_use.map(|index| files.source(index).path.clone()).collect();
+        info.warnings.extend(files.drops.first_warning.get().cloned());
+        if let Some(warning) = files.late_fallbacks.first_warning.get() {
             info.direct_io = false;
             info.warnings.push(warning.clone());
         }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::fmt;
 
 use crate::config::SlotLayout;
-use crate::error::Error;
+use crate::error::{Error, Result, ensure};
 use crate::memory::Buffer;
 use crate::request::CancelToken;
 
@@ -71,6 +71,7 @@ pub struct SlotArray {
 pub struct OpenOptions<'a> {
     pub(super) cancel: Option<&'a CancelToken>,
     pub(super) progress: Option<&'a mut dyn FnMut(u64, u64)>,
+    comparison_progress: Option<&'a mut dyn FnMut(u64, u64)>,
     pub(super) slot_memory: Option<Vec<Buffer>>,
     pub(super) driver_context: Option<usize>,
 }
@@ -81,17 +82,36 @@ impl<'a> OpenOptions<'a> {
         Self::default()
     }
 
-    /// Gives up reading tables into memory when `token` is cancelled.
+    /// Gives up comparing mirrors, or reading tables into memory, when `token` is cancelled.
     pub fn cancel_on(mut self, token: &'a CancelToken) -> Self {
         self.cancel = Some(token);
         self
     }
 
     /// Is told, on the opening thread, how many bytes of tables have been read into memory, and how
-    /// many there are in all.
+    /// many there are in all. Before that, it is told the same of mirrors that have to be compared.
     pub fn progress(mut self, report: &'a mut dyn FnMut(u64, u64)) -> Self {
         self.progress = Some(report);
         self
+    }
+
+    /// Is told of the mirrors' comparison, in the place of [`Self::progress`].
+    pub fn comparison_progress(mut self, report: &'a mut dyn FnMut(u64, u64)) -> Self {
+        self.comparison_progress = Some(report);
+        self
+    }
+
+    /// Fails once the opening has been cancelled.
+    pub(super) fn report_comparison(&mut self, done: u64, total: u64) -> Result<()> {
+        if let Some(report) = self.comparison_progress.as_mut().or(self.progress.as_mut()) {
+            report(done, total);
+        }
+        self.check_cancel()
+    }
+
+    pub(super) fn check_cancel(&self) -> Result<()> {
+        ensure!(!self.cancel.is_some_and(CancelToken::is_cancelled), Cancelled, "opening was cancelled");
+        Ok(())
     }
 
     /// Works in the application's `CUcontext` instead of the device's primary one.

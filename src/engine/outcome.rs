@@ -1,6 +1,7 @@
 //! What an engine hands back.
 
 use std::fmt;
+use std::path::PathBuf;
 
 use super::{Lease, SlotArray, SlotPool};
 use crate::codec::DecoderKind;
@@ -122,7 +123,9 @@ pub struct EngineInfo {
     pub slot_arrays: Vec<SlotArray>,
     /// How many slots there are, and which layers share them.
     pub slot_pools: Vec<SlotPool>,
-    /// Files with holes, the fallbacks that it took while it opened, placement that failed, and
-    /// the first later fallback from direct I/O.
+    /// The mirrors' files that share the reads now.
+    pub mirrors: Vec<PathBuf>,
+    /// Files with holes, the fallbacks that it took while it opened, placement that failed,
+    /// the first later fallback from direct I/O, and the first mirror that was dropped.
     pub warnings: Vec<String>,
 }

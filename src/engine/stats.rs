@@ -69,6 +69,10 @@ pub struct Stats {
     pub disk_cache_bytes_written: u64,
     /// N-grams that it would have kept, had it been able to write them in time.
     pub disk_cache_dropped: u64,
+    /// The part of `bytes_read` that came from mirrors.
+    pub mirror_bytes_read: u64,
+    /// Files that failed or changed, and whose other copies are read instead. One may be the checkpoint's own.
+    pub mirrors_dropped: u64,
     /// Under llama.cpp: the pairs of a token and one of its experts that a GPU computed.
     pub device_expert_pairs: u64,
     /// Those that the CPU computed.
@@ -93,12 +97,17 @@ impl fmt::Display for Stats {
             (self.read_retries, "reads were retried"),
             (self.read_errors, "reads failed"),
             (self.direct_io_fallbacks, "file(s) fell back from direct I/O"),
+            (self.mirrors_dropped, "mirrored file(s) were dropped"),
         ];
         for (count, what) in counts.into_iter().filter(|&(count, _)| count > 0) {
             write!(f, "{count} {what}; ")?;
         }
         let stalled = (self.expert_stall_ns + self.row_stall_ns) as f64 / 1e9;
-        write!(f, "{} were read; stalled for {stalled:.1} s", ByteSize(self.bytes_read))
+        write!(f, "{} were read", ByteSize(self.bytes_read))?;
+        if self.mirror_bytes_read > 0 {
+            write!(f, ", {} of them from mirrors", ByteSize(self.mirror_bytes_read))?;
+        }
+        write!(f, "; stalled for {stalled:.1} s")
     }
 }
 
@@ -150,6 +159,8 @@ impl Engine {
             disk_cache_bad_records: of_disk_cache(|counters| &counters.bad_records),
             disk_cache_bytes_written: of_disk_cache(|counters| &counters.bytes_written),
             disk_cache_dropped: of_disk_cache(|counters| &counters.dropped),
+            mirror_bytes_read: counters.mirror_bytes_read.get(),
+            mirrors_dropped: self.shared.files.drops.count.load(Relaxed),
             ..Stats::default()
         }
     }

@@ -4,6 +4,7 @@ mod bulk;
 mod change_check;
 mod descriptor;
 mod file;
+mod mirror;
 pub(crate) mod plan;
 mod pool;
 mod read;
@@ -16,7 +17,8 @@ use std::os::fd::BorrowedFd;
 
 pub(crate) use bulk::BulkRead;
 pub(crate) use change_check::ChangeCheck;
-pub(crate) use file::{Alignment, Files};
+pub(crate) use file::{Alignment, DriveSet, Files};
+pub(crate) use mirror::{Comparison, Mirror, find_mirrors};
 pub(crate) use read::Read;
 pub(crate) use storage::{DirectFile, DiskOptions, OpenedDisk, Storage, SystemStorage};
 
@@ -24,7 +26,7 @@ use crate::error::Result;
 
 /// Runs reads. It owns each until the kernel has finished with its buffer.
 pub(crate) trait Disk: Send {
-    /// Queues a read. The caller keeps within the depth that the disk was made with.
+    /// Queues a read. The caller keeps each drive within the depth that the disk was made with.
     fn start(&mut self, read: Read);
 
     /// Issues what is queued and collects what has ended, without waiting. An error means that

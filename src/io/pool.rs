@@ -13,9 +13,8 @@ use crate::sys::{EventFd, thread};
 use crate::time::{Clock, Countdown};
 
 pub(super) struct PreadPool {
-    /// `None` once closed, which ends the threads.
-    requests: Option<Sender<Read>>,
-    unstarted: Receiver<Read>,
+    /// Both ends of each drive's queue. Closing empties this, which ends the threads.
+    queues: Vec<(Sender<Read>, Receiver<Read>)>,
     ended: Receiver<(Read, Result<()>)>,
     /// Raised after each read that ends.
     ready: Arc<EventFd>,
@@ -25,21 +24,21 @@ pub(super) struct PreadPool {
 }
 
 impl PreadPool {
-    /// Each thread calls `on_start` first.
+    /// Each drive has its own `threads`, so that a slow one cannot occupy them all. Each calls `on_start` first.
     pub fn new(
+        drives: usize,
         depth: usize,
         threads: usize,
         timeout: Duration,
         clock: Arc<dyn Clock>,
         on_start: impl Fn() + Clone + Send + 'static,
     ) -> Result<Self> {
-        let (requests, unstarted) = bounded::<Read>(depth);
-        let (results, ended) = bounded(depth);
+        let queues = (0..drives).map(|_| bounded::<Read>(depth)).collect();
+        let (results, ended) = bounded(drives * depth);
         let ready = Arc::new(EventFd::new()?);
-        let mut pool =
-            Self { requests: Some(requests), unstarted, ended, ready, threads: Vec::new(), timeout, clock };
-        for _ in 0..threads.min(depth) {
-            let reads = pool.unstarted.clone();
+        let mut pool = Self { queues, ended, ready, threads: Vec::new(), timeout, clock };
+        for drive in (0..drives).cycle().take(drives * threads.min(depth)) {
+            let reads = pool.queues[drive].1.clone();
             let thread_results = results.clone();
             let ready = pool.ready.clone();
             let on_start = on_start.clone();
@@ -69,7 +68,7 @@ impl PreadPool {
 
 impl Disk for PreadPool {
     fn start(&mut self, read: Read) {
-        let sent = self.requests.as_ref().is_some_and(|requests| requests.try_send(read).is_ok());
+        let sent = self.queues.get(read.drive()).is_some_and(|(queue, _)| queue.try_send(read).is_ok());
         assert!(sent, "the pool is open and has room for every read in flight");
     }
 
@@ -84,10 +83,12 @@ impl Disk for PreadPool {
     }
 
     fn close(&mut self) -> Result<()> {
-        if self.requests.take().is_none() {
+        if self.queues.is_empty() {
             return Ok(());
         }
-        self.unstarted.try_iter().for_each(drop);
+        for (_, unstarted) in self.queues.drain(..) {
+            unstarted.try_iter().for_each(drop);
+        }
         let timeout = self.timeout;
         let mut countdown = Countdown::new(&*self.clock, timeout);
         loop {

@@ -44,6 +44,10 @@ impl Read {
         Self { file, offset, needed, arrived: 0, has_fallen_back: false, retries: 0, buffer, tag }
     }
 
+    pub fn drive(&self) -> usize {
+        self.file.data.drive
+    }
+
     /// The bytes asked of the kernel, with their padding.
     pub fn len(&self) -> usize {
         self.needed.next_multiple_of(self.file.data.alignment)

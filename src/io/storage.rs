@@ -2,10 +2,12 @@
 
 use std::fs::File;
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Disk;
+use super::mirror::folder_of_user;
 use super::pool::PreadPool;
 use super::ring::Ring;
 use crate::checkpoint::SourceFile;
@@ -34,7 +36,12 @@ pub(crate) trait Storage: Send + Sync {
         None
     }
 
-    /// Makes the queue that one reader sends its reads to.
+    /// The folder that remembers which mirrors were found equal, if there is one.
+    fn mirror_records(&self) -> Option<PathBuf> {
+        None
+    }
+
+    /// Makes the queues that one reader sends its reads to.
     fn open_disk(&self, options: &DiskOptions) -> Result<OpenedDisk>;
 
     /// Turns direct I/O on for a file that is not empty, and returns its alignment. If that would be above
@@ -55,8 +62,10 @@ pub(crate) struct DirectFile {
 
 pub(crate) struct DiskOptions {
     pub kind: ReaderKind,
-    /// The most reads in flight.
+    pub drives: usize,
+    /// The most reads in flight on each.
     pub depth: usize,
+    /// For each drive.
     pub pread_threads: usize,
     /// Where those threads run.
     pub affinity: Affinity,
@@ -79,6 +88,10 @@ pub(crate) struct SystemStorage;
 impl Storage for SystemStorage {
     fn file_events(&self) -> Option<Arc<FileEvents>> {
         FileEvents::new()
+    }
+
+    fn mirror_records(&self) -> Option<PathBuf> {
+        folder_of_user()
     }
 
     fn open_direct(&self, source: &SourceFile) -> Result<io::Result<DirectFile>> {
@@ -123,7 +136,7 @@ impl Storage for SystemStorage {
     fn open_disk(&self, options: &DiskOptions) -> Result<OpenedDisk> {
         let mut warning = None;
         if options.kind != ReaderKind::Pread {
-            match Ring::new(options.depth, options.timeout, options.clock.clone()) {
+            match Ring::new(options.drives * options.depth, options.timeout, options.clock.clone()) {
                 Ok(ring) => {
                     return Ok(OpenedDisk { disk: Box::new(ring), kind: ReaderKind::IoUring, warning });
                 }
@@ -148,6 +161,7 @@ impl Storage for SystemStorage {
             }
         };
         let pool = PreadPool::new(
+            options.drives,
             options.depth,
             options.pread_threads,
             options.timeout,

@@ -43,7 +43,7 @@ impl Table {
     }
 
     fn files(&self, mode: DirectIo) -> Result<Files> {
-        Files::open(&SystemStorage, &self.checkpoint, 0..1, mode, None, &mut Vec::new())
+        Files::open(&SystemStorage, &self.checkpoint, 0..1, &[], mode, None, &mut Vec::new())
     }
 }
 
@@ -100,7 +100,7 @@ fn the_ring_retries_a_refused_direct_read_through_the_page_cache_if_it_may() {
 #[test]
 fn the_pool_retries_a_refused_direct_read_through_the_page_cache_if_it_may() {
     check_late_fallback(
-        &mut PreadPool::new(4, 2, Timeouts::default().disk, Arc::new(SystemClock), || ()).unwrap(),
+        &mut PreadPool::new(1, 4, 2, Timeouts::default().disk, Arc::new(SystemClock), || ()).unwrap(),
     );
 }
 
@@ -130,7 +130,7 @@ fn the_pool_leaks_and_reports_a_thread_that_never_ends() {
     let stall = move || {
         in_thread.wait();
     };
-    let mut pool = PreadPool::new(1, 1, SHORT_TIMEOUT, Arc::new(SystemClock), stall).unwrap();
+    let mut pool = PreadPool::new(1, 1, 1, SHORT_TIMEOUT, Arc::new(SystemClock), stall).unwrap();
     let message = pool.close().unwrap_err().to_string();
     assert_eq!(message, "a read did not end within 20ms; its thread and buffer are leaked");
     // The drop does not wait for the thread, or this would never be reached.
@@ -176,7 +176,7 @@ fn a_stop_of_the_process_is_no_timeout_for_the_pool() {
         barrier.wait();
     };
     let clock = Arc::new(StoppedForAnHour { looks: AtomicU32::new(0), resume: meet.clone() });
-    PreadPool::new(1, 1, HOUR / 2, clock, meet).unwrap().close().unwrap();
+    PreadPool::new(1, 1, 1, HOUR / 2, clock, meet).unwrap().close().unwrap();
 }
 
 #[test]
@@ -188,7 +188,7 @@ fn a_pool_whose_thread_cannot_start_fails_without_waiting_for_it() {
     let (result, results) = bounded(1);
     std::thread::spawn(move || {
         forbid_new_threads();
-        result.send(PreadPool::new(4, 2, HOUR, Arc::new(SystemClock), || ()).err()).unwrap();
+        result.send(PreadPool::new(1, 4, 2, HOUR, Arc::new(SystemClock), || ()).err()).unwrap();
     });
     let error = results.recv_timeout(HOUR / 60).expect("it waits for its timeout").unwrap();
     assert!(error.to_string().contains("cannot start a thread of io.pread_threads"), "{error}");

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -26,14 +27,57 @@ pub(super) const BROKEN: &str = "the simulated disk is broken";
 #[derive(Debug)]
 pub(super) struct LoggedRead {
     pub len: usize,
+    pub drive: usize,
     /// How many were in its queue before it.
     pub ahead: usize,
+}
+
+/// What sets one drive apart from the others.
+#[derive(Default)]
+pub(super) struct DriveState {
+    /// With this, it serves one attempt after another, and each takes so long.
+    pub read_time: Option<Duration>,
+    /// It happens after so many more attempts.
+    pub mishap: Option<(u32, Mishap)>,
+    busy_until: Option<Instant>,
+}
+
+pub(super) enum Mishap {
+    /// Every read fails from then on.
+    Fails,
+    /// This file is overwritten with rubbish, while reads of it are in flight.
+    Changes(PathBuf),
+    Shrinks(PathBuf),
+}
+
+impl DriveState {
+    /// Counts an attempt, and says whether the drive has failed.
+    fn has_failed(&mut self) -> bool {
+        let open = |path| File::options().write(true).open(path).unwrap();
+        match &mut self.mishap {
+            None => return false,
+            Some((0, Mishap::Fails)) => return true,
+            Some((0, Mishap::Shrinks(path))) => open(path).set_len(1).unwrap(),
+            Some((0, Mishap::Changes(path))) => {
+                let file = open(path);
+                write_all_at(&file, &vec![RUBBISH; file.metadata().unwrap().len() as usize], 0).unwrap();
+            }
+            Some((left, _)) => {
+                *left -= 1;
+                return false;
+            }
+        }
+        self.mishap = None;
+        false
+    }
 }
 
 pub(super) struct DiskState {
     /// What reads must be aligned to. With 1, the engine is to read through the page cache.
     pub alignment: usize,
     pub max_latency: Duration,
+    /// By the engine's numbers for them.
+    pub drives: [DriveState; 3],
     pub log: Vec<LoggedRead>,
     /// When each write of the disk cache began, and its bytes.
     pub writes: Vec<(Instant, usize)>,
@@ -47,6 +91,7 @@ impl DiskState {
         Self {
             alignment: [1, 512, 4096][random.usize(..3)],
             max_latency: random_max_delay(random),
+            drives: Default::default(),
             log: Vec::new(),
             writes: Vec::new(),
             open_queues: 0,
@@ -133,6 +178,9 @@ struct SimulatedDisk {
 /// What the kernel answers to the read's next attempt.
 fn attempt(read: &mut Read, world: &mut World) -> io::Result<usize> {
     let alignment = world.disk.alignment;
+    if world.disk.drives[read.drive()].has_failed() {
+        return Err(io::Error::from_raw_os_error(libc::EIO));
+    }
     let attempt = read.next_attempt();
     let figures = [attempt.offset as usize, attempt.out.len(), attempt.out.as_ptr().addr()];
     world.require(figures.iter().all(|figure| figure.is_multiple_of(alignment)), "a direct read is aligned");
@@ -151,11 +199,13 @@ fn attempt(read: &mut Read, world: &mut World) -> io::Result<usize> {
 
 impl Disk for SimulatedDisk {
     fn start(&mut self, mut read: Read) {
-        let ahead = self.queued.len() + self.in_flight.len();
+        let drive = read.drive();
+        let earlier = self.queued.iter().chain(self.in_flight.iter().map(|(_, read)| read));
+        let ahead = earlier.filter(|other| other.drive() == drive).count();
         read.next_attempt().out.fill(RUBBISH);
         world(|world| {
-            world.require(ahead < self.depth, "the reads in flight fit the disk's queue");
-            world.disk.log.push(LoggedRead { len: read.len(), ahead });
+            world.require(ahead < self.depth, "the reads in flight fit the drive's queue");
+            world.disk.log.push(LoggedRead { len: read.len(), drive, ahead });
         });
         self.queued.push(read);
     }
@@ -175,7 +225,11 @@ impl Disk for SimulatedDisk {
                 }
             }
             for read in self.queued.drain(..) {
-                self.in_flight.push((world.soon(world.disk.max_latency), read));
+                let drive = &mut world.disk.drives[read.drive()];
+                let start = drive.busy_until.map_or(now, |until| until.max(now));
+                drive.busy_until = drive.read_time.map(|time| start + time);
+                let end = drive.busy_until.unwrap_or_else(|| world.soon(world.disk.max_latency));
+                self.in_flight.push((end, read));
             }
             let name = self.name.fd().as_raw_fd();
             match self.in_flight.iter().map(|(end, _)| *end).min() {

@@ -20,6 +20,7 @@ pub(super) const TOP_K: usize = 2;
 
 pub(super) struct Fixture {
     pub checkpoint: Checkpoint,
+    pub mirrors: Vec<PathBuf>,
     oracle: Oracle,
     rows: RefCell<HashMap<(usize, u64, Dtype), Vec<u8>>>,
     /// By layer and id.
@@ -28,12 +29,12 @@ pub(super) struct Fixture {
 }
 
 impl Fixture {
-    fn new(checkpoint: Checkpoint, folder: TempDir) -> Self {
+    pub fn new(checkpoint: Checkpoint, folder: TempDir) -> Self {
         let oracle = Oracle::open(&checkpoint).unwrap();
         let banks = checkpoint.expert_banks().iter();
         let experts =
             banks.map(|bank| (0..EXPERTS).map(|id| oracle.expert(bank, id).unwrap()).collect()).collect();
-        Self { checkpoint, oracle, rows: RefCell::default(), experts, folder }
+        Self { checkpoint, mirrors: Vec::new(), oracle, rows: RefCell::default(), experts, folder }
     }
 
     /// Two hashed tables, and experts of three planes.
@@ -68,6 +69,14 @@ impl Fixture {
         let description =
             RawCheckpoint::new().table(table).bank(bank(0, 5001)).bank(bank(1, 5001)).bank(bank(2, 700));
         Self::new(description.open().unwrap(), folder)
+    }
+
+    /// Gives its one file so many mirrors, or mends them.
+    pub fn copy_mirrors(&mut self, count: usize) {
+        self.mirrors = (0..count).map(|number| self.folder.path().join(format!("mirror-{number}"))).collect();
+        for mirror in &self.mirrors {
+            std::fs::copy(&self.checkpoint.files()[0].path, mirror).unwrap();
+        }
     }
 
     pub fn cache_path(&self) -> PathBuf {

@@ -17,6 +17,7 @@ mod each_fault;
 mod fixture;
 mod lending;
 mod look_ahead;
+mod mirrors;
 mod planted_bugs;
 mod random_config;
 mod read_priority;

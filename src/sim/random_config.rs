@@ -48,6 +48,7 @@ pub(super) fn random_config(random: &mut Rng, fixture: &Fixture) -> Config {
     let pipeline = format!("{}\n{}", random_queues(random), random_threads(random));
     let device = if random.bool() { Device::Host } else { GPU };
     let mut config = config(device, random.usize(1..=10).min(8), &pipeline);
+    config.mirror = fixture.mirrors.clone();
     config.rows.batch_tokens = random.usize(1..=4);
     config.rows.decode_tokens = random.usize(1..=2);
     config.io.expert_read = 4096 << random.u8(..4);

@@ -1,9 +1,9 @@
 //! Opening and reading files, with or without the page cache.
 
-use std::fs::{File, FileType};
+use std::fs::{DirBuilder, File, FileType};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
@@ -81,6 +81,20 @@ pub(crate) fn create_private_file(path: &Path, kept: bool) -> io::Result<File> {
     // Some file systems have no permissions to set.
     let _ = file.set_permissions(PermissionsExt::from_mode(0o600));
     Ok(file)
+}
+
+/// Creates a folder, and those above it, that only their owner can enter. It may exist already.
+pub(crate) fn create_private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// Whether it is a regular file that belongs to this user, and that nobody else may write to.
+pub(crate) fn is_only_ours(file: &File) -> bool {
+    // SAFETY: it has no arguments, and cannot fail.
+    let user = unsafe { libc::geteuid() };
+    FileStatus::of(file).is_ok_and(|FileStatus { attributes: Attributes { mode, owner, .. }, .. }| {
+        owner == user && mode & libc::S_IFMT == libc::S_IFREG && mode & 0o022 == 0
+    })
 }
 
 pub(crate) fn enable_direct_io(file: &File) -> io::Result<()> {

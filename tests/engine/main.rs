@@ -15,6 +15,7 @@ mod fallbacks;
 mod faults;
 mod interposed;
 mod memory_figure;
+mod mirrors;
 mod pinned;
 mod preflight;
 mod process;

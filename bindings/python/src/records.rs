@@ -155,6 +155,7 @@ pub fn info<'py>(py: Python<'py>, info: &EngineInfo) -> PyResult<Object<'py>> {
         device_bytes: info.device_bytes,
         cache_bytes: info.cache_bytes,
         warnings: PyTuple::new(py, &info.warnings)?,
+        mirrors: PyTuple::new(py, &info.mirrors)?,
         slot_pools: tuple(py, &info.slot_pools, slot_pool)?,
     }}
 }

@@ -171,6 +171,8 @@ class EngineInfo:
     warnings: tuple[str, ...]
     """Files that look partly downloaded, fallbacks taken, and placement that failed."""
     slot_pools: tuple[SlotPool, ...]
+    mirrors: tuple[Path, ...]
+    """The mirrors' files that share the reads now."""
 
 
 @dataclass(frozen=True)
@@ -216,6 +218,10 @@ class Stats:
     disk_cache_bytes_written: int
     disk_cache_dropped: int
     """N-grams that the disk cache could not write in time."""
+    mirror_bytes_read: int
+    """The part of `bytes_read` that came from mirrors."""
+    mirrors_dropped: int
+    """Files that failed or changed, and whose other copies are read instead."""
     device_expert_pairs: int
     """Under llama.cpp: the pairs of a token and one of its experts that a GPU computed."""
     host_expert_pairs: int

@@ -15,8 +15,8 @@ const IDLE_AFTER: Duration = Duration::from_secs(30);
 pub(crate) struct KeepAlive {
     /// The time between two reads. They go to the drives in turn.
     interval: Duration,
-    /// A file on each drive, with its size.
-    drives: Vec<(usize, u64)>,
+    /// A file on each drive.
+    drives: Vec<usize>,
     /// `None` while a read has it.
     buffer: Option<Buffer>,
     reads: u64,
@@ -29,7 +29,7 @@ pub(crate) struct KeepAlive {
 
 impl KeepAlive {
     /// Each drive gets a read every `interval`. `buffer` holds a sector of any of them.
-    pub fn new(interval: Duration, drives: Vec<(usize, u64)>, buffer: Buffer, clock: Arc<dyn Clock>) -> Self {
+    pub fn new(interval: Duration, drives: Vec<usize>, buffer: Buffer, clock: Arc<dyn Clock>) -> Self {
         Self {
             interval: interval / drives.len().max(1) as u32,
             drives,
@@ -62,7 +62,9 @@ impl KeepAlive {
         }
         self.last_read = now;
         self.reads += 1;
-        let (file, size) = self.drives[self.reads as usize % self.drives.len()];
+        let file = Some(self.drives[self.reads as usize % self.drives.len()])
+            .filter(|&file| files.is_in_use(file))?;
+        let size = files.source(file).size();
         let run = Run::covering(file, split_mix(0, self.reads) % size, 1, files);
         let file = files.open_now(file).ok()?;
         Some(Read::new(file, run.offset, run.needed, self.buffer.take()?, tag))

@@ -1,8 +1,8 @@
 //! One batch or expert while the reader has it.
 //!
-//! A task is read one segment after another. For a batch, segment 0 is its records of the disk cache, each later
-//! one is a plane of its wanted rows, and they are measured in records or rows. For an expert, a segment is a run of
-//! its layout, and is measured in bytes.
+//! A task has segments. For a batch, segment 0 is its records of the disk cache, each later one is a plane of its
+//! wanted rows, and they are measured in records or rows. For an expert, a segment is a run of its layout, and is
+//! measured in bytes. What is still to be read is kept as stretches of those, so that each drive can go at its own pace.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,20 +10,34 @@ use std::sync::atomic::Ordering::Relaxed;
 use tracing::{Span, debug_span};
 
 use super::ReadLimits;
+use super::drives::Work;
 use crate::actor::workspace::Source;
 use crate::actor::{Batch, Load, SharedState, Urgency};
 use crate::codec::Dtype;
 use crate::error::{Error, error};
-use crate::io::Files;
-use crate::io::plan::{Run, next_read, next_row_read};
+use crate::io::plan::{Run, WantedRow, next_read, next_row_read};
+use crate::io::{DriveSet, Files};
+use crate::memory::Buffer;
 use crate::profile::StageTimer;
 
 /// A batch's segment of records.
 pub(super) const RECORDS: usize = 0;
+/// The longest read of an expert that has a mirror, so that even a single miss is shared evenly.
+const MAX_MIRRORED_READ: usize = 256 << 10;
 
 pub(crate) enum ReaderMessage {
     Rows(Batch),
     Expert(Load),
+}
+
+/// A part of a segment that is still to be read, and lies on the same drives throughout.
+pub(super) struct Stretch {
+    segment: usize,
+    range: Range<usize>,
+    /// The drives that have a copy of it.
+    pub drives: DriveSet,
+    /// Where it goes, if it is an expert's.
+    memory: Option<Buffer>,
 }
 
 /// The part of a task that one read fetches.
@@ -31,9 +45,18 @@ pub(super) struct Piece {
     pub segment: usize,
     /// The rows or bytes of that segment.
     pub range: Range<usize>,
+    /// The checkpoint's file, whichever copy of it is read.
     pub file: usize,
     /// Where the read starts in its file.
     file_offset: u64,
+}
+
+/// A task's use of one copy of a file.
+struct Reading {
+    copy: usize,
+    in_flight: usize,
+    /// What has arrived since the copy was last checked, if there are others to read it from again.
+    unchecked: Vec<Stretch>,
 }
 
 pub(super) struct Task {
@@ -41,33 +64,27 @@ pub(super) struct Task {
     pub work: ReaderMessage,
     /// Its number among the reader's tasks.
     pub arrival: u64,
-    /// The segment whose reads are being started.
-    segment: usize,
-    /// The rows or bytes of that segment whose reads have been started.
-    pub started: usize,
-    /// One for each read in flight, and one more while the task has reads to start.
-    pub references: usize,
-    /// Each file that it has reads in flight from, and how many.
-    reads_by_file: Vec<(usize, usize)>,
+    /// The one to read first is last.
+    pub unread: Vec<Stretch>,
+    /// Whether the reader lists it among those with reads to start.
+    pub is_starting: bool,
+    /// Each copy that it has reads in flight from.
+    readings: Vec<Reading>,
     pub error: Option<Error>,
 }
 
 impl Task {
-    pub fn new(work: ReaderMessage, arrival: u64) -> Self {
-        let parent = match &work {
-            ReaderMessage::Rows(batch) => &batch.part.span,
-            ReaderMessage::Expert(load) => &load.span,
+    pub fn new(mut work: ReaderMessage, arrival: u64, shared: &SharedState) -> Self {
+        let (span, mut unread) = match &mut work {
+            ReaderMessage::Rows(batch) => {
+                (debug_span!(parent: &batch.part.span, "read"), stretches_of_rows(batch, shared))
+            }
+            ReaderMessage::Expert(load) => {
+                (debug_span!(parent: &load.span, "read"), stretches_of_expert(load, &shared.files))
+            }
         };
-        Self {
-            _span: debug_span!(parent: parent, "read"),
-            work,
-            arrival,
-            segment: 0,
-            started: 0,
-            references: 1,
-            reads_by_file: Vec::new(),
-            error: None,
-        }
+        unread.reverse();
+        Self { _span: span, work, arrival, unread, is_starting: true, readings: Vec::new(), error: None }
     }
 
     pub fn urgency(&self) -> Urgency {
@@ -84,29 +101,40 @@ impl Task {
         }
     }
 
-    pub fn begin_read(&mut self, piece: &Piece) {
-        self.started = piece.range.end;
-        self.references += 1;
-        match self.reads_by_file.iter_mut().rfind(|(file, _)| *file == piece.file) {
-            Some((_, reads)) => *reads += 1,
-            None => self.reads_by_file.push((piece.file, 1)),
+    /// Takes a piece off the front of its stretch, and returns its memory if it is an expert's.
+    pub fn begin_read(&mut self, stretch: usize, piece: &Piece, copy: usize) -> Option<Buffer> {
+        match self.readings.iter_mut().rfind(|reading| reading.copy == copy) {
+            Some(reading) => reading.in_flight += 1,
+            None => self.readings.push(Reading { copy, in_flight: 1, unchecked: Vec::new() }),
         }
+        let own = &mut self.unread[stretch];
+        own.range.start = piece.range.end;
+        if own.range.is_empty() {
+            return self.unread.remove(stretch).memory;
+        }
+        own.memory.as_mut().map(|memory| memory.split_to(piece.range.len()))
     }
 
-    /// Says whether it was the last of its reads in flight from that file.
-    pub fn end_read(&mut self, piece: &Piece) -> bool {
-        let index =
-            self.reads_by_file.iter().position(|&(file, _)| file == piece.file).expect("it has begun");
-        self.reads_by_file[index].1 -= 1;
-        let is_last = self.reads_by_file[index].1 == 0;
-        if is_last {
-            self.reads_by_file.swap_remove(index);
-        }
-        is_last
+    /// After the last of its reads in flight from that copy, it returns what must be read again if the copy fails
+    /// its check now. `arrived` is added to that.
+    pub fn end_read(&mut self, copy: usize, arrived: Option<Stretch>) -> Option<Vec<Stretch>> {
+        let index = self.readings.iter().position(|reading| reading.copy == copy).expect("it has begun");
+        let reading = &mut self.readings[index];
+        reading.in_flight -= 1;
+        reading.unchecked.extend(arrived);
+        (reading.in_flight == 0).then(|| self.readings.swap_remove(index).unchecked)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        !self.is_starting && self.readings.is_empty()
     }
 
     pub fn is_expert(&self) -> bool {
         matches!(self.work, ReaderMessage::Expert(_))
+    }
+
+    pub fn work_of(&self, piece: &Piece) -> Work {
+        if self.is_expert() { Work::Bulk(piece.range.len()) } else { Work::Sectors }
     }
 
     /// The bytes of rows or of an expert that its reads have fetched. It is 0 if they were not all made.
@@ -138,57 +166,94 @@ impl Task {
         (self.work, self.error)
     }
 
-    /// The next read and what it fetches, or `None` if no more are needed.
-    pub fn plan_read(&mut self, shared: &SharedState, limits: &ReadLimits) -> Option<(Run, Piece)> {
-        if self.error.is_some() {
-            return None;
+    /// Forgets what is still to be read, if the task has failed or nobody wants it any more.
+    pub fn stop_if_unwanted(&mut self) {
+        let is_abandoned = matches!(&self.work, ReaderMessage::Rows(batch) if batch.job().is_abandoned());
+        if self.is_expert() && self.urgency() == Urgency::Withdrawn && !self.unread.is_empty() {
+            self.error.get_or_insert_with(|| error!(Cancelled, "the read was withdrawn"));
         }
+        if is_abandoned || self.error.is_some() {
+            self.unread.clear();
+        }
+    }
+
+    /// The next read of one of its stretches, and what that fetches.
+    pub fn plan_read(&self, stretch: usize, shared: &SharedState, limits: &ReadLimits) -> (Run, Piece) {
+        let Stretch { segment, ref range, .. } = self.unread[stretch];
+        let files = &shared.files;
         let (run, len) = match &self.work {
+            ReaderMessage::Rows(Batch { workspace, .. }) if segment == RECORDS => {
+                let layout = shared.disk_cache.as_ref().expect("only a disk cache has records").layout;
+                let wanted = workspace.records_to_read()[range.clone()].iter();
+                let places =
+                    wanted.map(|wanted| (Files::DISK_CACHE, layout.record_offset(wanted.row as usize)));
+                next_read(places, layout.record_bytes, files, limits.merge)
+            }
             ReaderMessage::Rows(Batch { workspace, part }) => {
-                if part.job.is_abandoned() {
-                    return None;
-                }
-                let planes = &shared.checkpoint.tables()[part.table].planes;
-                let wanted_in = |segment| match segment {
-                    RECORDS => workspace.records_to_read(),
-                    _ if shared.resident.plane(part.table, segment - 1).is_some() => &[],
-                    _ => workspace.rows_to_read(),
-                };
-                while self.started == wanted_in(self.segment).len() {
-                    if self.segment == planes.len() {
-                        return None;
-                    }
-                    self.segment += 1;
-                    self.started = 0;
-                }
-                let wanted = &wanted_in(self.segment)[self.started..];
-                if self.segment == RECORDS {
-                    let layout = shared.disk_cache.as_ref()?.layout;
-                    let places = wanted
-                        .iter()
-                        .map(|wanted| (Files::DISK_CACHE, layout.record_offset(wanted.row as usize)));
-                    next_read(places, layout.record_bytes, &shared.files, limits.merge)
-                } else {
-                    next_row_read(&planes[self.segment - 1], wanted, &shared.files, limits.merge)
-                }
+                let plane = &shared.checkpoint.tables()[part.table].planes[segment - 1];
+                next_row_read(plane, &workspace.rows_to_read()[range.clone()], files, limits.merge)
             }
             ReaderMessage::Expert(load) => {
-                if self.started == load.layout.runs[self.segment].needed {
-                    self.segment += 1;
-                    self.started = 0;
-                }
-                let run = load.layout.runs.get(self.segment)?;
-                if load.urgency.get() == Urgency::Withdrawn {
-                    self.error = Some(error!(Cancelled, "the read was withdrawn"));
-                    return None;
-                }
-                let needed = limits.expert_read.min(run.needed - self.started);
-                (Run { file: run.file, offset: run.offset + self.started as u64, needed }, needed)
+                let Run { file, offset, .. } = load.layout.runs[segment];
+                let most = if files.has_mirror_in_use(file) { MAX_MIRRORED_READ } else { usize::MAX };
+                let needed = range.len().min(limits.expert_read).min(most);
+                (Run { file, offset: offset + range.start as u64, needed }, needed)
             }
         };
-        let range = self.started..self.started + len;
-        Some((run, Piece { segment: self.segment, range, file: run.file, file_offset: run.offset }))
+        (
+            run,
+            Piece { segment, range: range.start..range.start + len, file: run.file, file_offset: run.offset },
+        )
     }
+}
+
+impl Stretch {
+    /// For reading a piece again.
+    pub fn of_piece(
+        Piece { segment, range, file, .. }: Piece,
+        memory: Option<Buffer>,
+        files: &Files,
+    ) -> Self {
+        Self { segment, range, drives: files.drives_of(file), memory }
+    }
+}
+
+fn stretches_of_rows(Batch { workspace, part }: &Batch, shared: &SharedState) -> Vec<Stretch> {
+    let files = &shared.files;
+    let mut stretches = Vec::new();
+    let mut add = |segment, range: Range<usize>, drives| {
+        stretches.push(Stretch { segment, range, drives, memory: None })
+    };
+    if !workspace.records_to_read().is_empty() {
+        add(RECORDS, 0..workspace.records_to_read().len(), files.drives_of(Files::DISK_CACHE));
+    }
+    let rows = workspace.rows_to_read();
+    for (index, plane) in shared.checkpoint.tables()[part.table].planes.iter().enumerate() {
+        if rows.is_empty() || shared.resident.plane(part.table, index).is_some() {
+            continue;
+        }
+        let drives_of = |wanted: &WantedRow| files.drives_of(plane.locate(wanted.row).0.file);
+        if files.drives() == 1 {
+            add(index + 1, 0..rows.len(), drives_of(&rows[0]));
+            continue;
+        }
+        let mut start = 0;
+        for chunk in rows.chunk_by(|a, b| drives_of(a) == drives_of(b)) {
+            add(index + 1, start..start + chunk.len(), drives_of(&chunk[0]));
+            start += chunk.len();
+        }
+    }
+    stretches
+}
+
+fn stretches_of_expert(load: &mut Load, files: &Files) -> Vec<Stretch> {
+    let runs = load.layout.runs.len();
+    let of_run = |segment: usize| {
+        let Run { file, needed, .. } = load.layout.runs[segment];
+        let memory = Some(load.split_for_read(segment, needed, files.staging_unit()));
+        Stretch { segment, range: 0..needed, drives: files.drives_of(file), memory }
+    };
+    (0..runs).map(of_run).collect()
 }
 
 /// Copies a piece's rows from the sectors that were read for it into the batch's staging. The planes of
@@ -196,13 +261,13 @@ impl Task {
 pub(super) fn pack_rows(
     Batch { workspace, part }: &mut Batch,
     shared: &SharedState,
-    piece: Piece,
+    piece: &Piece,
     sectors: &[u8],
 ) {
     let table = &shared.checkpoint.tables()[part.table];
     let row_bytes = table.row_bytes(Dtype::Raw);
     let staging = workspace.staging.host_mut();
-    for wanted in &workspace.wanted[workspace.wanted_records..][piece.range] {
+    for wanted in &workspace.wanted[workspace.wanted_records..][piece.range.clone()] {
         let mut row = &mut staging[wanted.staged as usize * row_bytes..][..row_bytes];
         for (index, plane) in table.planes.iter().enumerate() {
             let out = row.split_off_mut(..plane.bytes).expect("a row is its planes");

@@ -29,7 +29,7 @@ use crate::checkpoint::Checkpoint;
 use crate::config::{Config, DirectIo, SlotLayout};
 use crate::device::Accelerator;
 use crate::error::{ErrorKind, Result};
-use crate::io::{Alignment, Files};
+use crate::io::{Files, find_mirrors};
 use crate::memory::HostMemory;
 use crate::memory::budget::{Ledger, Limit};
 use crate::sys::available::{Available, available_host_memory};
@@ -66,16 +66,17 @@ impl Plan {
     pub fn new(
         served: &Served<'_>,
         config: &Config,
-        alignment: Alignment,
+        files: &Files,
         slot_owner: SlotOwner,
         memory: &dyn HostMemory,
     ) -> Result<Self> {
+        let alignment = files.alignment();
         let mut rows = RowPlan::new(served.tables, config, alignment)?;
         let mut experts = match &served.experts {
             Some(experts) => ExpertPlan::smallest(served, experts, config.device, alignment)?,
             None => ExpertPlan::default(),
         };
-        let planner = Planner { served, config, alignment, slot_owner };
+        let planner = Planner { served, config, alignment, drives: files.drives(), slot_owner };
         // The planner has checked a measured process against the machine, and its slots take only what there is.
         let available = memory.available().filter(|_| config.memory.ceiling.is_none()).map(usable_part);
         let need = planner.grow(&mut rows, &mut experts, available.as_ref())?;
@@ -92,17 +93,29 @@ impl Plan {
         config.validate()?;
         let served = Served::new(checkpoint, config)?;
         // The files on one drive share an alignment.
-        let drives = served.file_on_each_drive(checkpoint);
+        let mut mirrors = find_mirrors(checkpoint, served.files(), config, &mut Vec::new())?;
+        mirrors.sort_by_key(|mirror| mirror.drive);
+        mirrors.dedup_by_key(|mirror| mirror.drive);
+        let mut wanted = served.file_on_each_drive(checkpoint);
+        wanted.extend(mirrors.iter().map(|mirror| mirror.original));
         let open = |mode| {
-            Files::open(&*platform.storage, checkpoint, drives.iter().copied(), mode, None, &mut Vec::new())
+            Files::open(
+                &*platform.storage,
+                checkpoint,
+                wanted.iter().copied(),
+                &mirrors,
+                mode,
+                None,
+                &mut Vec::new(),
+            )
         };
         // What a model would need is worth knowing also where it cannot be served.
         let files = match open(config.io.direct) {
             Err(error) if error.kind() == ErrorKind::DirectIo => open(DirectIo::Off)?,
             opened => opened?,
         };
-        let alignment = files.widened_to(config.io.min_read as usize).alignment();
-        let plan = Self::new(&served, config, alignment, SlotOwner::Engine, &*platform.memory)?;
+        let files = files.widened_to(config.io.min_read as usize);
+        let plan = Self::new(&served, config, &files, SlotOwner::Engine, &*platform.memory)?;
         Ok((served, plan))
     }
 

@@ -16,6 +16,7 @@ pub(super) struct Planner<'a> {
     pub served: &'a Served<'a>,
     pub config: &'a Config,
     pub alignment: Alignment,
+    pub drives: usize,
     pub slot_owner: SlotOwner,
 }
 
@@ -64,7 +65,7 @@ impl Planner<'_> {
         let tables = self.served.tables;
         let mut host = Ledger::default();
         let mut device = Ledger::default();
-        let reads = config.pipeline.queues().reads * config.pipeline.replicas(Role::Reader);
+        let reads = config.pipeline.queues().reads * config.pipeline.replicas(Role::Reader) * self.drives;
         host.add("row staging", rows.batches.iter().map(|batch| batch.staging_bytes).sum());
         host.add("row lists", rows.batches.iter().map(|batch| batch.rows * Workspace::BYTES_PER_ROW).sum());
         host.add("row cache", rows.cache_bytes);
