@@ -23,6 +23,7 @@ class DiskLimit:
 
     file: str | Path
     bytes_per_second: int
+    reads_per_second: int | None = None
 
     def drive(self) -> str:
         number = os.stat(self.file).st_dev
@@ -48,7 +49,7 @@ class Cgroup:
 
 
 @contextmanager
-def cgroup(mib: int, disk: DiskLimit | None = None) -> Iterator[Cgroup]:
+def cgroup(mib: int, disk: DiskLimit | list[DiskLimit] | None = None) -> Iterator[Cgroup]:
     """A new one beneath this process's own. It has no limit on memory if `mib` is 0."""
     own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
     is_v1 = "memory" in own
@@ -62,14 +63,17 @@ def cgroup(mib: int, disk: DiskLimit | None = None) -> Iterator[Cgroup]:
         if mib:
             limit = folders[0] / ("memory.limit_in_bytes" if is_v1 else "memory.max")
             limit.write_text(str(mib * MIB))
-        if disk:
-            file, key = ("blkio.throttle.read_bps_device", "") if is_v1 else ("io.max", "rbps=")
-            (folders[-1] / file).write_text(f"{disk.drive()} {key}{disk.bytes_per_second}")
+        for each in [disk] if isinstance(disk, DiskLimit) else disk or []:
+            for unit, rate in (("bps", each.bytes_per_second), ("iops", each.reads_per_second)):
+                file = f"blkio.throttle.read_{unit}_device" if is_v1 else "io.max"
+                key = "" if is_v1 else f"r{unit}="
+                if rate:
+                    (folders[-1] / file).write_text(f"{each.drive()} {key}{rate}")
         yield Cgroup(folders)
 
 
 def run_limited(
-    command: Sequence[str], mib: int, disk: DiskLimit | None = None
+    command: Sequence[str], mib: int, disk: DiskLimit | list[DiskLimit] | None = None
 ) -> tuple[bytes, float] | None:
     """Its standard output and its peak MiB, or `None` if it was killed for its memory."""
     with cgroup(mib, disk) as group:
