@@ -674,6 +674,10 @@ typedef struct understage_stats {
     uint64_t disk_cache_bytes_written;
     // N-grams that it would have kept, had it been able to write them in time.
     uint64_t disk_cache_dropped;
+    // The part of `bytes_read` that came from mirrors.
+    uint64_t mirror_bytes_read;
+    // Files that failed or changed, and whose other copies are read instead. One may be the checkpoint's own.
+    uint64_t mirrors_dropped;
 } understage_stats;
 
 // One bank's share of `expert_requests` and `expert_misses`.

@@ -69,6 +69,10 @@ pub struct understage_stats {
     pub disk_cache_bytes_written: u64,
     /// N-grams that it would have kept, had it been able to write them in time.
     pub disk_cache_dropped: u64,
+    /// The part of `bytes_read` that came from mirrors.
+    pub mirror_bytes_read: u64,
+    /// Files that failed or changed, and whose other copies are read instead. One may be the checkpoint's own.
+    pub mirrors_dropped: u64,
 }
 
 /// One bank's share of `expert_requests` and `expert_misses`.

@@ -15,8 +15,8 @@ use crate::shared::{SharedEngine, borrow_slot_memory};
 use crate::{Object, gil, records};
 
 /// Opens an engine on a checkpoint or its path. The settings are `config` (a TOML file, or a mapping
-/// with its keys) and, overriding that, `memory`, `device`, `backend`, `pipeline`, `slots`, `cache_mib`, `policy`,
-/// `disk_cache` and `disk_cache_size`.
+/// with its keys) and, overriding that, `memory`, `mirror`, `device`, `backend`, `pipeline`, `slots`, `cache_mib`,
+/// `policy`, `disk_cache` and `disk_cache_size`.
 #[pyfunction]
 #[pyo3(signature = (checkpoint, *, progress=None, slot_memory=None, **settings))]
 pub fn open(

@@ -1,5 +1,7 @@
 //! Python's settings as the core's: a file or a mapping, with keywords on top.
 
+use std::path::PathBuf;
+
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyList, PyMapping, PyString, PyTuple};
@@ -10,9 +12,10 @@ use crate::Object;
 use crate::error::{ConfigError, OrRaise};
 use crate::text::{self, Name, quoted};
 
-const KEYWORDS: [&str; 10] = [
+const KEYWORDS: [&str; 11] = [
     "config",
     "memory",
+    "mirror",
     "device",
     "backend",
     "pipeline",
@@ -47,6 +50,8 @@ pub fn config(settings: Option<&Bound<'_, PyDict>>) -> PyResult<understage::Conf
         match name {
             _ if value.is_none() => {}
             "config" => given = Some(value),
+            "mirror" if is_list(&value) => overrides.mirror = Allowance::new(name).paths(&value)?,
+            "mirror" => overrides.mirror = vec![text::path(&value)?],
             "disk_cache" => overrides.disk_cache = Some(text::path(&value)?),
             // As text, so that a torch.device or a Path will do.
             _ => overrides.set(name, Allowance::new(name).text(&value)?.as_ref()).or_raise()?,
@@ -73,9 +78,10 @@ fn table(mapping: &Bound<'_, PyMapping>, depth: usize, allowance: &mut Allowance
         let value = match value.cast::<PyMapping>() {
             Ok(inner) if depth < MAX_DEPTH => self::table(inner, depth + 1, allowance)?.into(),
             _ if value.is_none() => continue,
-            _ if value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>() => {
-                allowance.integers(&value)?.into()
+            _ if is_list(&value) && key == "mirror" => {
+                value.try_iter()?.map(|path| allowance.text(&path?)).collect::<PyResult<Vec<_>>>()?.into()
             }
+            _ if is_list(&value) => allowance.integers(&value)?.into(),
             _ if value.is_instance_of::<PyBool>() => value.is_truthy()?.into(),
             _ if value.is_instance_of::<PyFloat>() => value.extract::<f64>()?.into(),
             _ => match value.extract::<i64>() {
@@ -86,6 +92,10 @@ fn table(mapping: &Bound<'_, PyMapping>, depth: usize, allowance: &mut Allowance
         table.insert(key, value);
     }
     Ok(table)
+}
+
+fn is_list(value: &Object<'_>) -> bool {
+    value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>()
 }
 
 /// How much more text one setting may have.
@@ -107,6 +117,16 @@ impl Allowance {
             item.extract::<i64>()
         };
         list.try_iter()?.map(integer).collect()
+    }
+
+    /// The same for paths.
+    fn paths(&mut self, list: &Object<'_>) -> PyResult<Vec<PathBuf>> {
+        let path = |item: PyResult<Object<'_>>| {
+            let path = text::path(&item?)?;
+            self.text(&PyString::new(list.py(), &path.to_string_lossy()))?;
+            Ok(path)
+        };
+        list.try_iter()?.map(path).collect()
     }
 
     /// Copies an object's `str`, if that fits.

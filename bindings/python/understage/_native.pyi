@@ -60,6 +60,7 @@ class _Settings(TypedDict, total=False):
     device: object
     backend: str | None
     pipeline: _Path | None
+    mirror: _Path | Sequence[_Path] | None
     slots: int | None
     cache_mib: int | None
     policy: str | None

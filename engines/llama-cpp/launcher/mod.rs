@@ -27,6 +27,9 @@ pub struct Arguments {
     /// Serve even a model that fits in memory
     #[arg(long)]
     always: bool,
+    /// A copy of the model on another drive, or of some of its files, which shares the reads; may be repeated
+    #[arg(long, value_name = "PATH")]
+    mirror: Vec<PathBuf>,
     /// A deployment's TOML file
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -57,18 +60,24 @@ fn launch(arguments: &Arguments) -> Result<ExitStatus> {
     let mut command = Command::new(program);
     command.args(program_arguments);
     let _plugin = child::preload(&mut command, &find_plugin()?).context("cannot open the plug-in")?;
-    if let Some(path) = &arguments.config {
-        let source = Source::read(Some(path))?;
-        source.load(&Overrides::default())?;
-        let path = absolute(source.path.as_ref().unwrap_or(path))?;
-        command.env("UNDERSTAGE_CONFIG", path).env("UNDERSTAGE_CONFIG_TEXT", source.text);
+    let source = Source::read(arguments.config.as_deref())?;
+    let config = source.load(&Overrides { mirror: arguments.mirror.clone(), ..Overrides::default() })?;
+    if let Some(path) = &source.path {
+        command.env("UNDERSTAGE_CONFIG", absolute(path)?).env("UNDERSTAGE_CONFIG_TEXT", &source.text);
+    }
+    // A path may have any character, so each has a variable of its own.
+    let mirror_variable = |number: usize| format!("UNDERSTAGE_MIRROR_{number}");
+    for (number, path) in config.mirror.iter().enumerate() {
+        path.metadata().with_context(|| format!("cannot open the mirror {}", path.display()))?;
+        command.env(mirror_variable(number), absolute(path)?);
+        command.env_remove(mirror_variable(number + 1));
     }
     command.envs(arguments.memory.map(|size| ("UNDERSTAGE_MEMORY", size.0.to_string())));
     command.envs(arguments.always.then_some(("UNDERSTAGE_ALWAYS", "1")));
     let (board, board_path) = Board::new().context("cannot make a file for the plug-in's reports")?;
     command.env("UNDERSTAGE_BOARD", board_path);
-    let inputs: Vec<&Path> =
-        program_arguments.iter().map(Path::new).chain(arguments.config.as_deref()).collect();
+    let own_inputs = arguments.config.iter().chain(&config.mirror).map(PathBuf::as_path);
+    let inputs: Vec<&Path> = program_arguments.iter().map(Path::new).chain(own_inputs).collect();
     let stats = arguments.stats.as_deref().map(|path| Output::create(path, &inputs)).transpose()?;
 
     let status = child::run(&mut command).with_context(|| format!("cannot run {name}"))?;

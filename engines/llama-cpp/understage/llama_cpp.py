@@ -13,7 +13,7 @@ import inspect
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Callable
 
@@ -32,12 +32,14 @@ def enable(
     memory: int | str | None = None,
     *,
     always: bool = False,
+    mirror: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
 ) -> None:
     """Serves the models that are loaded from now on. A later call replaces the settings.
 
     `memory` is for the whole process. Left out, it is what is free. `always` serves even a model
-    that fits. `config` is a configuration file, or a mapping with its keys.
+    that fits. `mirror` is a copy of the model on another drive, or a list of such paths. `config`
+    is a configuration file, or a mapping with its keys.
     """
     path, text = b"", ""
     if isinstance(config, Mapping):
@@ -45,9 +47,13 @@ def enable(
     elif config is not None:
         path = os.fsencode(config)
     settings = [b"" if memory is None else str(memory).encode(), path, text.encode()]
-    if any(b"\0" in setting for setting in settings):
+    paths = [mirror] if isinstance(mirror, (str, bytes, os.PathLike)) else mirror or []
+    mirrors = [os.fsencode(path) for path in paths]
+    if any(b"\0" in setting for setting in settings + mirrors):
         raise ConfigError("a setting has a null character")
-    if not _plugin().understage_ggml_configure(*settings, ctypes.c_bool(always)):
+    array = (ctypes.c_char_p * len(mirrors))(*mirrors)
+    count = ctypes.c_size_t(len(mirrors))
+    if not _plugin().understage_ggml_configure(*settings, array, count, ctypes.c_bool(always)):
         raise ConfigError(_report()["refusal"])
     _install()
 

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use bytesize::ByteSize;
+use indicatif::ProgressBar;
 use serde_json::{Value, json};
 use understage::unstable::sys::process::peak_resident_bytes;
 use understage::unstable::timeline::Recorder;
@@ -23,6 +24,9 @@ pub struct Options {
     /// All the memory to use, such as 8GiB
     #[arg(long, value_name = "SIZE")]
     memory: Option<ByteSize>,
+    /// A copy of the model on another drive, or of some of its files, which shares the reads; may be repeated
+    #[arg(long, value_name = "PATH")]
+    mirror: Vec<PathBuf>,
     /// A topology's TOML file, or inline, fused or staged
     #[arg(long, value_name = "FILE")]
     pipeline: Option<PathBuf>,
@@ -41,13 +45,15 @@ impl Options {
     /// `others` has the command's own flags.
     pub fn config(&self, others: Overrides) -> Result<Config> {
         let Self { memory, device, .. } = *self;
-        let overrides = Overrides { memory, device, pipeline: self.pipeline.clone(), ..others };
+        let (pipeline, mirror) = (self.pipeline.clone(), self.mirror.clone());
+        let overrides = Overrides { memory, device, pipeline, mirror, ..others };
         Ok(Source::read(self.config.as_deref())?.load(&overrides)?)
     }
 
     /// The files that these options name, and `others`. No output may replace one.
     pub fn inputs<'a>(&'a self, others: impl IntoIterator<Item = &'a PathBuf>) -> Vec<&'a Path> {
-        others.into_iter().chain(&self.config).chain(&self.pipeline).map(PathBuf::as_path).collect()
+        let own = self.config.iter().chain(&self.pipeline).chain(&self.mirror);
+        others.into_iter().chain(own).map(PathBuf::as_path).collect()
     }
 
     /// Runs `work`, prints the library's warnings as they come, and writes a trace if that was asked for.
@@ -97,6 +103,7 @@ impl Options {
             "cache_bytes": info.cache_bytes,
             "device_bytes": info.device_bytes,
             "experts": Slots::new(engine.checkpoint(), &info.slot_pools),
+            "mirrors": info.mirrors.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>(),
             "warnings": info.warnings,
         });
         terminal::print(figures)
@@ -110,8 +117,11 @@ pub fn without_experts(config: &Config) -> Config {
 
 pub fn open(checkpoint: &Checkpoint, config: &Config) -> understage::Result<Engine> {
     let mut bar = None;
-    let mut report =
-        |done, total| bar.get_or_insert_with(|| terminal::progress(total, "bytes")).set_position(done);
+    let mut report = |done, total| {
+        // Mirrors are compared first, and then tables are read.
+        bar.take_if(|bar: &mut ProgressBar| bar.length() != Some(total) || bar.position() > done);
+        bar.get_or_insert_with(|| terminal::progress(total, "bytes")).set_position(done);
+    };
     let engine = Engine::open_with(checkpoint, config, OpenOptions::new().progress(&mut report))?;
     drop(bar);
     for warning in &engine.info().warnings {

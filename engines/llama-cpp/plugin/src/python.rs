@@ -22,19 +22,23 @@ unsafe fn text<'a>(pointer: *const c_char) -> &'a OsStr {
 ///
 /// # Safety
 ///
-/// The pointers are C strings.
+/// The texts are C strings, and `mirrors` points to `mirror_count` more.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_ggml_configure(
     memory: *const c_char,
     config_path: *const c_char,
     config_text: *const c_char,
+    mirrors: *const *const c_char,
+    mirror_count: usize,
     always: bool,
 ) -> bool {
     // SAFETY: the caller's promise.
     let given = [memory, config_path, config_text].map(|pointer| unsafe { text(pointer) });
+    // SAFETY: the same.
+    let mirror = (0..mirror_count).map(|index| unsafe { text(*mirrors.add(index)) }.into()).collect();
     // This also makes the next load a new question.
     settings::set_options_of_thread(Options::of_arguments(Program::Other, &[]));
-    guard(|| Settings::adopt(given, always)).inspect_err(report::note_refusal).is_ok()
+    guard(|| Settings::adopt(given, mirror, always)).inspect_err(report::note_refusal).is_ok()
 }
 
 /// Says how the models that this thread loads will be run, in llama.cpp's flags with spaces between them.

@@ -3,10 +3,10 @@
 use std::cell::RefCell;
 use std::env;
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, absolute};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use understage::Config;
 use understage::unstable::{Adapter, Overrides, Source};
 
@@ -29,23 +29,35 @@ impl Settings {
         }
         let given = ["UNDERSTAGE_MEMORY", "UNDERSTAGE_CONFIG", "UNDERSTAGE_CONFIG_TEXT"]
             .map(|name| env::var_os(name).unwrap_or_default());
-        Self::adopt(given.each_ref().map(|text| &**text), env::var_os("UNDERSTAGE_ALWAYS").is_some())
+        let mirror = (0..).map_while(|number| env::var_os(format!("UNDERSTAGE_MIRROR_{number}")));
+        let always = env::var_os("UNDERSTAGE_ALWAYS").is_some();
+        Self::adopt(given.each_ref().map(|text| &**text), mirror.map(Into::into).collect(), always)
     }
 
     /// An empty text is a setting that is left out. The file is read only if its text is not given.
-    pub fn adopt([memory, config_path, config_text]: [&OsStr; 3], always: bool) -> Result<Arc<Self>> {
+    pub fn adopt(
+        [memory, config_path, config_text]: [&OsStr; 3],
+        mirror: Vec<PathBuf>,
+        always: bool,
+    ) -> Result<Arc<Self>> {
         let path = Some(Path::new(config_path)).filter(|_| !config_path.is_empty());
         let source = if config_text.is_empty() {
             Source::read(path)?
         } else {
             Source { path: path.map(Into::into), text: config_text.to_string_lossy().into() }
         };
-        let mut overrides = Overrides::default();
+        let mut overrides = Overrides { mirror, ..Overrides::default() };
         if !memory.is_empty() {
             overrides.set("memory", memory)?;
         }
         let mut config = source.load(&overrides)?;
         config.always |= always;
+        // A draft model and a router's models get the same settings.
+        config.has_other_models = true;
+        for path in &mut config.mirror {
+            *path =
+                absolute(&path).with_context(|| format!("cannot open the mirror `{}`", path.display()))?;
+        }
         Adapter::refuse(&config, &["device"], "llama.cpp decides what runs on a GPU")?;
         Ok(lock(&CURRENT).insert(Arc::new(Self { config, ..Self::default() })).clone())
     }

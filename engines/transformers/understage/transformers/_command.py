@@ -22,6 +22,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SIZE",
         help="all that may be used, such as 8GiB (default: what is free)",
     )
+    common.add_argument(
+        "--mirror",
+        action="append",
+        metavar="PATH",
+        help="a copy of the model on another drive, which shares the reads; may be repeated",
+    )
     common.add_argument("--device", help="cpu, cuda or cuda:N (default: cpu)")
     common.add_argument(
         "--dtype", default="auto", choices=("auto", "bfloat16", "float16", "float32")
@@ -65,6 +71,7 @@ def main() -> None:
     arguments = _parser().parse_args()
     options: dict[str, Any] = {
         "memory": arguments.memory,
+        "mirror": arguments.mirror,
         "device": arguments.device,
         "dtype": arguments.dtype,
         "engine_config": arguments.config,

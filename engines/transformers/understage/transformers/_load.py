@@ -7,14 +7,15 @@ import logging
 import os
 import warnings
 import weakref
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 import transformers
+from transformers.utils.logging import tqdm
 
 from .. import _native
 from .._adapters.hosts import Host
@@ -52,7 +53,7 @@ def load(
     name_or_path: str | os.PathLike[str],
     *,
     memory: int | str | None = None,
-    always: bool = True,
+    mirror: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     slots: int | None = None,
     cache_mib: int | None = None,
     policy: str | None = None,
@@ -66,7 +67,7 @@ def load(
 
     Args:
         memory: For the whole process, in bytes or such as "8GiB". The default is what is free.
-        always: It changes nothing: unlike llama.cpp's plug-in, this serves even a model that fits.
+        mirror: A copy of the model on another drive, or a list of them, to share the reads.
         slots: Experts kept in memory for each layer, instead of as many as fit.
         cache_mib: MiB for the slots and their staging. Beside `slots`, it is a ceiling.
         policy: Which expert is evicted: "forecast" or "lru".
@@ -94,6 +95,7 @@ def load(
     given = _Config(
         config=engine_config,
         memory=figure,
+        mirror=mirror,
         device=None if device is None else str(device),
         policy=policy,
         slots=slots,
@@ -229,7 +231,8 @@ def _open(checkpoint: Checkpoint, config: _Config) -> Engine:
     handler = logging.NullHandler()
     _LOG.addHandler(handler)
     try:
-        engine = _native.open(checkpoint, config=config)
+        with ExitStack() as bars:
+            engine = _native.open(checkpoint, config=config, progress=_progress(bars))
     finally:
         _LOG.removeHandler(handler)
     for warning in (*checkpoint.notes, *engine.info.warnings):
@@ -239,6 +242,22 @@ def _open(checkpoint: Checkpoint, config: _Config) -> Engine:
         if bank.layer not in served:
             raise ConfigError(f"experts.layers leaves out layer {bank.layer}, expected every layer")
     return engine
+
+
+def _progress(bars: ExitStack) -> Callable[[int, int], None]:
+    """On a terminal, it shows how far mirrors have been compared, and then tables read."""
+    bar: Any = None
+    shown = 0
+
+    def report(done: int, total: int) -> None:
+        nonlocal bar, shown
+        if bar is None or done < shown:
+            options = {"unit": "B", "unit_scale": True, "leave": False, "disable": None}
+            bar, shown = bars.enter_context(tqdm(desc="Reading", total=total, **options)), 0
+        bar.update(done - shown)
+        shown = done
+
+    return report
 
 
 def _log_choice(name: object, engine: Engine, settings: _Config, division: str) -> None:
