@@ -9,10 +9,12 @@ use crate::array::{Array, Element, product};
 use crate::error::OrRaise;
 use crate::foreign::Foreign;
 use crate::gil;
+use crate::integers::reserve;
 use crate::shared::Core;
 
-/// A result of up to this many bytes on the host comes from the heap, which is faster than mapping pages.
-const FEW_BYTES: usize = 64 << 10;
+/// A result of up to this many bytes on the host comes from the heap, which is faster than mapping pages and touching
+/// each for the first time. A larger one gets huge pages.
+const FEW_BYTES: usize = 4 << 20;
 /// Some libraries copy an array that is aligned less well.
 const RESULT_ALIGNMENT: usize = 256;
 
@@ -24,7 +26,10 @@ pub struct Destination {
 
 pub fn allocate(py: Python<'_>, engine: &Engine, len: usize) -> PyResult<Buffer> {
     if len <= FEW_BYTES && engine.device() == Device::Host {
-        return Ok(vec![0; len + RESULT_ALIGNMENT].into());
+        let mut bytes = Vec::new();
+        reserve(&mut bytes, len + RESULT_ALIGNMENT, "the result")?;
+        bytes.resize(len + RESULT_ALIGNMENT, 0);
+        return Ok(bytes.into());
     }
     gil::released(py, || engine.buffer(len.max(1))).or_raise()
 }

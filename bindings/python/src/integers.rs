@@ -219,6 +219,7 @@ impl<T: Integer> Conversion<T> {
         Ok(Self { name, bound, values, list_start: 0, pace: Pace::default() })
     }
 
+    #[inline(always)]
     fn push(&mut self, value: i128) -> PyResult<()> {
         let name = self.name;
         let position = self.values.len() - self.list_start;
@@ -288,14 +289,24 @@ impl<T: Integer> Conversion<T> {
             let first = with_exposed_provenance::<u8>(array.address + start * size);
             // SAFETY: these values are in the array, which is packed host memory that its export keeps.
             let bytes = unsafe { std::slice::from_raw_parts(first, count * size) };
-            for value in bytes.chunks_exact(size) {
-                let mut wide = [if is_signed && value[size - 1] >= 0x80 { 0xFF } else { 0 }; 16];
-                wide[..size].copy_from_slice(value);
-                self.push(i128::from_le_bytes(wide))?;
-            }
+            match size {
+                1 => self.push_all::<1>(bytes, is_signed),
+                2 => self.push_all::<2>(bytes, is_signed),
+                4 => self.push_all::<4>(bytes, is_signed),
+                _ => self.push_all::<8>(bytes, is_signed),
+            }?;
             self.pace.advance(py, count)?;
         }
         Ok(())
+    }
+
+    /// Little-endian integers of `SIZE` bytes each.
+    fn push_all<const SIZE: usize>(&mut self, bytes: &[u8], is_signed: bool) -> PyResult<()> {
+        bytes.as_chunks::<SIZE>().0.iter().try_for_each(|value| {
+            let mut wide = [if is_signed && value[SIZE - 1] >= 0x80 { 0xFF } else { 0 }; 16];
+            wide[..SIZE].copy_from_slice(value);
+            self.push(i128::from_le_bytes(wide))
+        })
     }
 
     /// For a long array that cannot be read in place. `tolist` on all of it would not answer Ctrl-C.
@@ -331,7 +342,11 @@ struct Stack {
 impl Stack {
     fn add(&mut self, count: usize, shape: Vec<usize>, name: &str) -> PyResult<()> {
         let first = self.item_shape.get_or_insert_with(|| shape.clone());
-        require!(*first == shape, "{name} has items of shapes {first:?} and {shape:?}, expected one shape");
+        // `==` would call `memcmp`, which some processors take 100 ns over when a shape is empty.
+        require!(
+            first.iter().eq(&shape),
+            "{name} has items of shapes {first:?} and {shape:?}, expected one shape"
+        );
         self.count += count;
         Ok(())
     }
