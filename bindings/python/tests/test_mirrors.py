@@ -12,7 +12,7 @@ from support import TOKENS, assert_bits
 def test_a_mirror_is_compared_once_and_shares_the_reads(qwen_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     copy = shutil.copytree(qwen_folder, tmp_path / "copy")
-    expected = np.asarray(understage.open(qwen_folder).gather(TOKENS, dtype="f32"))
+    expected = np.asarray(understage.open(qwen_folder).gather(TOKENS, dtype="f32")).view(np.uint32)
     forms = [{"mirror": copy}, {"mirror": [str(copy)]}, {"config": {"mirror": (copy,)}}]
     calls = []
     for settings in forms:
