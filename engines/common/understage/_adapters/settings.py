@@ -9,6 +9,7 @@ from .._native import _Config
 
 _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "memory": ((int, str), 'bytes or a size such as "8GiB"'),
+    "mirror": ((str, list), "a path, or a list of paths"),
     "tables": ((bool,), "true or false"),
     "experts": ((bool,), "true or false"),
     "slots": ((int,), "a positive integer"),

@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use bytesize::ByteSize;
 use understage::unstable::{Adapter, Budget};
-use understage::{Checkpoint, Config, Engine};
+use understage::{Checkpoint, Config, Engine, OpenOptions};
 
 use crate::gpu::{self, Demand, Gpus};
 use crate::look_ahead::Router;
 use crate::models::{self, Model, ModelId};
-use crate::{lock, messages, report};
+use crate::{lock, messages, progress, report};
 
 /// The limit of `rows.disk_cache_group`.
 const MAX_DISK_CACHE_GROUP: usize = 64;
@@ -59,7 +59,9 @@ pub fn open(id: ModelId, working_bytes: u64) -> Result<()> {
         let budget =
             Budget::in_this_process(&checkpoint, &config, model.unread_dense_bytes(), working_bytes)?;
         model.read_dense_weights()?;
-        let engine = Arc::new(Engine::open(&checkpoint, &budget.configs[0])?);
+        let mut show = progress::of_comparison();
+        let options = OpenOptions::new().comparison_progress(&mut show);
+        let engine = Arc::new(Engine::open_with(&checkpoint, &budget.configs[0], options)?);
         model.has_been_served = true;
         let experts = config.experts.unwrap_or_default();
         let is_recording = experts.record.is_some();
@@ -160,5 +162,9 @@ fn describe(model: &Model, checkpoint: &Checkpoint, engine: &Engine, budget: &Bu
         let [all, held] = [model.table_bytes(), engine.info().cache_bytes].map(ByteSize);
         served.push(format!("a table of {all} through a cache of {held}"));
     }
-    Ok(format!("serving {}; {budget}", served.join(", and ")))
+    let mirrors = match engine.info().mirrors.len() {
+        0 => String::new(),
+        count => format!("; reading from {count} mirror file(s) too"),
+    };
+    Ok(format!("serving {}{mirrors}; {budget}", served.join(", and ")))
 }

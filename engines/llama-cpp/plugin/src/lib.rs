@@ -28,6 +28,7 @@ mod messages;
 mod models;
 mod on_cpu;
 mod placement;
+mod progress;
 mod python;
 mod report;
 mod self_test;
