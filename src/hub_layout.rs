@@ -7,15 +7,33 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
+/// The path in a variable. As in the client, it may start with `~`.
+fn path_in(variable: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(env::var_os(variable).filter(|path| !path.is_empty())?);
+    match (path.strip_prefix("~"), env::var_os("HOME")) {
+        (Ok(rest), Some(home)) => Some(Path::new(&home).join(rest)),
+        _ => Some(path),
+    }
+}
+
+fn home() -> Option<PathBuf> {
+    let caches = || path_in("XDG_CACHE_HOME").or_else(|| Some(path_in("HOME")?.join(".cache")));
+    path_in("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
+}
+
+/// The cache, which need not exist.
+pub fn cache() -> Option<PathBuf> {
+    path_in("HF_HUB_CACHE").or_else(|| path_in("HUGGINGFACE_HUB_CACHE")).or_else(|| Some(home()?.join("hub")))
+}
+
+/// Where logging in stores the token.
+pub fn token_file() -> Option<PathBuf> {
+    path_in("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")))
+}
+
 /// The folder that a model has in the cache, if it has been downloaded.
 pub fn model_folder(owner: &str, name: &str) -> Option<PathBuf> {
-    let under =
-        |variable, rest| Some(Path::new(&env::var_os(variable).filter(|path| !path.is_empty())?).join(rest));
-    let cache = under("HF_HUB_CACHE", "")
-        .or_else(|| under("HF_HOME", "hub"))
-        .or_else(|| under("XDG_CACHE_HOME", "huggingface/hub"))
-        .or_else(|| under("HOME", ".cache/huggingface/hub"))?;
-    Some(cache.join(format!("models--{owner}--{name}"))).filter(|folder| folder.is_dir())
+    Some(cache()?.join(format!("models--{owner}--{name}"))).filter(|folder| folder.is_dir())
 }
 
 /// The folder of a model's snapshots.

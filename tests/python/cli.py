@@ -20,7 +20,7 @@ class Cli:
         self.binary = binary
         self.scratch = scratch
         self.direct_io = direct_io
-        self.environment = dict(os.environ)
+        self.environment = dict(os.environ, HF_HUB_OFFLINE="1")
         self.device = None
         # Resource limits for the commands, such as RLIMIT_CPU.
         self.limits = {}

@@ -75,9 +75,9 @@ def test_estimate_states_its_assumption_and_times_no_holes(cli):
     sparse = folder / "sparse.gguf"
     cli.succeed("synth", "deepseek", sparse, "--size", "1MiB", "--sparse")
     report = cli.report("estimate", sparse, "--memory", "2MiB", config(cli))
-    assert "equally likely" in report["assumption"]
+    assert "real routing" in report["assumption"]
     assert "misses" not in report["sizes"][0]
-    assert "equally likely" in cli.succeed("estimate", sparse, "--memory", "2MiB", config(cli))
+    assert report["command"] is None
     assert list(folder.iterdir()) == [sparse]
 
 
@@ -96,7 +96,7 @@ def test_inspect_and_doctor_advise_for_the_figure(cli, model):
     assert 29 * MIB < report["plan"]["host_bytes"] <= 30 * MIB
     served = sum(tensor["end"] - tensor["start"] for tensor in report["external_tensors"])
     assert 0 <= report["dense_bytes"] < model.stat().st_size - served
-    assert "padded slots" in cli.succeed("inspect", model, "--memory", "30MiB")
+    assert "% of the experts are in memory" in cli.succeed("inspect", model, "--memory", "30MiB")
 
     advice = cli.report("doctor", model, "--memory", "30MiB")
     (check,) = (check for check in advice["checks"] if check["name"] == "memory")

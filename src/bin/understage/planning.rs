@@ -11,8 +11,12 @@ pub struct Planned {
 impl Planned {
     /// The figure of a whole model is for the whole process, as it is in llama.cpp and transformers.
     pub fn new(checkpoint: &Checkpoint, config: &Config) -> Result<Self> {
+        Self::under(Application::typical(checkpoint), checkpoint, config)
+    }
+
+    pub fn under(application: Application, checkpoint: &Checkpoint, config: &Config) -> Result<Self> {
         let has_figure = config.memory.total.is_some();
-        let budget = match Application::typical(checkpoint) {
+        let budget = match application {
             process @ Application::Process(_) if has_figure => {
                 Budget::divide(process, &[(checkpoint, Adapter::default().apply_to(config))])?
             }

@@ -21,25 +21,25 @@ pub struct Arguments {
     /// JSON Lines, plain or gzipped: a header with layers, experts and top_k, then a line a step
     #[arg(long, value_name = "FILE")]
     trace: PathBuf,
-    /// Slots in each layer
+    /// How many experts of each layer are kept in memory
     #[arg(long, value_name = "N", required_unless_present_any = ["config", "memory", "cache_mib"])]
     slots: Option<usize>,
-    /// MiB for slots and staging together; beside --slots, a ceiling
+    /// MiB for the experts in memory and their reads together; beside --slots, a ceiling
     #[arg(long, value_name = "M")]
     cache_mib: Option<u64>,
     /// The eviction policy: forecast or lru
     #[arg(long, value_name = "NAME")]
     policy: Option<Policy>,
-    /// How slots are shared: layer gives each layer its own, and pool shares them among the layers
+    /// How the memory is shared: layer gives each layer its own, and pool shares it among the layers
     #[arg(long, value_name = "NAME")]
     sharing: Option<Sharing>,
-    /// MiB of host memory that caches experts for a GPU's slots
+    /// MiB of host memory that caches experts for a GPU
     #[arg(long, value_name = "M")]
     host_cache_mib: Option<u64>,
     /// Serve the first N steps as one prefill, in waves; --out gets each layer's experts once
     #[arg(long, value_name = "N", default_value = "0")]
     prefill: usize,
-    /// Write, for every id in the trace, that expert's planes as read back from its slot
+    /// Write, for every id in the trace, that expert's planes as they lie in memory
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
     #[command(flatten)]
@@ -98,7 +98,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         "layer_stats": layer_stats,
     });
     let mut summary = format!(
-        "{slots}\n{requests} experts in {seconds:.3} s; {misses} missed; {} evictions",
+        "{slots}\n{requests} experts in {seconds:.3} s; {misses} were not in memory; {} were dropped from it",
         stats.expert_evictions
     );
     if let Some(worst) = layer_stats.iter().max_by_key(|layer| layer.misses) {
@@ -109,6 +109,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
 pub fn trace_for(banks: &[ExpertBank], text: &str) -> Result<Trace> {
     let trace = Trace::parse(text)?;
+    check_trace(banks, &trace)?;
+    Ok(trace)
+}
+
+/// Refuses a trace that asks for experts which these banks lack.
+pub fn check_trace(banks: &[ExpertBank], trace: &Trace) -> Result<()> {
     let TraceHeader { layers, experts, .. } = trace.header;
     ensure!(
         layers <= banks.len(),
@@ -129,7 +135,7 @@ pub fn trace_for(banks: &[ExpertBank], text: &str) -> Result<Trace> {
             "it routes among {experts} experts, but layer {layer} of the checkpoint has {held}"
         );
     }
-    Ok(trace)
+    Ok(())
 }
 
 /// Is called for each id that is served, with its bank and the planes of its slot.

@@ -38,6 +38,11 @@ impl Slots {
         }
     }
 
+    /// It is rounded down, so that 100 means all.
+    pub fn percent(&self) -> u32 {
+        (100.0 * self.resident_share) as u32
+    }
+
     pub fn is_empty(&self) -> bool {
         self.pools == 0
     }
@@ -45,13 +50,6 @@ impl Slots {
 
 impl fmt::Display for Slots {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { slots, total_slots, pools, .. } = self;
-        let layout = self.layout.as_deref().unwrap_or_default();
-        let bytes = ByteSize(self.slot_bytes);
-        let percent = 100.0 * self.resident_share;
-        write!(
-            f,
-            "{total_slots} {layout} slots in {pools} pool(s), {bytes}: about {slots} a layer, {percent:.0}% of the experts"
-        )
+        write!(f, "{}% of the experts are in memory ({})", self.percent(), ByteSize(self.slot_bytes))
     }
 }

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::fs::File;
 use std::io::Read;
 use std::ops::Deref;
 use std::path::Path;
@@ -16,6 +15,7 @@ use sha2::{Digest, Sha256};
 use super::json::{MAX_JSON_BYTES, MAX_MEMBERS, Text};
 use crate::checkpoint::SourceFile;
 use crate::checkpoint::evidence::HeaderEvidence;
+use crate::checkpoint::gguf::StoredTensor;
 use crate::checkpoint::unfinished::STARTS_WITH_ZEROS;
 use crate::error::Result;
 
@@ -43,16 +43,16 @@ pub(super) type Checked = Result<Layout, Box<str>>;
 impl Header {
     /// Checks and returns the header's length, without reading the header.
     pub fn measure(path: &Path) -> Result<u64> {
-        Self::open(path).map(|(_, _, len)| len)
+        let (source, file) = SourceFile::open_to_parse(path)?;
+        Self::read_len(&source, &mut &file)
     }
 
-    fn open(path: &Path) -> Result<(SourceFile, File, u64)> {
-        let (source, file) = SourceFile::open_to_parse(path)?;
+    fn read_len(source: &SourceFile, reader: &mut dyn Read) -> Result<u64> {
         let size = source.size();
         let Some(room) = size.checked_sub(PREFIX_BYTES) else {
             return Err(source.invalid(format_args!("it has {size} bytes, expected a safetensors header")));
         };
-        let len = stated_len(&mut &file).map_err(|cause| source.io_error(cause))?;
+        let len = stated_len(reader).map_err(|cause| source.io_error(cause))?;
         if len == 0 {
             return Err(source.invalid(format_args!("bad safetensors header: {STARTS_WITH_ZEROS}")));
         }
@@ -61,12 +61,19 @@ impl Header {
                 "its safetensors header claims {len} bytes, but the file has {size} and the limit is {MAX_JSON_BYTES}"
             )));
         }
-        Ok((source, file, len))
+        Ok(len)
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        let (mut source, file, len) = Self::open(path)?;
-        let text = String::from_utf8(source.read(&file, PREFIX_BYTES, len as usize)?).map_err(|cause| {
+        let (source, file) = SourceFile::open_to_parse(path)?;
+        Self::of_stream(source, &mut &file)
+    }
+
+    pub fn of_stream(mut source: SourceFile, reader: &mut dyn Read) -> Result<Self> {
+        let len = Self::read_len(&source, reader)?;
+        let mut bytes = vec![0; len as usize];
+        reader.read_exact(&mut bytes).map_err(|cause| source.io_error(cause))?;
+        let text = String::from_utf8(bytes).map_err(|cause| {
             source.invalid(format_args!("bad safetensors header: expected UTF-8: {cause}"))
         })?;
         source.header = Some(HeaderEvidence {
@@ -95,6 +102,19 @@ impl Header {
         let mut checked: Vec<Checked> = entries.iter().map(|(_, entry)| self.layout(entry)).collect();
         mark_overlaps(&entries, &mut checked);
         Ok(entries.into_iter().map(|(name, _)| name).zip(checked).collect())
+    }
+
+    /// The same, unchecked.
+    pub fn stored_tensors(&self) -> Result<Vec<StoredTensor>> {
+        let in_file = |offset: u64| offset.saturating_add(PREFIX_BYTES + self.text.len() as u64);
+        let stored = |(name, entry): (Cow<'_, str>, Entry<'_>)| StoredTensor {
+            name: name.into_owned(),
+            dims: entry.shape.to_vec(),
+            encoding: entry.dtype.0.into_owned(),
+            type_id: 0,
+            range: in_file(entry.data_offsets.0)..in_file(entry.data_offsets.0.max(entry.data_offsets.1)),
+        };
+        Ok(self.entries()?.into_iter().map(stored).collect())
     }
 
     /// The file, once it is known where its tensors `end`.

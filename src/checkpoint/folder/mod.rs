@@ -4,6 +4,7 @@ mod config;
 mod header;
 mod index;
 pub(super) mod json;
+pub(crate) mod survey;
 
 use std::collections::BTreeMap;
 use std::fmt;

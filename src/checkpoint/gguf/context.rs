@@ -15,6 +15,8 @@ pub struct ContextShape {
     pub working_bytes_per_token: u64,
     /// The heads of attention.
     pub heads: u64,
+    /// The products of attention between two tokens, in the layers that attend to the whole context.
+    pub products_per_pair: u64,
 }
 
 impl ContextShape {
@@ -37,6 +39,7 @@ impl ContextShape {
         // Latent attention keeps no values.
         let values =
             if keys.contains("attention.key_length_mla") { 0.0 } else { length("attention.value_length") };
+        let head_width = length("attention.key_length") + length("attention.value_length");
         let per_head = 2.0 * (length("attention.key_length") + values);
         let cache = layers * attending * largest("attention.head_count_kv").unwrap_or(heads) * per_head;
 
@@ -57,12 +60,19 @@ impl ContextShape {
             state_bytes: (cache * sliding * window + 4.0 * layers * recurrent * state) as u64,
             working_bytes_per_token: (4.0 * working_floats) as u64,
             heads: heads as u64,
+            products_per_pair: (layers * attending * (1.0 - sliding) * heads * head_width) as u64,
         }
     }
 
     /// The cache of one sequence of so many tokens.
     pub fn cache_bytes(&self, tokens: u64) -> u64 {
         self.cache_bytes_per_token.saturating_mul(tokens).saturating_add(self.state_bytes)
+    }
+
+    /// What must fit beside the weights, for llama.cpp to be left to run a model alone.
+    pub fn bytes_with_pass(&self, context_tokens: u64, pass_tokens: u64) -> u64 {
+        self.cache_bytes(context_tokens)
+            .saturating_add(self.working_bytes(pass_tokens.min(context_tokens), 0))
     }
 
     /// The intermediate results of a batch, with its mask over a full context.

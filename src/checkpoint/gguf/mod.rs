@@ -7,6 +7,7 @@ mod keys;
 mod outline;
 mod parts;
 mod rows;
+mod survey;
 mod types;
 
 use std::collections::BTreeMap;
@@ -18,6 +19,7 @@ pub(super) use keys::Keys;
 pub use outline::GgufOutline;
 pub(super) use parts::{check_length, parts_of};
 pub(super) use rows::{JOINED, JOINED_STEM, RowTensor};
+pub use survey::{StoredTensor, Survey};
 pub(super) use types::GgmlType;
 
 use super::{Extent, SourceFile};

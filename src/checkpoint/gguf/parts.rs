@@ -71,7 +71,7 @@ pub(super) fn split_ending(number: u16, count: u16) -> String {
 }
 
 /// The stem and the count of a name such as `model-00002-of-00003.gguf`.
-fn split_name(path: &Path) -> Option<(&str, u16)> {
+pub(super) fn split_name(path: &Path) -> Option<(&str, u16)> {
     let name = path.file_name()?.to_str()?;
     let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
     let count = count.parse().ok()?;

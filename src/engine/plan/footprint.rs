@@ -3,7 +3,13 @@
 use bytesize::MIB;
 
 use super::shares::{self, *};
-use crate::checkpoint::{Checkpoint, WholeModel};
+use crate::checkpoint::{Checkpoint, ContextShape, WholeModel};
+
+/// llama.cpp's least context, and the tokens that it takes in one pass unless it is told otherwise.
+const LEAST_CONTEXT: u64 = 4096;
+const DEFAULT_PASS: u64 = 512;
+/// Each pass through the model reads nearly every expert, however few tokens it has.
+const WANTED_PASS: u64 = 4096;
 
 /// What the memory figure is for.
 #[derive(Debug, Clone, Copy)]
@@ -39,10 +45,13 @@ impl Application {
     /// What would run this checkpoint, for a plan that is made beforehand: llama.cpp with a context of 4,096
     /// tokens, or transformers. A checkpoint that lacks the dense weights is only for the library.
     pub fn typical(checkpoint: &Checkpoint) -> Self {
+        Self::with_context(checkpoint, None)
+    }
+
+    /// The same, once a context of `tokens` is full. With none, the context is empty, and so the slots have its room.
+    pub fn with_context(checkpoint: &Checkpoint, tokens: Option<u64>) -> Self {
         const LLAMA_CPP_BYTES: u64 = 56 * MIB;
         const TORCH_BYTES: u64 = 768 * MIB;
-        const CONTEXT_TOKENS: u64 = 4096;
-        const BATCH_TOKENS: u64 = 512;
         let dense = Footprint {
             dense_bytes: checkpoint.dense_bytes(),
             capacity_bytes: Some(u64::MAX),
@@ -51,11 +60,26 @@ impl Application {
         match checkpoint.whole_model() {
             None => Self::Library,
             Some(WholeModel::Gguf(context)) => {
-                let batch = context.working_bytes(BATCH_TOKENS, CONTEXT_TOKENS);
-                let working_bytes = context.cache_bytes(CONTEXT_TOKENS).saturating_add(batch);
-                Self::Process(Footprint { held_bytes: LLAMA_CPP_BYTES, working_bytes, ..dense })
+                let length = tokens.unwrap_or(LEAST_CONTEXT);
+                let batch = context.working_bytes(DEFAULT_PASS.min(length), length);
+                let cache = context.cache_bytes(length);
+                let (filled, empty) = if tokens.is_some() { (cache, 0) } else { (0, cache) };
+                let working_bytes = empty.saturating_add(batch);
+                Self::Process(Footprint {
+                    held_bytes: LLAMA_CPP_BYTES.saturating_add(filled),
+                    working_bytes,
+                    ..dense
+                })
             }
             Some(WholeModel::Folder) => Self::Process(Footprint { held_bytes: TORCH_BYTES, ..dense }),
+        }
+    }
+
+    /// What llama.cpp allocates to run this checkpoint, if it is a whole model in a GGUF.
+    pub fn context_of(checkpoint: &Checkpoint) -> Option<ContextShape> {
+        match checkpoint.whole_model()? {
+            WholeModel::Gguf(context) => Some(context),
+            WholeModel::Folder => None,
         }
     }
 }
@@ -74,6 +98,14 @@ impl Footprint {
 
     fn taken(&self) -> u64 {
         self.held_bytes.saturating_add(self.dense_bytes).saturating_add(self.working_bytes)
+    }
+
+    /// The figure that gives as many slots as this process settles at with none, if it starts on a machine that has
+    /// `free` of its `capacity` bytes.
+    pub fn figure_for_free(&self, free: u64, capacity: u64) -> u64 {
+        let resident = Self { working_bytes: 0, ..*self }.taken();
+        let slots = beside_neighbours(free.saturating_sub(resident).saturating_sub(margin(capacity)));
+        least_figure(resident.saturating_add(slots)).min(free)
     }
 
     /// The figure that stands for "what is free".
@@ -118,6 +150,13 @@ impl Room {
     /// What is left for batches and saved states, beside a context's cache of `cache_bytes`.
     pub fn beside_context(self, cache_bytes: u64) -> Self {
         Self(self.0.saturating_sub(cache_bytes).saturating_sub(self.0 / LEAST_SLOTS_SHARE))
+    }
+
+    /// The most tokens of a prompt for one pass in a context of so many, if a pass takes `working_bytes(tokens)`.
+    pub fn for_pass(self, context: u64, working_bytes: impl Fn(u64) -> u64) -> u64 {
+        let most_steps = WANTED_PASS.min(context.saturating_add(DEFAULT_PASS - 1)) / DEFAULT_PASS;
+        let mut larger = (2..=most_steps).rev().map(|steps| steps * DEFAULT_PASS);
+        larger.find(|&tokens| working_bytes(tokens) <= self.0).unwrap_or(DEFAULT_PASS)
     }
 
     /// The most for a server's cache of prompts, and again for its checkpoints.

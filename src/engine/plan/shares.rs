@@ -51,6 +51,13 @@ pub(super) fn for_neighbours(slot_bytes: u64) -> u64 {
     (slot_bytes / NEIGHBOUR_SHARE).max((slot_bytes / SMALL_NEIGHBOUR_SHARE).min(REACTION_BYTES))
 }
 
+/// The slots that `bytes` hold, together with what those leave other programs.
+pub(super) fn beside_neighbours(bytes: u64) -> u64 {
+    let beside_share = |share: u64| bytes / (share + 1) * share;
+    let beside_small_share = beside_share(SMALL_NEIGHBOUR_SHARE).max(bytes.saturating_sub(REACTION_BYTES));
+    beside_share(NEIGHBOUR_SHARE).min(beside_small_share)
+}
+
 /// The least figure that holds `bytes` beside its margin.
 pub(in crate::engine) fn least_figure(bytes: u64) -> u64 {
     let with_fixed_part = bytes.saturating_add(MARGIN_BYTES);

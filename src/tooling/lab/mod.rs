@@ -13,3 +13,5 @@ pub use drive::{Drive, Load};
 pub use machine::{GpuFacts, chosen_node, first_gpu};
 pub use misses::MissCounter;
 pub use stages::Fp8Rows;
+
+pub use crate::checkpoint::folder::survey::{StoredTensor, Survey};

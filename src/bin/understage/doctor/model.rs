@@ -34,11 +34,11 @@ fn advise(checkpoint: &Checkpoint, given: ByteSize) -> Check {
     let planned = total(&plan.host) + budget.application_bytes();
     facts["slots"] = slots.slots.into();
     facts["planned_bytes"] = planned.into();
-    let summary = if slots.is_empty() { given.to_string() } else { format!("{given} gives {slots}") };
+    let summary = if slots.is_empty() { given.to_string() } else { format!("in {given}, {slots}") };
     let check = Check::new("memory", format!("{summary}; {budget}"), facts);
     match room {
         Some(room) if planned > room => check.warn(format!(
-            "This machine has room for {}. Swapping is far slower than fewer slots.",
+            "This machine has room for {}. Swapping is far slower than a smaller figure.",
             ByteSize(room)
         )),
         _ => check,

@@ -46,7 +46,7 @@ pub fn huge_pages() -> Check {
     let check = Check::new("huge_pages", format!("transparent huge pages: {mode}"), json!({ "mode": mode }));
     match &*mode {
         "never" => check.warn(format!(
-            "Write `madvise` to {HUGE_PAGE_SWITCH}, so that the cache and the slots miss the TLB less."
+            "Write `madvise` to {HUGE_PAGE_SWITCH}, so that the experts and rows in memory are faster to reach."
         )),
         _ => check,
     }

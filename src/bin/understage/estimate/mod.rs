@@ -1,33 +1,45 @@
-//! `understage estimate`: the slots that some memory gives, and the tokens a second that this disk then allows.
+//! `understage estimate`: whether a model will run here and how fast, before it is downloaded.
 
-mod speed;
+mod disk;
+mod forecast;
+mod processor;
+mod report;
+mod reuse;
+mod source;
+mod work;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
-use serde::Serialize;
-use serde_json::json;
-use speed::Speed;
-use understage::unstable::lab::MissCounter;
-use understage::unstable::{Application, Overrides, Source};
-use understage::{Checkpoint, ExpertBank, SlotPool};
+use disk::Disk;
+use forecast::{Question, Sizing};
+use processor::Processor;
+use report::{Report, Row};
+use source::{Client, Contents, Model};
+use understage::unstable::sys::command::machine::free_disk_bytes;
+use understage::unstable::{Application, Footprint, Overrides, Source, hub_layout};
+use work::Work;
 
 use crate::input::{self, Trace};
-use crate::planning::Planned;
-use crate::slots::Slots;
-use crate::{hub, replay, serving, terminal, warnings};
-
-const ASSUMPTION: &str = "every expert is equally likely for every token; real routing repeats itself and misses less, \
-                          so give a --trace for a closer figure";
+use crate::{replay, serving, terminal};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A Hugging Face folder, a GGUF file, or the id of a model in the Hugging Face cache
-    checkpoint: PathBuf,
-    /// The memory figure, such as 8GiB; give several sizes to compare them
-    #[arg(long, value_name = "SIZE[,SIZE...]", value_delimiter = ',', required = true)]
-    memory: Vec<ByteSize>,
+    /// A Hugging Face id such as owner/name or owner/name:Q4_K_M, a URL, a folder, or a GGUF file or its start
+    model: PathBuf,
+    /// The memory figure, such as 8GiB; give several to compare them [default: what is free]
+    #[arg(long, value_name = "SIZE[,SIZE...]", value_parser = figures)]
+    memory: Vec<Figures>,
+    /// Count a full context of so many tokens, for a GGUF
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 32))]
+    context: Option<u64>,
+    /// Where the model would be downloaded to [default: the Hugging Face cache]
+    #[arg(long, value_name = "FOLDER")]
+    dir: Option<PathBuf>,
+    /// Compare all that the hub has, even if some of it is in the cache
+    #[arg(long)]
+    all: bool,
     /// Count the misses of this routing, as `experts.record` writes it
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -39,151 +51,157 @@ pub struct Arguments {
     json: bool,
 }
 
-#[derive(Serialize)]
-struct Estimate {
-    memory_bytes: u64,
-    #[serde(flatten)]
-    slots: Slots,
-    tokens_per_second: f64,
-    bytes_per_token: f64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    requests: Option<usize>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    misses: Option<usize>,
+#[derive(Clone)]
+struct Figures(Vec<ByteSize>);
+
+fn figures(text: &str) -> Result<Figures, String> {
+    let figure = |item: &str| match item.trim() {
+        // It is the start of a number such as 1,5GB or 1,500MiB.
+        item if text.contains(',') && item.parse::<u16>().is_ok() => {
+            Err(format!("`{item}` has no unit; a comma parts two sizes, so write 1.5GB or 1500MB"))
+        }
+        item => item.parse().map_err(|_| format!("`{item}` is no size; expected one like 8GiB")),
+    };
+    text.split(',').map(figure).collect::<Result<_, _>>().map(Figures)
 }
 
-/// The sums over some acquires.
-#[derive(Default)]
-struct Cost {
-    seconds: f64,
-    bytes: f64,
-}
-
-impl Cost {
-    fn add(&mut self, bank: &ExpertBank, misses: f64, speed: &Speed) {
-        self.seconds += speed.seconds(bank, misses);
-        self.bytes += misses * bank.expert_bytes() as f64;
-    }
-}
-
-/// The plan for one size.
-struct Sizing {
-    memory_bytes: u64,
-    planned: Planned,
+/// A model that has been read, and planned for each figure that is enough.
+struct Subject {
+    row: Row,
+    folder: Option<PathBuf>,
+    plans: Option<(Contents, Vec<Sizing>)>,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let source = Source::read(arguments.config.as_deref())?;
-    let config = source.load(&Overrides::default())?;
-    let path = hub::resolve(&arguments.checkpoint)?;
-    let checkpoint = Checkpoint::open(&path)?;
-    checkpoint.warnings().iter().for_each(|warning| warnings::print(warning));
-    let banks = checkpoint.expert_banks();
-    ensure!(!banks.is_empty(), "{} has no routed experts{}", path.display(), serving::notes(&checkpoint));
+    let settings = Source::read(arguments.config.as_deref())?;
+    let config = settings.load(&Overrides::default())?;
+    let question = Question {
+        settings: &settings,
+        memory: None,
+        context: arguments.context,
+        machine: Footprint::measure(),
+    };
+    let figures: Vec<_> = arguments.memory.iter().flat_map(|figures| &figures.0).copied().map(Some).collect();
+    let figures = if figures.is_empty() { vec![None] } else { figures };
+
+    terminal::defer_interrupts()?;
+    let client = Client::default();
+    let models = source::find(&client, &arguments.model, arguments.all)?;
+    let mut subjects: Vec<Subject> =
+        models.into_iter().map(|model| plan(model, question, &figures)).collect();
+    subjects.sort_by_key(|subject| subject.row.bytes.unwrap_or(u64::MAX));
+    let refusal = || {
+        anyhow!(subjects.iter().flat_map(|subject| &subject.row.refusals).next().cloned().unwrap_or_default())
+    };
+    let runs = subjects.iter().find_map(|subject| {
+        let (contents, sizings) = subject.plans.as_ref()?;
+        Some((subject, contents, sizings.first()?))
+    });
+    let (first, contents, sizing) =
+        runs.filter(|_| subjects.len() > 1 || subjects[0].row.refusals.is_empty()).ok_or_else(refusal)?;
+
+    let banks = contents.checkpoint.expert_banks();
     let read_trace = |path| input::read(path, |text| replay::trace_for(banks, text));
     let trace = arguments.trace.as_deref().map(read_trace).transpose()?;
-    ensure!(trace.as_ref().is_none_or(|trace| trace.steps() > 0), "the trace has no steps");
-    ensure!(
-        trace.is_some() || banks.iter().all(|bank| bank.top_k().is_some()),
-        "{} does not say how many experts a token takes; give a --trace",
-        path.display()
-    );
+    let folder = destination(arguments.dir.as_deref().or(first.folder.as_deref()), first.row.is_gguf)?;
+    let bank = banks.iter().find(|bank| sizing.serves(bank)).context("experts.layers serves no layer")?;
+    let own = Some(&contents.checkpoint).filter(|_| contents.sketch.is_none() && arguments.dir.is_none());
+    let disk = Disk::measure(own, bank, &folder, &config)?;
+    let processor = Processor::measure();
 
-    let mut sizings = Vec::new();
-    for &size in &arguments.memory {
-        let mut config = source.load(&Overrides { memory: Some(size), ..Overrides::default() })?;
-        // Only under an engine do the tables take a part of the figure. Otherwise it is `replay`'s.
-        config.rows.enabled &= matches!(Application::typical(&checkpoint), Application::Process(_));
-        sizings.push(Sizing { memory_bytes: size.0, planned: Planned::new(&checkpoint, &config)? });
-    }
-    let first_served = banks.iter().find(|bank| sizings[0].pool_of(bank).is_some());
-    terminal::defer_interrupts()?;
-    let speed =
-        Speed::measure(&checkpoint, first_served.context("experts.layers serves no layer")?, &path, &config)?;
-    let estimates = sizings.iter().map(|sizing| sizing.estimate(&checkpoint, trace.as_ref(), &speed));
-    let estimates: Vec<Estimate> = estimates.collect::<Result<_>>()?;
-
-    let assumption = trace.is_none().then_some(ASSUMPTION);
-    if arguments.json {
-        return terminal::print(json!({
-            "sizes": estimates,
-            "assumption": assumption,
-            "bytes_per_second": speed.bytes_per_second(),
-            "dense_bytes": checkpoint.dense_bytes(),
-        }));
-    }
-    print_table(&estimates)?;
-    terminal::print(format_args!(
-        "\nThis disk reads experts at {}/s. Computing takes time on top.",
-        ByteSize(speed.bytes_per_second() as u64)
-    ))?;
-    let budget = &sizings[0].planned.budget;
-    if budget.application_bytes() > 0 {
-        terminal::print(format_args!("The memory is for the whole process: {budget}."))?;
-    }
-    assumption.map_or(Ok(()), |assumption| terminal::print(format_args!("It assumes that {assumption}.")))
-}
-
-impl Sizing {
-    fn pool_of(&self, bank: &ExpertBank) -> Option<&SlotPool> {
-        self.planned
-            .plan
-            .slot_pools
-            .iter()
-            .find(|pool| !pool.chunk_experts && pool.layers.contains(&bank.layer()))
-    }
-
-    fn estimate(&self, checkpoint: &Checkpoint, trace: Option<&Trace>, speed: &Speed) -> Result<Estimate> {
-        let banks = checkpoint.expert_banks();
-        let is_served: Vec<bool> = banks.iter().map(|bank| self.pool_of(bank).is_some()).collect();
-        let slots = Slots::new(checkpoint, &self.planned.plan.slot_pools);
-        let mut cost = Cost::default();
-        let mut requests = 0;
-        let mut misses = 0;
-        if let Some(trace) = trace {
-            let mut counter = MissCounter::new(checkpoint, self.planned.config())?;
-            for (index, ids) in trace.acquires().filter(|(index, ids)| is_served[*index] && !ids.is_empty()) {
-                terminal::check_interrupt()?;
-                let (requested, missed) = counter.acquire(index, ids)?;
-                requests += requested;
-                misses += missed;
-                cost.add(&banks[index], missed as f64, speed);
-            }
-        } else {
-            for bank in banks.iter().filter(|bank| self.pool_of(bank).is_some()) {
-                cost.add(bank, f64::from(bank.top_k().unwrap_or(1)) * (1.0 - slots.resident_share), speed);
-            }
-        }
-        let tokens = trace.map_or(1, Trace::steps) as f64;
-        Ok(Estimate {
-            memory_bytes: self.memory_bytes,
-            slots,
-            tokens_per_second: tokens / cost.seconds,
-            bytes_per_token: cost.bytes / tokens,
-            requests: trace.map(|_| requests),
-            misses: trace.map(|_| misses),
-        })
-    }
-}
-
-fn print_table(estimates: &[Estimate]) -> Result<()> {
-    let print = |[memory, slots, resident, missed, read, speed]: [&str; 6]| {
-        terminal::print(format_args!("{memory:>10}{slots:>15}{resident:>10}{missed:>8}{read:>14}{speed:>10}"))
+    let free_disk_bytes = free_disk_bytes(&folder);
+    let finish = |subject: Subject| subject.finish(trace.as_ref(), (&disk, &processor), free_disk_bytes);
+    let report = Report {
+        rows: subjects.into_iter().map(finish).collect::<Result<_>>()?,
+        has_figure: figures[0].or(config.memory.total.map(ByteSize)).is_some(),
+        context: arguments.context,
+        has_trace: trace.is_some(),
+        config: arguments.config.clone(),
+        given_folder: arguments.dir.clone(),
+        folder,
+        free_disk_bytes,
+        free_memory_bytes: question.machine.free_bytes,
+        bytes_per_second: disk.bytes_per_second,
+        processor,
+        fetched_bytes: client.fetched_bytes(),
     };
-    print(["memory", "slots a layer", "resident", "missed", "read a token", "tokens/s"])?;
-    for estimate in estimates {
-        let resident_share = estimate.slots.resident_share;
-        let counted =
-            estimate.misses.zip(estimate.requests).map(|(misses, all)| misses as f64 / all.max(1) as f64);
-        let has_reads = estimate.bytes_per_token > 0.0;
-        print([
-            &ByteSize(estimate.memory_bytes).to_string(),
-            &estimate.slots.slots.to_string(),
-            &format!("{:.0}%", 100.0 * resident_share),
-            &format!("{:.1}%", 100.0 * counted.unwrap_or(1.0 - resident_share)),
-            &ByteSize(estimate.bytes_per_token as u64).to_string(),
-            &if has_reads { format!("{:.2}", estimate.tokens_per_second) } else { "no limit".into() },
-        ])?;
+    terminal::check_interrupt()?;
+    if arguments.json { report.print_json() } else { report.print() }
+}
+
+fn plan(model: Model, question: Question<'_>, figures: &[Option<ByteSize>]) -> Subject {
+    let Model { name, arguments, is_gguf, folder, contents } = model;
+    let mut row = Row { name, is_gguf, ..Row::default() };
+    let with_experts = contents.and_then(|contents| {
+        let checkpoint = &contents.checkpoint;
+        ensure!(
+            !checkpoint.expert_banks().is_empty(),
+            "{} has no routed experts{}",
+            row.name,
+            serving::notes(checkpoint)
+        );
+        Ok(contents)
+    });
+    let contents = match with_experts {
+        Ok(contents) => contents,
+        Err(error) => {
+            row.refusals.push(format!("{error:#}"));
+            return Subject { row, folder, plans: None };
+        }
+    };
+
+    let checkpoint = &contents.checkpoint;
+    let mut sizings = Vec::new();
+    for &memory in figures {
+        match Sizing::new(checkpoint, Question { memory, ..question }) {
+            Ok(sizing) => sizings.push(sizing),
+            Err(error) => row.refusals.push(format!("{error:#}")),
+        }
     }
-    Ok(())
+    row.notes.extend(contents.note.clone());
+    if matches!(Application::typical(checkpoint), Application::Process(_)) {
+        row.arguments = arguments;
+        let division = sizings
+            .last()
+            .map(|sizing| format!("The memory is for the whole process: {}.", sizing.planned.budget));
+        row.notes.extend(division);
+    }
+    let weights: f64 = contents
+        .tensors
+        .iter()
+        .map(|tensor| tensor.dims.iter().map(|&dim| dim as f64).product::<f64>())
+        .sum();
+    row.bits_per_weight = 8.0 * contents.bytes as f64 / weights;
+    row.bytes = Some(contents.bytes);
+    row.missing_bytes = Some(contents.missing_bytes);
+    row.dense_bytes = Some(checkpoint.dense_bytes());
+    Subject { row, folder, plans: Some((contents, sizings)) }
+}
+
+impl Subject {
+    fn finish(
+        mut self,
+        trace: Option<&Trace>,
+        machine: (&Disk, &Processor),
+        free_disk_bytes: Option<u64>,
+    ) -> Result<Row> {
+        let Some((contents, sizings)) = &self.plans else { return Ok(self.row) };
+        if let Some(trace) = trace {
+            replay::check_trace(contents.checkpoint.expert_banks(), trace).context(self.row.name.clone())?;
+        }
+        let work = Work::of(contents, trace.map_or(1, |trace| trace.header.top_k as u32));
+        let forecasts =
+            sizings.iter().map(|sizing| sizing.forecast(&contents.checkpoint, &work, trace, machine));
+        self.row.sizes = forecasts.collect::<Result<_>>().context(self.row.name.clone())?;
+        self.row.fits_disk = free_disk_bytes.map(|free| contents.missing_bytes <= free);
+        Ok(self.row)
+    }
+}
+
+/// The folder that the model is in or would go to, or the nearest above it that exists.
+fn destination(known: Option<&Path>, is_gguf: bool) -> Result<PathBuf> {
+    let llama_cache = std::env::var_os("LLAMA_CACHE").filter(|path| is_gguf && !path.is_empty());
+    let folder = known.map(PathBuf::from).or(llama_cache.map(PathBuf::from)).or_else(hub_layout::cache);
+    let folder = std::path::absolute(folder.context("there is no cache to download to; give --dir")?)?;
+    Ok(folder.ancestors().find(|above| above.is_dir()).unwrap_or(&folder).into())
 }

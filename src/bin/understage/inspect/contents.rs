@@ -42,7 +42,7 @@ fn print_banks(label: &str, banks: &[ExpertBank]) -> Result<()> {
     }
     let one_slot = ByteSize(banks.iter().map(|bank| bank.expert_bytes() as u64).sum());
     let all = ByteSize(banks.iter().map(|bank| bank.expert_bytes() as u64 * u64::from(bank.experts())).sum());
-    row("", format_args!("{all} in all; one slot in every layer takes {one_slot}"))
+    row("", format_args!("{all} in all; one expert of every layer takes {one_slot}"))
 }
 
 fn table_bytes(table: &Table) -> u64 {

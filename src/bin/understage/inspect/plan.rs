@@ -31,6 +31,15 @@ struct Item {
     bytes: u64,
 }
 
+/// llama-server has slots of its own, so people are not told of ours. Scripts read the purposes as they are.
+fn in_plain_words(purpose: &str) -> &str {
+    match purpose {
+        "expert slots" => "experts",
+        "slot bookkeeping" => "bookkeeping",
+        other => other,
+    }
+}
+
 impl Plan {
     pub fn new(checkpoint: &Checkpoint, config: &Config) -> Self {
         let items = |list: &[_]| list.iter().map(|&(purpose, bytes)| Item { purpose, bytes }).collect();
@@ -61,8 +70,10 @@ impl Plan {
             [("host", self.host_bytes, &self.host), ("device", self.device_bytes, &self.device)]
         {
             if !items.is_empty() {
-                let items: Vec<_> =
-                    items.iter().map(|item| format!("{} {}", item.purpose, ByteSize(item.bytes))).collect();
+                let items: Vec<_> = items
+                    .iter()
+                    .map(|item| format!("{} {}", in_plain_words(item.purpose), ByteSize(item.bytes)))
+                    .collect();
                 row("", format_args!("{memory} {}: {}", ByteSize(bytes), items.join(", ")))?;
             }
         }

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
 use understage::unstable::lab::Drive;
 use understage::{
@@ -12,7 +12,6 @@ use understage::{
     RawPlane, SlotLayout,
 };
 
-use crate::output::folder_of;
 use crate::{serving, terminal};
 
 /// The largest acquire that is timed misses about this many bytes, which is enough to fill a disk's queue.
@@ -21,25 +20,30 @@ const SCRATCH_BYTES: usize = 256 << 20;
 const ROUNDS: u32 = 4;
 const TURN: Duration = Duration::from_millis(150);
 
-/// The seconds of one acquire.
-pub struct Speed {
-    hit: f64,
-    first_miss: f64,
-    further_miss: f64,
-    /// The size of the experts that were read.
-    expert_bytes: usize,
+pub struct Disk {
+    /// With a token's worth of experts in flight.
+    pub bytes_per_second: f64,
+    /// The seconds by which a lone expert takes longer than its bytes do.
+    latency: f64,
 }
 
-impl Speed {
-    /// Reads `bank`'s experts. Holes cost no reads, so where the checkpoint has some it reads a file beside it instead.
-    pub fn measure(checkpoint: &Checkpoint, bank: &ExpertBank, path: &Path, config: &Config) -> Result<Self> {
-        if checkpoint.warnings().is_empty() && !Drive::under(checkpoint)?.is_sparse() {
-            return Self::of_bank(checkpoint, bank, config);
+impl Disk {
+    /// Reads `bank`'s experts, if the checkpoint is `own`. Holes cost no reads, so if it has some, or is not here, this
+    /// writes a file in `folder` and reads that.
+    pub fn measure(
+        own: Option<&Checkpoint>,
+        bank: &ExpertBank,
+        folder: &Path,
+        config: &Config,
+    ) -> Result<Self> {
+        if let Some(own) = own.filter(|own| own.warnings().is_empty())
+            && !Drive::under(own)?.is_sparse()
+        {
+            return Self::of_bank(own, bank, config);
         }
-        let folder = if path.is_dir() { path } else { folder_of(path) };
         let (stand_in, _file) = write_stand_in(bank, folder).with_context(|| {
             format!(
-                "the checkpoint has holes, and no file to time the disk can be written in {}",
+                "no file to time the disk can be written in {}; --dir names another folder",
                 folder.display()
             )
         })?;
@@ -76,26 +80,13 @@ impl Speed {
             one += time(1)? / f64::from(ROUNDS);
             several += time(misses)? / f64::from(ROUNDS);
         }
-        let slope = if misses > 1 { (several - one) / (misses - 1) as f64 } else { one };
-        // Noise must not make further misses free.
-        let further_miss = slope.max(several / (4 * misses) as f64);
-        Ok(Self {
-            hit: mean_seconds(&engine, bank, || vec![0])?,
-            first_miss: one,
-            further_miss,
-            expert_bytes,
-        })
+        let each = several / misses as f64;
+        Ok(Self { bytes_per_second: expert_bytes as f64 / each, latency: (one - each).max(0.0) })
     }
 
-    /// For an acquire from `bank`. A fraction of a miss stands for the chance of one.
+    /// The time to read so many of `bank`'s experts at once. A fraction of one stands for the chance of it.
     pub fn seconds(&self, bank: &ExpertBank, misses: f64) -> f64 {
-        let latency = (self.first_miss - self.further_miss).max(self.hit);
-        let transfer = misses * self.further_miss * bank.expert_bytes() as f64 / self.expert_bytes as f64;
-        self.hit + misses.min(1.0) * (latency - self.hit) + transfer
-    }
-
-    pub fn bytes_per_second(&self) -> f64 {
-        self.expert_bytes as f64 / self.further_miss
+        misses.min(1.0) * self.latency + misses * bank.expert_bytes() as f64 / self.bytes_per_second
     }
 }
 
@@ -112,6 +103,8 @@ fn mean_seconds(engine: &Engine, bank: &ExpertBank, mut next_ids: impl FnMut() -
 
 /// A checkpoint of one bank with the same planes, and its file.
 fn write_stand_in(bank: &ExpertBank, folder: &Path) -> Result<(Checkpoint, NamedTempFile)> {
+    // The size comes from a header alone.
+    ensure!(bank.expert_bytes() <= 4 * SCRATCH_BYTES, "one expert has {} bytes", bank.expert_bytes());
     let experts = (SCRATCH_BYTES / bank.expert_bytes()).clamp(4, 4096);
     let mut file = NamedTempFile::with_prefix_in(".understage-estimate-", folder)?;
     let mut stand_in = RawBank::new(0).top_k(bank.top_k().unwrap_or(1));
