@@ -2,7 +2,7 @@
 """Compares what `estimate` says of a GGUF with what llama.cpp then gets, and prints a table's rows.
 
 The experts in memory are those that the launcher announces for llama-server. The speed is from
-bench_llama.py. Each runs in a cgroup, which needs root, or a delegated one.
+bench_llama.py. That runs in a cgroup, which needs root, or a delegated one.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from cgroups import DiskLimit, cgroup, run_limited
+from cgroups import DiskLimit, run_limited
 
 ROOT = Path(__file__).resolve().parent.parent
 BINARY = os.environ.get("UNDERSTAGE", str(ROOT / "target/release/understage"))
@@ -32,10 +32,8 @@ def estimate(model: str, mib: int, disk_mb: int) -> Any:
 def launched_mib(model: str, mib: int, server: str) -> float:
     command = [BINARY, "llama", f"--memory={mib}MiB", "--", server, "-m", model]
     command += ["--host", "127.0.0.1", "--port", "0"]
-    with (
-        cgroup(mib) as group,
-        subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=group.enter) as process,
-    ):
+    # In a cgroup it would announce less than it grows to a moment later.
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         assert process.stderr
         lines = (re.search(rb"understage: .*\d%.*?\(([\d.]+) (.)iB", x) for x in process.stderr)
         size, unit = next(filter(None, lines)).groups()
@@ -59,7 +57,8 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=32, metavar="TOKENS")
     parser.add_argument("--server", help="llama-server, to compare the experts in memory too")
     parser.add_argument("--json", action="store_true", help="print all that both gave")
-    arguments, arguments.options = parser.parse_known_args()
+    arguments, options = parser.parse_known_args()
+    arguments.options = options
     for mib in arguments.mib:
         held = arguments.server and round(launched_mib(arguments.model, mib, arguments.server))
         for disk_mb in arguments.disk_mb:

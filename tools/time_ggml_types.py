@@ -15,8 +15,9 @@ from pathlib import Path
 import llama_cpp
 from gguf import GGMLQuantizationType
 
-TYPES = """F32 F16 BF16 Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_XS IQ4_NL MXFP4 Q3_K IQ3_S IQ3_XXS
-Q2_K IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S TQ2_0 TQ1_0""".split()
+# These are for activations and indices, and have no product.
+OTHERS = {"Q8_1", "Q8_K", "I8", "I16", "I32", "I64", "F64"}
+TYPES = [kind.name for kind in GGMLQuantizationType if kind.value < 40 and kind.name not in OTHERS]
 WEIGHTS, CALLS = 1 << 16, 50
 Pointer, Size = ctypes.c_void_p, ctypes.c_size_t
 Product = ctypes.CFUNCTYPE(

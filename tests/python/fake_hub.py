@@ -1,5 +1,6 @@
-"""A server on this machine that answers as the Hugging Face hub does, with a second one as its CDN."""
+"""A local server that answers as the Hugging Face hub does, with a second one as its CDN."""
 
+import contextlib
 import json
 import re
 import ssl
@@ -64,10 +65,8 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def handle(self):
-        try:
+        with contextlib.suppress(OSError):
             super().handle()
-        except OSError:
-            pass
 
     def do_GET(self):
         hub, url = self.server.hub, urlsplit(self.path)

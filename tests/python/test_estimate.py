@@ -127,16 +127,18 @@ def test_a_repositorys_quantisations_are_compared_from_their_headers(cli, hub, r
 def test_the_table_says_what_fits_and_quotes_the_command(cli, hub):
     url = f"{hub.url}/{NAME}/blob/main/it's%20a%20model-BF16.gguf?download=true"
     lines = cli.succeed("estimate", url, "--memory=250MiB, 1GiB", "--context=2048").splitlines()
-    assert "experts in memory" in lines[0] and "8000-token prompt" in lines[0]
-    assert "%" in lines[1] and "all: it fits" in lines[2]
+    assert "experts in memory" in lines[0]
+    assert "8000-token prompt" in lines[0]
+    assert "%" in lines[1]
+    assert "all: it fits" in lines[2]
     assert "slots" not in "".join(lines)
     ending = ["-hf", NAME, "-hff", "it's a model-BF16.gguf", "-c", "2048"]
     assert shlex.split(lines[-1])[-6:] == ending
 
 
 def test_a_full_context_takes_its_cache_from_the_experts(cli, hub, root):
-    report = cli.report("estimate", f"{NAME}:q8_0", "--memory=250MiB", "--context=8192")
-    empty = cli.report("inspect", root / NAME / SPLIT, "--memory=250MiB")["plan"]["experts"]
+    report = cli.report("estimate", f"{NAME}:q8_0", "--memory=300MiB", "--context=8192")
+    empty = cli.report("inspect", root / NAME / SPLIT, "--memory=300MiB")["plan"]["experts"]
     taken = empty["slot_bytes"] - report["sizes"][0]["slot_bytes"]
     assert taken == pytest.approx(8192 * CACHE_BYTES_PER_TOKEN, rel=0.05)
     assert [row["name"] for row in report["quantisations"]] == ["Q8_0"]
@@ -196,6 +198,7 @@ def test_a_safetensors_repository_is_planned_for_transformers(cli, hub, root):
     folder = root / "some/folder"
     folder.mkdir(parents=True)
     config = {"model_type": "qwen3_moe", "num_experts": 64, "num_experts_per_tok": 2}
+    config |= {"num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 32}
     (folder / "config.json").write_text(json.dumps(config))
     index = {}
     for layer in range(2):
@@ -210,6 +213,10 @@ def test_a_safetensors_repository_is_planned_for_transformers(cli, hub, root):
     report = cli.report("estimate", "some/folder", "--memory=1GiB")
     assert report["dense_bytes"] == cli.report("inspect", folder)["dense_bytes"]
     assert report["command"] == "python -m understage.transformers chat some/folder --memory 1GiB"
+    assert report["sizes"][0]["fits_memory"]
+    # Each token takes 256 bytes.
+    refusal = cli.refusal("estimate", "some/folder", "--memory=1GiB", f"--context={MIB}")
+    assert "expected at least" in refusal
     redirected = [each for each in hub.requests if "resolve-cache" in each.path]
     assert {each.authorization for each in redirected} == {None}
 
@@ -221,7 +228,7 @@ def test_the_constants_of_a_table_are_fetched(cli, hub, root, qwen):
 
 
 @pytest.mark.parametrize(
-    "model, faults, cause",
+    ("model", "faults", "cause"),
     [
         ("some/other", [], "some/other: it was not found on the hub; if it is private"),
         (f"{NAME}:Q3_K", [], "no quantisation `Q3_K`; it has Q8_0, BF16, Q2_K, Q4_0"),
@@ -246,7 +253,8 @@ def test_a_refusal_gives_its_cause_and_never_the_token(cli, hub, model, faults, 
     }
     hub.faults += faults
     message = cli.refusal("estimate", model.replace("HUB", hub.url))
-    assert cause in message and TOKEN not in message
+    assert cause in message
+    assert TOKEN not in message
 
 
 def test_a_gated_model_needs_the_token_that_logging_in_stored(cli, hub):
@@ -272,6 +280,21 @@ def test_offline_and_unreachable_are_told_apart(cli, hub):
     del cli.environment["HF_HUB_OFFLINE"]
     hub.close()
     assert f"cannot reach {hub.url}" in cli.refusal("estimate", NAME)
+
+
+def test_a_proxy_is_chosen_by_the_scheme_unless_the_host_is_exempt(cli, hub):
+    # The second server stands for a proxy that refuses.
+    for variables, cause in [
+        ({"HTTPS_PROXY": hub.cdn}, "not found"),
+        ({"http_proxy": hub.cdn}, "through the proxy"),
+        ({"no_proxy": "127.0.0.1"}, "not found"),
+    ]:
+        cli.environment |= variables
+        hub.faults[:] = [(407, {})] if "proxy" in cause else []
+        hub.requests.clear()
+        message = cli.refusal("estimate", "some/other")
+        assert cause in message or "407" in message
+        assert [each.is_for_cdn for each in hub.requests] == ["proxy" in cause]
 
 
 @pytest.fixture

@@ -50,7 +50,8 @@ impl Application {
 
     /// The same, once a context of `tokens` is full. With none, the context is empty, and so the slots have its room.
     pub fn with_context(checkpoint: &Checkpoint, tokens: Option<u64>) -> Self {
-        const LLAMA_CPP_BYTES: u64 = 56 * MIB;
+        // What llama-server holds before its context. The other programs hold less.
+        const LLAMA_CPP_BYTES: u64 = 88 * MIB;
         const TORCH_BYTES: u64 = 768 * MIB;
         let dense = Footprint {
             dense_bytes: checkpoint.dense_bytes(),

@@ -10,6 +10,7 @@ use understage::{Checkpoint, ExpertBank, usable_host_bytes};
 use super::disk::Disk;
 use super::processor::Processor;
 use super::reuse;
+use super::source::Contents;
 use super::work::Work;
 use crate::input::Trace;
 use crate::planning::Planned;
@@ -76,7 +77,9 @@ pub struct Forecast {
 }
 
 impl Sizing {
-    pub fn new(checkpoint: &Checkpoint, question: Question<'_>) -> Result<Self> {
+    pub fn new(contents: &Contents, question: Question<'_>) -> Result<Self> {
+        let checkpoint = &contents.checkpoint;
+        let folder_cache = question.context.unwrap_or(0).saturating_mul(contents.folder_cache_bytes);
         let Question { context, machine, .. } = question;
         let given = question.memory.map(|size| size.0).or(question
             .settings
@@ -84,7 +87,10 @@ impl Sizing {
             .memory
             .total);
         let plan = |context: Option<u64>| -> Result<(u64, Planned)> {
-            let application = Application::with_context(checkpoint, context);
+            let mut application = Application::with_context(checkpoint, context);
+            if let Application::Process(footprint) = &mut application {
+                footprint.held_bytes = footprint.held_bytes.saturating_add(folder_cache);
+            }
             let free = match application {
                 Application::Process(footprint) => machine
                     .free_bytes
@@ -121,7 +127,7 @@ impl Sizing {
             .map(|tensor| tensor.range())
             .map(|range| range.end - range.start)
             .sum();
-        let context_bytes = shape.map_or(0, |shape| {
+        let context_bytes = shape.map_or(folder_cache, |shape| {
             let longest = Some(shape.trained_tokens).filter(|&tokens| tokens > 0).unwrap_or(USUAL_CONTEXT);
             let tokens = context.unwrap_or(USUAL_CONTEXT.min(longest));
             shape.bytes_with_pass(tokens, USUAL_PASS)

@@ -31,7 +31,7 @@ pub struct Arguments {
     /// The memory figure, such as 8GiB; give several to compare them [default: what is free]
     #[arg(long, value_name = "SIZE[,SIZE...]", value_parser = figures)]
     memory: Vec<Figures>,
-    /// Count a full context of so many tokens, for a GGUF
+    /// Count a full context of so many tokens
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 32))]
     context: Option<u64>,
     /// Where the model would be downloaded to [default: the Hugging Face cache]
@@ -153,7 +153,7 @@ fn plan(model: Model, question: Question<'_>, figures: &[Option<ByteSize>]) -> S
     let checkpoint = &contents.checkpoint;
     let mut sizings = Vec::new();
     for &memory in figures {
-        match Sizing::new(checkpoint, Question { memory, ..question }) {
+        match Sizing::new(&contents, Question { memory, ..question }) {
             Ok(sizing) => sizings.push(sizing),
             Err(error) => row.refusals.push(format!("{error:#}")),
         }

@@ -156,7 +156,7 @@ impl Report {
             (Some(_), Some(tokens)) => format!("The figures are for llama.cpp on the processor, with a full context of {tokens} tokens."),
             (Some(_), None) => "The figures are for llama.cpp on the processor, while the context is short; --context counts a long one.".into(),
             _ if row.arguments.is_empty() => "It has no dense weights, so only the disk is counted. Computing takes time on top.".into(),
-            _ => "transformers computes more slowly than is counted here, and its context takes memory on top.".into(),
+            _ => "Computing is counted at llama.cpp's speed. transformers is slower.".into(),
         });
         lines.extend(self.assumption().map(|assumption| format!("It assumes that {assumption}.")));
         if self.fetched_bytes > 0 {

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use understage::unstable::hub_layout;
 use ureq::http::{HeaderValue, Response, StatusCode, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use ureq::{Agent, Body, Proxy};
 
 use crate::terminal;
 
@@ -192,8 +192,13 @@ impl Session {
             if let Some(token) = token {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
-            let response = request.call().map_err(|cause| {
-                anyhow!(self.hide_token(format!("cannot reach {}: {cause}", shown_origin(url))))
+            let proxy = proxy_for(url)?;
+            let way = proxy
+                .as_ref()
+                .map(|proxy| format!(" through the proxy {}", proxy.host()))
+                .unwrap_or_default();
+            let response = request.config().proxy(proxy).build().call().map_err(|cause| {
+                anyhow!(self.hide_token(format!("cannot reach {}{way}: {cause}", shown_origin(url))))
             })?;
             let is_passing = matches!(response.status().as_u16(), 429 | 500 | 502..=504);
             let seconds = seconds_to_wait(&response).unwrap_or(1);
@@ -246,6 +251,18 @@ impl Session {
     fn hide_token(&self, message: String) -> String {
         self.token.as_ref().map(|token| message.replace(token, "[token]")).unwrap_or(message)
     }
+}
+
+/// As curl and Python choose it. The client's own choice takes no account of the URL's scheme.
+fn proxy_for(url: &Uri) -> Result<Option<Proxy>> {
+    let own = if is_https(url) { ["https_proxy", "HTTPS_PROXY"] } else { ["http_proxy", "HTTP_PROXY"] };
+    let is_exempt = Proxy::try_from_env().is_some_and(|proxy| proxy.is_no_proxy(url));
+    let mut names = own.into_iter().chain(["all_proxy", "ALL_PROXY"]).filter(|_| !is_exempt);
+    let chosen = names.find_map(|name| Some((name, variable(name)?)));
+    // Its address may hold a password.
+    chosen
+        .map(|(name, value)| Proxy::new(&value).ok().with_context(|| format!("{name} is no proxy's URL")))
+        .transpose()
 }
 
 /// The hub's header is like `RateLimit: "api";r=0;t=55`: no requests remain, for 55 seconds.

@@ -42,6 +42,8 @@ pub struct Model {
 pub struct Contents {
     pub checkpoint: Checkpoint,
     pub tensors: Vec<StoredTensor>,
+    /// What a token of context takes, for a Hugging Face folder. A GGUF's checkpoint knows its own.
+    pub folder_cache_bytes: u64,
     pub bytes: u64,
     /// What is yet to be downloaded.
     pub missing_bytes: u64,
@@ -222,8 +224,15 @@ fn whole(path: &Path) -> Result<Contents> {
         }
         None => (vec![path.into()], GgufOutline::survey),
     };
-    let mut contents =
-        Contents { checkpoint, tensors: Vec::new(), bytes: 0, missing_bytes: 0, note: None, sketch: None };
+    let mut contents = Contents {
+        checkpoint,
+        tensors: Vec::new(),
+        folder_cache_bytes: if path.is_dir() { Survey::cache_bytes_per_token(path)? } else { 0 },
+        bytes: 0,
+        missing_bytes: 0,
+        note: None,
+        sketch: None,
+    };
     // A checkpoint opens without the files that hold nothing to serve.
     for file in files.iter().filter(|file| file.exists()) {
         let size = file.metadata()?.len();

@@ -14,6 +14,8 @@ use crate::terminal;
 /// A header with a tokenizer has up to about 16 MiB. Up to there, a request is for at most a quarter of that.
 const USUAL_HEADER_BYTES: u64 = 16 * MIB;
 pub const LARGE_STEP: u64 = USUAL_HEADER_BYTES / 4;
+/// It is more than the longest header that parses would take.
+const MAX_REQUESTS: u32 = 64;
 
 pub struct RemoteFile<'a> {
     client: &'a Client,
@@ -23,6 +25,7 @@ pub struct RemoteFile<'a> {
     position: u64,
     /// How much the last request was for.
     step: u64,
+    requests: u32,
     body: Take<BodyReader<'static>>,
 }
 
@@ -30,7 +33,7 @@ impl<'a> RemoteFile<'a> {
     /// The first request is for `step` bytes.
     pub fn open(client: &'a Client, url: Uri, step: u64) -> Result<Self> {
         let (body, size) = request(client, &url, 0..step)?;
-        Ok(Self { client, url, size, position: 0, step, body })
+        Ok(Self { client, url, size, position: 0, step, requests: 1, body })
     }
 
     pub fn read_range(client: &Client, url: &Uri, range: Range<u64>) -> Result<Vec<u8>> {
@@ -41,6 +44,8 @@ impl<'a> RemoteFile<'a> {
     }
 
     fn request_more(&mut self) -> Result<()> {
+        self.requests += 1;
+        ensure!(self.requests <= MAX_REQUESTS, "the server sends it in too many pieces");
         // Reading to the end lets the connection be used again.
         let _ = self.body.get_mut().read(&mut [0]);
         self.step = match self.position.checked_sub(USUAL_HEADER_BYTES) {

@@ -165,7 +165,10 @@ impl<'a> Sketch<'a> {
                 format!("{name} is missing, and nothing else has its tensors' shapes; give the model's id")
             })
         })?;
-        contents(folder, files)
+        Ok(Contents {
+            folder_cache_bytes: Survey::cache_bytes_per_token(folder)?,
+            ..contents(folder, files)?
+        })
     }
 
     /// Copies a whole file of JSON.
@@ -250,6 +253,7 @@ fn contents(path: &Path, files: Vec<Drawn>) -> Result<Contents> {
         checkpoint,
         tensors: files.into_iter().flat_map(|file| file.survey.tensors).collect(),
         bytes,
+        folder_cache_bytes: 0,
         missing_bytes: bytes - present_bytes,
         note: None,
         sketch: None,
