@@ -19,8 +19,8 @@ use crate::terminal;
 
 /// About the first request of a coding agent.
 pub const PROMPT_TOKENS: u64 = 8000;
-/// The range reaches from the likeliest speed divided by this, to that times this.
-const SPREAD: f64 = 1.4;
+/// The range, as multiples of the likeliest speed. A short answer misses more than a long one, so it leans low.
+const RANGE: [f64; 2] = [0.68, 1.35];
 /// The share of the shorter of reading and computing that does not overlap the longer.
 const UNHIDDEN_SHARE: f64 = 0.5;
 /// A model fits in memory if it does with this context, unless another is given.
@@ -217,7 +217,7 @@ impl Sizing {
             slots,
             tokens_per_second,
             tokens_per_second_range: Application::context_of(checkpoint)
-                .map(|_| [tokens_per_second / SPREAD, tokens_per_second * SPREAD]),
+                .map(|_| RANGE.map(|factor| factor * tokens_per_second)),
             limit: if reading > computing { Limit::Disk } else { Limit::Processor },
             read_seconds_per_token: reading,
             compute_seconds_per_token: computing,

@@ -20,10 +20,10 @@ const USUAL_COST: f64 = 1.7;
 
 /// The rest are llama.cpp's times over those of our own loop, from `tools/bench_estimate.py`. These two are for a
 /// product of Q4_K, and for streaming weights from memory.
-const PRODUCT_FACTOR: f64 = 3.0;
+const PRODUCT_FACTOR: f64 = 2.2;
 const STREAM_FACTOR: f64 = 1.5;
 /// A product of attention, beside one of Q4_K.
-const ATTENTION_COST: f64 = 2.0;
+const ATTENTION_COST: f64 = 4.8;
 
 /// Tensors with these in their names are for images, sound or drafts.
 const UNUSED: [&str; 5] = ["visual", "vision", "audio", "mtp", "nextn"];
