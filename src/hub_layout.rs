@@ -16,8 +16,17 @@ fn path_in(variable: &str) -> Option<PathBuf> {
     }
 }
 
+/// The folder in which the user's programs keep their caches.
+fn caches() -> Option<PathBuf> {
+    path_in("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))
+}
+
+/// A folder for Understage's own records, beside the client's. It need not exist.
+pub(crate) fn own_folder(name: &str) -> Option<PathBuf> {
+    Some(caches().filter(|path| path.is_absolute())?.join("understage").join(name))
+}
+
 fn home() -> Option<PathBuf> {
-    let caches = || path_in("XDG_CACHE_HOME").or_else(|| Some(path_in("HOME")?.join(".cache")));
     path_in("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
 }
 

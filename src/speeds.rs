@@ -7,24 +7,30 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::Instant;
 
 use twox_hash::XxHash3_64;
 
-/// Its number is the version of the records' format.
-const FOLDER: &str = "understage/speeds-1";
+use crate::hub_layout::own_folder;
+use crate::sys::Mapping;
+use crate::sys::file::{Access, open_again, read_exact_at};
 
-/// The bounds on the tokens of a prompt's pass. A smaller one would read the experts several times for an agent's
+/// Its number is the version of the records' format.
+const FOLDER: &str = "speeds-1";
+
+/// The fewest tokens that a prompt's pass is wanted to have. A smaller one would read the experts several times for an agent's
 /// first request, however fast the disk is.
 pub const LEAST_WANTED_PASS: u64 = 4096;
-const MOST_WANTED_PASS: u64 = 16384;
+/// The most. Attention takes memory for each of them, for each token of the context.
+pub const MOST_WANTED_PASS: u64 = 16384;
 /// Below this many tokens llama.cpp sends nothing to a GPU either.
 pub const LEAST_GPU_BATCH: u64 = 32;
 
 /// The bytes a second that are stored under `key`, which are measured first if there are none.
 pub fn remembered(key: &str, measure: impl FnOnce() -> Option<u64>) -> Option<u64> {
-    let given = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    remembered_in(&given.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join(FOLDER), key, measure)
+    remembered_in(&own_folder(FOLDER)?, key, measure)
 }
 
 fn remembered_in(folder: &Path, key: &str, measure: impl FnOnce() -> Option<u64>) -> Option<u64> {
@@ -45,6 +51,34 @@ fn open_locked(path: &Path) -> io::Result<File> {
     let file = File::options().append(true).create(true).open(path)?;
     file.lock()?;
     Ok(file)
+}
+
+/// The bytes a second of a few runs that each go through `bytes`, at best. The first also pays for starting threads,
+/// touching memory and compiling kernels.
+pub fn best_of_few(bytes: usize, mut run: impl FnMut() -> Option<()>) -> Option<u64> {
+    const RUNS: usize = 4;
+    let speeds = (0..RUNS).map(|_| {
+        let start = Instant::now();
+        run().map(|()| (bytes as f64 / start.elapsed().as_secs_f64()) as u64)
+    });
+    speeds.collect::<Option<Vec<u64>>>()?.into_iter().max()
+}
+
+/// How fast the drive that holds a large file reads, past the page cache.
+pub fn reading(file: &File) -> Option<u64> {
+    const PIECE_BYTES: usize = 8 << 20;
+    const PIECES: usize = 2;
+    remembered(&format!("reading from drive {}", file.metadata().ok()?.dev()), || {
+        let (file, mut memory) = (open_again(file, Access::Direct).ok()?, Mapping::new(PIECE_BYTES).ok()?);
+        let mut offsets = (0..).step_by(PIECE_BYTES);
+        best_of_few(PIECES * PIECE_BYTES, || {
+            offsets
+                .by_ref()
+                .take(PIECES)
+                .try_for_each(|offset| read_exact_at(&file, memory.bytes_mut(), offset))
+                .ok()
+        })
+    })
 }
 
 /// The tokens for which computing a layer's experts takes as long as moving each of them once.

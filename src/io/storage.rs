@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Disk;
-use super::mirror::folder_of_user;
 use super::pool::PreadPool;
 use super::ring::Ring;
 use crate::checkpoint::SourceFile;
@@ -91,7 +90,7 @@ impl Storage for SystemStorage {
     }
 
     fn mirror_records(&self) -> Option<PathBuf> {
-        folder_of_user()
+        crate::hub_layout::own_folder("mirrors")
     }
 
     fn open_direct(&self, source: &SourceFile) -> Result<io::Result<DirectFile>> {

@@ -7,9 +7,14 @@ const MARGIN_BYTES: u64 = 512 * MIB;
 /// A software GPU's memory is the process's own, so its hot experts take at most 1/4 of what the figure leaves.
 const SOFTWARE_SHARE: u64 = 4;
 
-/// Whether a GPU with so much free can also hold a prompt's working memory.
-pub fn has_room(free_bytes: u64, prompt_bytes: u64) -> bool {
-    free_bytes >= prompt_bytes.saturating_add(MARGIN_BYTES)
+/// What may be taken of a GPU's free memory.
+pub fn beside_margin(free_bytes: u64) -> u64 {
+    free_bytes.saturating_sub(MARGIN_BYTES)
+}
+
+/// Whether a GPU with so much free can hold `bytes` more.
+pub fn has_room(free_bytes: u64, bytes: u64) -> bool {
+    bytes <= beside_margin(free_bytes)
 }
 
 /// The bytes for hot experts, beside a prompt's working memory. `host_room` is given for a software GPU.
@@ -18,7 +23,7 @@ pub fn has_room(free_bytes: u64, prompt_bytes: u64) -> bool {
 /// that holds a little more than last time seldom changes it.
 pub fn for_hot_experts(free_bytes: u64, prompt_bytes: u64, host_room: Option<u64>) -> u64 {
     let on_host = host_room.map_or(u64::MAX, |room| room / SOFTWARE_SHARE);
-    let bytes = free_bytes.saturating_sub(prompt_bytes).saturating_sub(MARGIN_BYTES).min(on_host);
+    let bytes = beside_margin(free_bytes).saturating_sub(prompt_bytes).min(on_host);
     let step = 1 << bytes.checked_ilog2().unwrap_or(0).saturating_sub(2);
     bytes / step * step
 }

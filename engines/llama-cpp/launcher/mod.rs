@@ -9,9 +9,10 @@ use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
 use understage::Stats;
-use understage::unstable::sys::board::Board;
+use understage::unstable::sys::board::{Board, path_for_others};
 use understage::unstable::sys::command::child;
 use understage::unstable::sys::linking::Executable;
+use understage::unstable::sys::mapped_files::file_in_memory;
 use understage::unstable::{Overrides, Source};
 
 use crate::output::Output;
@@ -36,6 +37,9 @@ pub struct Arguments {
     /// Write the statistics there when the program ends, as one JSON object
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
+    /// Write a trace for Perfetto there when the program ends, of one model's reads, uploads and work on a GPU
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
     /// The program and its arguments, such as `llama-server -m model.gguf`
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -79,6 +83,11 @@ fn launch(arguments: &Arguments) -> Result<ExitStatus> {
     let own_inputs = arguments.config.iter().chain(&config.mirror).map(PathBuf::as_path);
     let inputs: Vec<&Path> = program_arguments.iter().map(Path::new).chain(own_inputs).collect();
     let stats = arguments.stats.as_deref().map(|path| Output::create(path, &inputs)).transpose()?;
+    let profile = arguments.profile.as_deref().map(|path| Output::create(path, &inputs)).transpose()?;
+    let trace = profile.as_ref().map(|_| file_in_memory(b"")).transpose()?;
+    if let Some((file, _)) = &trace {
+        command.env("UNDERSTAGE_PROFILE", path_for_others(file)?);
+    }
 
     let status = child::run(&mut command).with_context(|| format!("cannot run {name}"))?;
     let reports: Vec<Report> =
@@ -99,6 +108,10 @@ fn launch(arguments: &Arguments) -> Result<ExitStatus> {
         let totals: Stats = reports.iter().map(|report| report.stats).sum();
         stats.write(format!("{}\n", serde_json::to_string(&totals)?).as_bytes())?;
         stats.commit()?;
+    }
+    if let Some((mut profile, (_file, path))) = profile.zip(trace) {
+        profile.write(&std::fs::read(path)?)?;
+        profile.commit()?;
     }
     Ok(status)
 }

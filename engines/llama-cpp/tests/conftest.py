@@ -67,11 +67,11 @@ def driver(request, drivers):
 def launcher(binary, tmp_path):
     """Gives the start of a command line, and the path of its statistics."""
 
-    def arguments(config=FEW_SLOTS, memory=None):
+    def arguments(config=FEW_SLOTS, memory=None, flags=()):
         (tmp_path / "config.toml").write_text(config)
         stats = tmp_path / "stats.json"
         stats.unlink(missing_ok=True)
-        options = ["--config", tmp_path / "config.toml", "--stats", stats]
+        options = ["--config", tmp_path / "config.toml", "--stats", stats, *flags]
         return [binary, "llama", *options, *(["--memory", memory] if memory else []), "--"], stats
 
     return arguments

@@ -86,7 +86,7 @@ def test_a_layer_on_the_cpu_sends_only_its_large_batches(compare, driver, path):
 def test_reading_and_uploading_overlap_with_computing(launch, driver, path, tmp_path):
     trace = tmp_path / "trace.json"
     command = [driver, "-g", "-p", PROMPT, "-n", 0, qwen3().save(path)]
-    assert launch(*command, config=NO_HOT_SLOTS, env={"UNDERSTAGE_PROFILE": str(trace)}).status == 0
+    assert launch(*command, config=NO_HOT_SLOTS, flags=["--profile", trace]).status == 0
     events = json.loads(trace.read_text())["traceEvents"][1:]
     spans = {}
     for begin, end in zip(events[::2], events[1::2]):

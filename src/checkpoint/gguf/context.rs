@@ -15,6 +15,8 @@ pub struct ContextShape {
     pub working_bytes_per_token: u64,
     /// The heads of attention.
     pub heads: u64,
+    /// A layer's experts for each that a token chooses.
+    pub sparsity: u64,
     /// The products of attention between two tokens, in the layers that attend to the whole context.
     pub products_per_pair: u64,
 }
@@ -60,6 +62,7 @@ impl ContextShape {
             state_bytes: (cache * sliding * window + 4.0 * layers * recurrent * state) as u64,
             working_bytes_per_token: (4.0 * working_floats) as u64,
             heads: heads as u64,
+            sparsity: (size("expert_count") / size("expert_used_count").max(1.0)) as u64,
             products_per_pair: (layers * attending * (1.0 - sliding) * heads * head_width) as u64,
         }
     }

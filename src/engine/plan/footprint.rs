@@ -8,8 +8,6 @@ use crate::checkpoint::{Checkpoint, ContextShape, WholeModel};
 /// llama.cpp's least context, and the tokens that it takes in one pass unless it is told otherwise.
 const LEAST_CONTEXT: u64 = 4096;
 const DEFAULT_PASS: u64 = 512;
-/// Each pass through the model reads nearly every expert, however few tokens it has.
-const WANTED_PASS: u64 = 4096;
 
 /// What the memory figure is for.
 #[derive(Debug, Clone, Copy)]
@@ -153,9 +151,9 @@ impl Room {
         Self(self.0.saturating_sub(cache_bytes).saturating_sub(self.0 / LEAST_SLOTS_SHARE))
     }
 
-    /// The most tokens of a prompt for one pass in a context of so many, if a pass takes `working_bytes(tokens)`.
-    pub fn for_pass(self, context: u64, working_bytes: impl Fn(u64) -> u64) -> u64 {
-        let most_steps = WANTED_PASS.min(context.saturating_add(DEFAULT_PASS - 1)) / DEFAULT_PASS;
+    /// The most tokens of a prompt for one pass, up to about `wanted`, if a pass takes `working_bytes(tokens)`.
+    pub fn for_pass(self, wanted: u64, working_bytes: impl Fn(u64) -> u64) -> u64 {
+        let most_steps = wanted.div_ceil(DEFAULT_PASS);
         let mut larger = (2..=most_steps).rev().map(|steps| steps * DEFAULT_PASS);
         larger.find(|&tokens| working_bytes(tokens) <= self.0).unwrap_or(DEFAULT_PASS)
     }

@@ -8,7 +8,6 @@ mod record;
 
 pub(crate) use comparison::Comparison;
 pub(crate) use find::find_mirrors;
-pub(super) use record::folder_of_user;
 
 use crate::checkpoint::SourceFile;
 

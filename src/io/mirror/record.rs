@@ -4,7 +4,7 @@
 //! are now. So one that is damaged, out of date or of another version only means comparing again.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
@@ -13,12 +13,6 @@ use crate::sys::file::{FileStatus, create_private_folder, is_only_ours, open_pri
 use crate::text::{hex, read_bounded};
 
 const FIRST_LINE: &str = "understage mirror record 1";
-
-/// Where this user's records are kept.
-pub(in crate::io) fn folder_of_user() -> Option<PathBuf> {
-    let chosen = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(chosen.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("understage/mirrors"))
-}
 
 pub(super) struct Record {
     /// It follows from the two paths, so a newer record replaces an older one.

@@ -1,18 +1,20 @@
 //! Makes a context for a served model: one that the memory can hold when it is full, or none.
 
+use std::cell::LazyCell;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Result, anyhow, bail};
 use bytesize::{ByteSize, MIB};
 use understage::ErrorKind;
+use understage::unstable::{Room, gpu_memory};
 
 use crate::defaults::{self, Sizing};
 use crate::gpu::Demand;
 use crate::host::gpu::Gpu;
 use crate::host::llama::{ContextSizes, free_context};
-use crate::host::options::{CONTEXT, NO_OFFLOAD, Options, PROMPT_CACHE, Program};
-use crate::host::{Handle, buffers};
+use crate::host::options::{BATCH, CONTEXT, DEFAULT_PASS, NO_OFFLOAD, Options, PASS, PROMPT_CACHE, Program};
+use crate::host::{Handle, buffers, devices};
 use crate::models::{self, ModelId};
 use crate::{backend, engines, lock, messages};
 
@@ -35,8 +37,20 @@ pub fn new(
     let unread = if engines::is_open(id) { 0 } else { loaded.mapped_dense_bytes };
     let sizing = Sizing { shape: &outline.context, options, room: defaults::room(&settings, unread) };
     let name = outline.name();
-    // llama.cpp has fitted its batch to the GPU.
-    let attempts = attempts(&sizing, given, loaded.uses_gpu, has_experts && !loaded.uses_gpu);
+    let gpu_free = loaded.uses_gpu.then(|| devices::free_gpu_memory().iter().map(|&(free, _)| free).sum());
+    let gpu = Gpu::first().filter(|_| !settings.is_cpu_only() && !options.is_on(&NO_OFFLOAD));
+    let wanted_pass = LazyCell::new(|| defaults::wanted_pass(&outline, gpu));
+    let mut attempts = Vec::new();
+    for context in contexts(&sizing, given.context, gpu_free) {
+        let tokens = if context == 0 { outline.context.trained_tokens } else { context.into() };
+        let largest = || if has_experts { sizing.pass(tokens, || *wanted_pass) } else { 0 };
+        let mut passes = passes(options, ContextSizes { context, ..given }, largest);
+        let least = passes.pop();
+        let needed =
+            |pass: u32| sizing.cache_bytes(tokens).saturating_add(sizing.working_bytes(pass.into(), tokens));
+        passes.retain(|sizes| gpu_free.is_none_or(|free| gpu_memory::has_room(free, needed(sizes.pass))));
+        attempts.extend(passes.into_iter().chain(least));
+    }
     let prompt_cache = match options.number(&PROMPT_CACHE) {
         _ if settings.config.memory.total.is_none() || !options.has(&PROMPT_CACHE) => 0,
         Some(mib) => mib.saturating_mul(MIB),
@@ -60,6 +74,14 @@ pub fn new(
         let bytes = tally.cleared + working.min(tally.allocated.saturating_sub(tally.cleared));
         let is_waking =
             options.program == Program::Conversation && backends == 0 && was_admitted(name, bytes);
+        // A larger pass must leave the GPU room for the experts' part of it.
+        let for_experts = outline.context.working_bytes(sizes.pass.into(), 0);
+        let is_last_pass = attempts.get(index + 1).is_none_or(|next| next.context != sizes.context);
+        if !is_last_pass && gpu.is_some_and(|gpu| !gpu_memory::has_room(gpu.free_bytes(), for_experts)) {
+            // SAFETY: nothing else has been given the context.
+            unsafe { free_context(context) }?;
+            continue;
+        }
         let outcome = if backend::count() > backends {
             admit(id, if is_waking { 0 } else { bytes }, prompt_cache)
         } else {
@@ -85,32 +107,45 @@ pub fn new(
     Ok(std::ptr::null_mut())
 }
 
-/// The sizes to try, in order.
-fn attempts(
-    sizing: &Sizing<'_>,
-    given: ContextSizes,
-    uses_gpu: bool,
-    wants_large_pass: bool,
-) -> Vec<ContextSizes> {
-    let options = sizing.options;
-    let is_open = !options.has(&CONTEXT) && (options.program == Program::Conversation || given.context == 0);
-    let mut contexts = vec![given.context];
-    if is_open && backend::count() > 0 {
-        contexts[0] =
-            [given.context, *lock(&CHOSEN)].into_iter().filter(|&tokens| tokens > 0).min().unwrap_or(0);
-    } else if is_open {
-        // With a GPU, or in another program, llama.cpp's choice stands unless it does not fit.
-        let stands = uses_gpu || options.program != Program::Conversation;
-        contexts.retain(|_| stands);
-        let is_smaller = |&tokens: &u32| !stands || given.context == 0 || tokens < given.context;
-        contexts.extend(sizing.contexts().into_iter().map(|tokens| tokens as u32).filter(is_smaller));
+/// The contexts to try, in order. `gpu_free` is given if their cache is on the GPUs.
+fn contexts(sizing: &Sizing<'_>, given: u32, gpu_free: Option<u64>) -> Vec<u32> {
+    let is_conversation = sizing.options.program == Program::Conversation;
+    if sizing.options.has(&CONTEXT) || !is_conversation && given != 0 {
+        return vec![given];
     }
-    let plain = contexts.into_iter().map(|context| ContextSizes { context, ..given });
-    let mut all: Vec<_> = plain
-        .flat_map(|plain| [if wants_large_pass { sizing.with_large_pass(plain) } else { plain }, plain])
-        .collect();
-    all.dedup();
+    if backend::count() > 0 {
+        return vec![[given, *lock(&CHOSEN)].into_iter().filter(|&tokens| tokens > 0).min().unwrap_or(0)];
+    }
+    let room = gpu_free.map_or(sizing.room, |free| Room(gpu_memory::beside_margin(free)));
+    let mut all: Vec<u32> = sizing.contexts(room).into_iter().map(|tokens| tokens as u32).collect();
+    if !is_conversation {
+        // llama.cpp's choice stands unless it does not fit.
+        all.insert(0, given);
+    } else if gpu_free.is_some() && (all[0]..=defaults::WANTED_CONTEXT as u32).contains(&given) {
+        // `--fit` has found room for it.
+        all.insert(0, given);
+        all.dedup();
+    }
     all
+}
+
+/// The passes to try with one context, from the `largest` that the host has room for to the program's own.
+fn passes(options: &Options, given: ContextSizes, largest: impl FnOnce() -> u32) -> Vec<ContextSizes> {
+    let (largest, least) = match options.program {
+        Program::Conversation | Program::Bench if !options.has(&PASS) && given.pass == DEFAULT_PASS => {
+            (if options.has(&BATCH) { largest().min(given.batch) } else { largest() }, given.pass)
+        }
+        // Python has been told a pass beforehand, in place of the one that its options name.
+        Program::Other => {
+            (given.pass, options.number(&PASS).map_or(given.pass, |pass| given.pass.min(pass as u32)))
+        }
+        // The other programs print numbers that depend on it, if only in their last digits.
+        _ => (given.pass, given.pass),
+    };
+    let halvings = std::iter::successors(Some(largest), |pass| Some(pass / 2 / DEFAULT_PASS * DEFAULT_PASS));
+    let larger = halvings.take_while(|&pass| pass > least);
+    let larger = larger.map(|pass| ContextSizes { batch: given.batch.max(pass), pass, ..given });
+    larger.chain([ContextSizes { pass: least, ..given }]).collect()
 }
 
 fn was_admitted(name: &Path, bytes: u64) -> bool {

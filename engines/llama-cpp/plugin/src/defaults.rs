@@ -6,25 +6,25 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytesize::MIB;
+use understage::unstable::speeds::{self, LEAST_WANTED_PASS, MOST_WANTED_PASS};
 use understage::unstable::{ContextShape, Footprint, GgufOutline, Room};
 
-use crate::host::llama::ContextSizes;
+use crate::host::gpu::Gpu;
 use crate::host::options::*;
+use crate::measure;
 use crate::placement::{Placement, Sizes};
 use crate::settings::Settings;
 
 /// Enough for a coding agent's first requests.
-const WANTED_CONTEXT: u64 = 32768;
-/// Each pass through the model reads nearly every expert, however few tokens it has.
-const WANTED_PASS: u64 = 4096;
+pub const WANTED_CONTEXT: u64 = 32768;
 
 /// The tokens of an agent's first request, which a cache of prompts must hold to be of any use.
 const AGENT_PROMPT: u64 = 8192;
 /// About what a program takes between its start and its first context.
 const STARTING_BYTES: u64 = 64 * MIB;
 
-/// What is kept from the batch for the server's cache of prompts and its checkpoints.
-static SAVED_STATE_BYTES: AtomicU64 = AtomicU64::new(0);
+/// What is kept from a pass for the server's cache of prompts and its checkpoints: at least, and at their limits.
+static SAVED_STATE_BYTES: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 
 /// What the figure leaves beside `dense_bytes` that are not resident yet.
 pub fn room(settings: &Settings, dense_bytes: u64) -> Room {
@@ -50,8 +50,8 @@ impl Sizing<'_> {
             .saturating_add(scores.saturating_mul(pass.saturating_mul(context)))
     }
 
-    /// The contexts to try, from the largest that is sensible to the least.
-    pub fn contexts(&self) -> Vec<u64> {
+    /// The contexts to try, from the largest that is sensible for a cache in `room` to the least.
+    pub fn contexts(&self, room: Room) -> Vec<u64> {
         let given_sequences = self.options.number(&SEQUENCES).filter(|_| !self.options.is_on(&UNIFIED_CACHE));
         let sequences = given_sequences.unwrap_or(1).clamp(1, 256);
         let longest = Some(self.shape.trained_tokens).filter(|&tokens| tokens > 0).unwrap_or(WANTED_CONTEXT);
@@ -60,24 +60,26 @@ impl Sizing<'_> {
         let halvings =
             std::iter::successors(Some(WANTED_CONTEXT.min(longest) * sequences), |tokens| Some(tokens / 2));
         let larger = halvings.take_while(|&tokens| tokens > least);
-        larger.filter(|&tokens| self.cache_bytes(tokens) <= self.room.for_context()).chain([least]).collect()
+        larger.filter(|&tokens| self.cache_bytes(tokens) <= room.for_context()).chain([least]).collect()
     }
 
-    /// The most tokens for one pass, beside a context of so many.
-    pub fn pass(&self, context: u64) -> u32 {
+    /// The most tokens for one pass, beside a context of so many. `wanted` is asked only if there is room for more
+    /// than it gives at least. Such a pass takes nothing from the cache of prompts.
+    pub fn pass(&self, context: u64, wanted: impl FnOnce() -> u64) -> u32 {
         let left = self.room.beside_context(self.cache_bytes(context)).0;
-        let bytes = left.saturating_sub(SAVED_STATE_BYTES.load(Relaxed));
-        let step = u64::from(DEFAULT_PASS);
-        let mut larger = (2..=WANTED_PASS.min(context + step - 1) / step).rev().map(|steps| steps * step);
-        larger
-            .find(|&tokens| self.working_bytes(tokens, context) <= bytes)
-            .map_or(DEFAULT_PASS, |tokens| tokens as u32)
+        let most = |wanted: u64, saved: &AtomicU64| {
+            let room = Room(left.saturating_sub(saved.load(Relaxed)));
+            room.for_pass(wanted.min(context), |tokens| self.working_bytes(tokens, context))
+        };
+        let [least_saved, all_saved] = &SAVED_STATE_BYTES;
+        let (usual, largest) = (most(LEAST_WANTED_PASS, least_saved), most(MOST_WANTED_PASS, all_saved));
+        (if largest > LEAST_WANTED_PASS { largest.min(wanted()) } else { usual }) as u32
     }
 
     /// A server's limits: the MiB for its cache of prompts, and the checkpoints for each sequence.
     fn saved_states(&self) -> (u64, u64) {
         let context =
-            self.options.number(&CONTEXT).filter(|&tokens| tokens > 0).unwrap_or(self.contexts()[0]);
+            self.options.number(&CONTEXT).filter(|&tokens| tokens > 0).unwrap_or(self.contexts(self.room)[0]);
         let sequences = self.options.number(&SEQUENCES).unwrap_or(DEFAULT_SEQUENCES).max(1);
         let states = self.shape.state_bytes.saturating_mul(sequences);
         let left = self.room.beside_context(self.cache_bytes(context).saturating_add(states));
@@ -89,25 +91,22 @@ impl Sizing<'_> {
         let for_checkpoints = states.saturating_mul(self.options.number(&CHECKPOINTS).unwrap_or(checkpoints));
         let least_cache = self.cache_bytes(AGENT_PROMPT).min(left.for_saved_states());
         let given_cache = self.options.number(&PROMPT_CACHE).map(|mib| mib.saturating_mul(MIB));
-        SAVED_STATE_BYTES.store(for_checkpoints.saturating_add(given_cache.unwrap_or(least_cache)), Relaxed);
-        let pass = self.options.number(&PASS).unwrap_or(self.pass(context).into());
+        let with_cache = |cache| for_checkpoints.saturating_add(given_cache.unwrap_or(cache));
+        SAVED_STATE_BYTES[0].store(with_cache(least_cache), Relaxed);
+        let pass = self.options.number(&PASS).unwrap_or(self.pass(context, || LEAST_WANTED_PASS).into());
         let rest = left.0.saturating_sub(for_checkpoints.saturating_add(self.working_bytes(pass, context)));
-        let cache = rest.min(self.room.for_saved_states()).max(least_cache);
-        ((cache / MIB).min(DEFAULT_PROMPT_CACHE_MIB), checkpoints)
+        let cache =
+            rest.min(self.room.for_saved_states()).max(least_cache).min(DEFAULT_PROMPT_CACHE_MIB * MIB);
+        SAVED_STATE_BYTES[1].store(with_cache(cache), Relaxed);
+        (cache / MIB, checkpoints)
     }
+}
 
-    /// `given` with a larger pass, if the program has asked for none in particular.
-    pub fn with_large_pass(&self, given: ContextSizes) -> ContextSizes {
-        // The other programs print numbers that depend on it, if only in their last digits.
-        let is_for_prompts = matches!(self.options.program, Program::Conversation | Program::Bench);
-        if !is_for_prompts || self.options.has(&PASS) || given.pass != DEFAULT_PASS {
-            return given;
-        }
-        let pass =
-            self.pass(if given.context == 0 { self.shape.trained_tokens } else { given.context.into() });
-        let batch = if self.options.has(&BATCH) { given.batch } else { given.batch.max(pass) };
-        ContextSizes { batch, pass: pass.min(batch.max(given.pass)), ..given }
-    }
+/// The tokens for which a pass computes as long as it reads, on this machine. ggml's layouts must be known.
+pub fn wanted_pass(outline: &GgufOutline, gpu: Option<Gpu>) -> u64 {
+    let reading = outline.files().last().and_then(|(_, file)| speeds::reading(file));
+    let computing = reading.and_then(|_| gpu.map_or_else(measure::cpu_computing, measure::gpu_computing));
+    speeds::wanted_pass(outline.context.sparsity, computing, reading)
 }
 
 /// The variables to set before the program reads its options. That is too early to ask the GPUs, or to know a model

@@ -1,8 +1,6 @@
 //! Measures how fast this machine computes and uploads. Each takes some milliseconds, the first time only.
 
-use std::time::Instant;
-
-use understage::unstable::speeds::remembered;
+use understage::unstable::speeds::{best_of_few, remembered};
 
 use crate::host::gpu::{Gpu, Stream, upload};
 use crate::host::{Address, Cpu, Program, Quantisation, Tensor, operations};
@@ -12,15 +10,6 @@ const WIDTH: usize = 2048;
 const HEIGHT: usize = 1024;
 const TOKENS: usize = 64;
 const UPLOAD_BYTES: usize = 16 << 20;
-
-/// The best of a few runs. The first also pays for starting threads and compiling kernels.
-fn bytes_per_second(bytes: usize, mut run: impl FnMut() -> Option<()>) -> Option<u64> {
-    let mut seconds = || {
-        let start = Instant::now();
-        run().map(|()| start.elapsed().as_secs_f64())
-    };
-    Some((bytes as f64 / seconds()?.min(seconds()?).min(seconds()?).min(seconds()?)) as u64)
-}
 
 /// Builds of llama.cpp differ in speed, so the key has the program.
 fn key(what: impl std::fmt::Display) -> String {
@@ -54,7 +43,7 @@ pub fn cpu_computing() -> Option<u64> {
         let mut memory = vec![0u128; product_bytes() / size_of::<u128>()];
         let (program, bytes) = product(Address::of(memory.as_mut_ptr()));
         // SAFETY: the memory has room for the product.
-        bytes_per_second(bytes, || unsafe { cpu.run(&program) }.ok())
+        best_of_few(bytes, || unsafe { cpu.run(&program) }.ok())
     })
 }
 
@@ -67,14 +56,14 @@ pub fn gpu_computing(gpu: Gpu) -> Option<u64> {
         let (mut stream, (program, bytes)) = (Stream::new(gpu).ok()?, product(memory.start));
         let program = program.repeated(REPEATS);
         // SAFETY: the memory has room for the product, and outlives the stream.
-        bytes_per_second(REPEATS * bytes, || unsafe { stream.start(&program) }.ok().map(|()| stream.wait()))
+        best_of_few(REPEATS * bytes, || unsafe { stream.start(&program) }.ok().map(|()| stream.wait()))
     })
 }
 
 pub fn uploading(gpu: Gpu) -> Option<u64> {
     remembered(&key(format_args!("uploading to {gpu}")), || {
         let (memory, bytes) = (gpu.allocate(UPLOAD_BYTES).ok()?, vec![1u8; UPLOAD_BYTES]);
-        bytes_per_second(UPLOAD_BYTES, || {
+        best_of_few(UPLOAD_BYTES, || {
             // SAFETY: the memory has that room, and nothing else uses it.
             unsafe { upload(&bytes, memory.start) };
             Some(())

@@ -10,6 +10,7 @@ use bytesize::ByteSize;
 use understage::unstable::sys::process::is_confined;
 use understage::unstable::{Footprint, GgufOutline};
 
+use crate::host::gpu::Gpu;
 use crate::host::options::{
     CONTEXT, DEFAULT_LEAST_CONTEXT, DEFAULT_PASS, LEAST_CONTEXT, Options, PASS, Program,
 };
@@ -70,8 +71,7 @@ pub struct Placement {
     pub sizes: Sizes,
     /// What is taken when the loader offers it.
     pub takes: Kinds<bool>,
-    pub may_use_gpu: bool,
-    /// Whether a GPU is kept from taking the experts, because nothing else would stop it from running out.
+    /// Whether a GPU is kept from taking the experts, because it would run out, or has a better use for the room.
     pub keeps_experts_off_gpu: bool,
     /// Whether what is taken goes back if it fits after all.
     is_provisional: bool,
@@ -106,7 +106,6 @@ impl Placement {
             return own;
         }
 
-        own.may_use_gpu = true;
         own.context_bytes = context_bytes(outline, options, true);
         let usable =
             |&(free, _): &(u64, bool)| free.saturating_sub(options.fit_margin_bytes() + GPU_WORKING_BYTES);
@@ -118,9 +117,15 @@ impl Placement {
         // An integrated GPU would hold them in the very memory that they do not fit.
         let would_overflow =
             !gpus[0].1 || !options.fits_layers() && wanted > gpus.iter().map(|&(free, _)| free as f64).sum();
+        // `--fit` would fill the GPUs with whole layers. The most used experts of all layers serve far more tokens there.
+        let prefers_hot_experts = options.fits_layers()
+            && !options.mentions_fit()
+            && !own.settings.is_cpu_only()
+            && own.too_large(sizes, false, gpus.iter().map(|&(free, _)| free).sum()).experts
+            && Gpu::all().is_some();
         own.keeps_experts_off_gpu = own.takes.experts
             && !options.places_experts()
-            && (is_forced && !options.splits_tensors() || would_overflow);
+            && (is_forced && !options.splits_tensors() || would_overflow || prefers_hot_experts);
         own.is_provisional = !is_forced;
         own
     }

@@ -4,10 +4,13 @@ use std::ffi::{CStr, CString, OsStr, OsString, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use understage::unstable::speeds::LEAST_WANTED_PASS;
+
 use crate::defaults::{self, Sizing};
+use crate::host::gpu::Gpu;
 use crate::host::options::{CONTEXT, DEFAULT_PASS, Options, Program};
 use crate::settings::{self, Settings};
-use crate::{guard, hooks, report};
+use crate::{guard, hooks, report, self_test};
 
 /// # Safety
 ///
@@ -73,11 +76,14 @@ pub unsafe extern "C" fn understage_ggml_plan(path: *const c_char) -> u32 {
         let sizing = Sizing { shape: &outline.context, options: &options, room };
         let context =
             options.number(&CONTEXT).filter(|&tokens| tokens > 0).unwrap_or(outline.context.trained_tokens);
-        Ok(if placement.takes.experts && !placement.may_use_gpu {
-            sizing.pass(context)
-        } else {
-            DEFAULT_PASS
-        })
+        // If the GPU has no room for this pass, the context gets a smaller one.
+        let wanted = || match self_test::pass() {
+            Ok(()) => {
+                defaults::wanted_pass(&outline, Gpu::first().filter(|_| !placement.settings.is_cpu_only()))
+            }
+            Err(_) => LEAST_WANTED_PASS,
+        };
+        Ok(if placement.takes.experts { sizing.pass(context, wanted) } else { DEFAULT_PASS })
     };
     guard(pass).unwrap_or(0)
 }

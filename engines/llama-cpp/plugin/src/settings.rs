@@ -68,6 +68,10 @@ impl Settings {
         layer.map_or(self.config.rows.enabled, |layer| layers.is_none_or(|layers| layers.contains(&layer)))
     }
 
+    pub fn is_cpu_only(&self) -> bool {
+        self.config.experts.as_ref().is_some_and(|experts| experts.cpu_only)
+    }
+
     /// Whether even a model that fits is served.
     pub fn is_forced(&self) -> bool {
         let mut experts = self.config.experts.iter();

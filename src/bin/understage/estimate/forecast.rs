@@ -141,7 +141,9 @@ impl Sizing {
             let room = room_beside(0)?;
             let pass = room
                 .beside_context(shape.cache_bytes(tokens))
-                .for_pass(tokens, |pass| shape.working_bytes(pass, tokens));
+                .for_pass(tokens.min(understage::unstable::speeds::LEAST_WANTED_PASS), |pass| {
+                    shape.working_bytes(pass, tokens)
+                });
             let taken =
                 shape.cache_bytes(PROMPT_TOKENS / 2).saturating_add(shape.working_bytes(pass, PROMPT_TOKENS));
             Some((pass, (room.0.saturating_sub(taken) as f64 / expert_bytes.max(1.0)).min(1.0)))

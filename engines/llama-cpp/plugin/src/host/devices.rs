@@ -38,20 +38,27 @@ fn gpus() -> impl Iterator<Item = (Handle, c_int)> {
     all().filter(|&(_, kind)| kind == GPU || kind == INTEGRATED_GPU)
 }
 
+/// llama.cpp uses an integrated GPU only if there is no other.
+pub(super) fn usual_gpus() -> Vec<Handle> {
+    let wanted = if gpus().any(|(_, kind)| kind == GPU) { GPU } else { INTEGRATED_GPU };
+    gpus().filter(|&(_, kind)| kind == wanted).map(|(device, _)| device).collect()
+}
+
+/// # Safety
+///
+/// The device is ggml's.
+pub(super) unsafe fn free_bytes(device: Handle) -> u64 {
+    let (mut free, mut total) = (0, 0);
+    // SAFETY: the caller's promise.
+    unsafe { (ggml().backend_dev_memory)(device, &raw mut free, &raw mut total) };
+    free as u64
+}
+
 /// The free memory of each GPU, and whether that is its own and not the host's.
 pub fn free_gpu_memory() -> Vec<(u64, bool)> {
-    let memory = |(device, kind)| {
-        let (mut free, mut total) = (0, 0);
-        // SAFETY: the device is ggml's.
-        unsafe { (ggml().backend_dev_memory)(device, &raw mut free, &raw mut total) };
-        (free as u64, kind == GPU)
-    };
-    let mut found: Vec<_> = gpus().map(memory).collect();
-    // llama.cpp uses an integrated one only if there is no other.
-    if found.iter().any(|&(_, is_own)| is_own) {
-        found.retain(|&(_, is_own)| is_own);
-    }
-    found
+    // SAFETY: the devices are ggml's.
+    let memory = |device| unsafe { (free_bytes(device), (ggml().backend_dev_type)(device) == GPU) };
+    usual_gpus().into_iter().map(memory).collect()
 }
 
 /// Where llama.cpp alone would read weights that stay on the host, if it does not map them.

@@ -45,6 +45,16 @@ impl Gpu {
         (is_gpu && gpu.backend_name().is_some_and(|name| BACKENDS.contains(&name))).then_some(gpu)
     }
 
+    /// Those that llama.cpp uses by default, or `None` if we cannot compute on one of them.
+    pub fn all() -> Option<Vec<Self>> {
+        // SAFETY: the devices are ggml's.
+        super::devices::usual_gpus().into_iter().map(|device| unsafe { Self::new(device) }).collect()
+    }
+
+    pub fn first() -> Option<Self> {
+        Self::all()?.first().copied()
+    }
+
     /// The one that has a weight whole in its own memory.
     pub fn holding(weight: Node<'_>) -> Option<Self> {
         let (buffer, _) = weight.buffer().filter(|_| weight.is_weight() && !weight.data.is_null())?;
@@ -97,10 +107,8 @@ impl Gpu {
     }
 
     pub fn free_bytes(self) -> u64 {
-        let (mut free, mut total) = (0, 0);
         // SAFETY: the device is ggml's.
-        unsafe { (ggml().backend_dev_memory)(self.handle(), &raw mut free, &raw mut total) };
-        free as u64
+        unsafe { super::devices::free_bytes(self.handle()) }
     }
 
     pub fn allocate(self, bytes: usize) -> Result<GpuMemory, GpuFailure> {

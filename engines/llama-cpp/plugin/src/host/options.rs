@@ -203,6 +203,10 @@ impl Options {
         self.fits_context() && self.gpu_layers().is_none() && !self.places_experts()
     }
 
+    pub fn mentions_fit(&self) -> bool {
+        self.has(&FIT) || self.has(&FIT_MARGIN)
+    }
+
     /// What it then leaves free on each GPU.
     pub fn fit_margin_bytes(&self) -> u64 {
         self.number(&FIT_MARGIN).unwrap_or(DEFAULT_FIT_MARGIN_MIB).saturating_mul(1 << 20)
