@@ -16,7 +16,7 @@ impl Survey {
         let (mut source, _) = SourceFile::open(path)?;
         source.status.size = size;
         let header = Header::of_stream(source, reader)?;
-        let mut tensors = header.stored_tensors()?;
+        let mut tensors: Vec<StoredTensor> = header.stored_tensors()?;
         tensors.sort_by_key(|tensor| tensor.range.start);
         let whole_bytes = tensors.iter().map(|tensor| tensor.range.end).max().unwrap_or(size);
         Ok(Self { tensors, whole_bytes, split: None })
