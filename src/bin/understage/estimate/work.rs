@@ -21,9 +21,11 @@ const USUAL_COST: f64 = 1.7;
 /// The rest are llama.cpp's times over those of our own loop, from `tools/bench_estimate.py`. These two are for a
 /// product of Q4_K, and for streaming weights from memory.
 const PRODUCT_FACTOR: f64 = 2.2;
-const STREAM_FACTOR: f64 = 1.5;
+const STREAM_FACTOR: f64 = 1.35;
 /// A product of attention, beside one of Q4_K.
 const ATTENTION_COST: f64 = 4.8;
+/// What a token spends in each routed layer on small operations, and on threads that wait for each other.
+const LAYER_SECONDS: f64 = 150e-6;
 
 /// Tensors with these in their names are for images, sound or drafts.
 const UNUSED: [&str; 5] = ["visual", "vision", "audio", "mtp", "nextn"];
@@ -38,6 +40,7 @@ pub struct Work {
     products: f64,
     /// Those among them for the logits, which only a prompt's last token needs.
     output_products: f64,
+    layers: usize,
     context: ContextShape,
 }
 
@@ -45,8 +48,11 @@ impl Work {
     /// `top_k` is for a model that does not say how many experts a token takes.
     pub fn of(Contents { checkpoint, tensors, .. }: &Contents, top_k: u32) -> Self {
         let served: HashSet<&str> = checkpoint.external_tensors().map(|tensor| tensor.name()).collect();
-        let mut work =
-            Self { context: Application::context_of(checkpoint).unwrap_or_default(), ..Self::default() };
+        let mut work = Self {
+            layers: checkpoint.expert_banks().len(),
+            context: Application::context_of(checkpoint).unwrap_or_default(),
+            ..Self::default()
+        };
         for bank in checkpoint.expert_banks().iter().chain(checkpoint.chunk_banks()) {
             let used = f64::from(bank.top_k().unwrap_or(top_k));
             for plane in bank.planes() {
@@ -85,6 +91,7 @@ impl Work {
         let streaming = STREAM_FACTOR * bytes / processor.bytes_per_second;
         // The two overlap, but not wholly.
         streaming.hypot(product_seconds(processor, self.products + self.attention(context as f64)))
+            + LAYER_SECONDS * self.layers as f64
     }
 
     pub fn prompt_seconds(&self, processor: &Processor, tokens: u64) -> f64 {
