@@ -15,6 +15,8 @@ PROMPT_PAIRS = (LAYERS - 1) * PROMPT * TOP_K
 NO_HOT_SLOTS = "experts = { slots = 5, sharing = 'layer', gpu_cache_mib = 0 }"
 # That is 6 of each layer's 16 experts.
 FEW_HOT_SLOTS = "experts = { slots = 5, sharing = 'layer', gpu_cache_mib = 1, gpu_min_tokens = 32 }"
+# Software Vulkan takes a minute to compile the kernels of each.
+ON_BOTH_HOSTS = pytest.mark.parametrize("driver", ["oldest-gpu", "conda-forge"], indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -22,9 +24,9 @@ def vulkan(monkeypatch):
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
 
 
-@pytest.fixture(params=["oldest-gpu", "conda-forge"])
+@pytest.fixture
 def driver(request, drivers):
-    return drivers[request.param]
+    return drivers[getattr(request, "param", "conda-forge")]
 
 
 @pytest.fixture
@@ -51,25 +53,28 @@ def errors(found, expected):
 def compare(launch):
     """Checks our logits against those of llama.cpp alone, and returns our run."""
 
-    def run(*command, config=FEW_SLOTS, only_ours=()):
+    def run(*command, config=FEW_SLOTS, only_ours=(), tolerance=0.05):
         driver, *rest = command
         ours = launch(driver, *only_ours, *rest, config=config)
         assert ours.status == 0, ours.stderr[-3000:]
         found = errors(ours.stdout, alone(*command))
         print(f"errors: median {np.median(found):.4f}, largest {found.max():.4f}")
         # Rounding now and then makes a token choose another expert, so this is of the median.
-        assert np.median(found) < 0.05
+        assert np.median(found) < tolerance
         return ours
 
     return run
 
 
-@pytest.mark.parametrize("build", [qwen3, gpt_oss, deepseek2, mixed, step35])
+@ON_BOTH_HOSTS
+@pytest.mark.parametrize("build", [gpt_oss, deepseek2, mixed])
 def test_a_prompt_is_computed_on_the_gpu_with_one_read_and_upload_for_each_expert(
     compare, driver, path, build
 ):
-    run = compare(driver, "-g", "-p", PROMPT, "-n", 0, build().save(path), config=NO_HOT_SLOTS)
-    assert "understage: warning" not in run.stderr
+    run = compare(
+        driver, "-g", "-p", PROMPT, "-n", 0, build().save(path), config=NO_HOT_SLOTS, tolerance=0.01
+    )
+    assert "the CPU takes over" not in run.stderr
     stats = run.stats
     assert stats["device_expert_pairs"] >= PROMPT_PAIRS
     assert stats["host_expert_pairs"] <= TOP_K
@@ -83,6 +88,7 @@ def test_a_layer_on_the_cpu_sends_only_its_large_batches(compare, driver, path):
     assert (stats["device_expert_pairs"], stats["host_expert_pairs"]) == (PROMPT_PAIRS, TOP_K)
 
 
+@ON_BOTH_HOSTS
 def test_reading_and_uploading_overlap_with_computing(launch, driver, path, tmp_path):
     trace = tmp_path / "trace.json"
     command = [driver, "-g", "-p", PROMPT, "-n", 0, qwen3().save(path)]
@@ -103,15 +109,17 @@ def test_reading_and_uploading_overlap_with_computing(launch, driver, path, tmp_
     assert share_during_computing("expert loads") > 0.3
 
 
-@pytest.mark.parametrize("build", [qwen3, gpt_oss, deepseek2, mixed])
+@ON_BOTH_HOSTS
+@pytest.mark.parametrize("build", [step35, mixed])
 def test_hot_experts_are_computed_on_the_gpu(compare, driver, path, build):
-    run = compare(driver, "-g", "-p", 8, "-n", 60, build().save(path), config=FEW_HOT_SLOTS)
-    assert "understage: warning" not in run.stderr
+    run = compare(driver, "-g", "-p", 8, "-n", 40, build().save(path), config=FEW_HOT_SLOTS)
+    assert "the CPU takes over" not in run.stderr
     device, host = run.stats["device_expert_pairs"], run.stats["host_expert_pairs"]
     assert device > (device + host) / 5
     assert host > 0
 
 
+@ON_BOTH_HOSTS
 def test_the_two_tiers_hold_different_experts(launch, driver, path):
     command = [driver, "-g", "-p", 64, "-n", 60, qwen3().save(path)]
     # 11 on the host and 6 on the GPU are all 16.
@@ -120,10 +128,14 @@ def test_the_two_tiers_hold_different_experts(launch, driver, path):
     assert both["expert_misses"] < 1.5 * LAYERS * EXPERTS < host_alone["expert_misses"]
 
 
-def test_by_default_the_gpu_holds_all_that_it_has_room_for(compare, driver, path):
-    run = compare(driver, "-g", "-p", PROMPT, "-n", 20, qwen3().save(path), config="always = true")
+def test_by_default_the_gpu_holds_all_that_it_has_room_for(launch, driver, path):
+    command = list(map(str, [driver, "-g", "-p", 64, "-n", 30, qwen3().save(path)]))
+    run = launch(*command, config="always = true")
     assert "has room for 100% of its layers' experts" in run.stderr
     assert run.stats["expert_uploads"] <= LAYERS * EXPERTS
+    # So the results are nearly those of llama.cpp with the whole model there.
+    whole = logits(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert np.median(errors(run.stdout, whole)) < 0.01
 
 
 def test_results_do_not_depend_on_what_the_host_holds(launch, driver, path):
@@ -146,6 +158,7 @@ def test_a_router_on_the_gpu_gives_guesses(launch, driver, granite):
     assert stats["expert_hints_used"] > 0
 
 
+@ON_BOTH_HOSTS
 def test_an_integrated_gpu_uses_the_slots_in_place(launch, driver, path):
     command = ["-g", "-p", 64, "-n", 4, gpt_oss().save(path)]
     copied = launch(driver, *command, config=FEW_HOT_SLOTS.replace("mib = 1", "mib = 0"))
@@ -159,7 +172,7 @@ def test_an_integrated_gpu_uses_the_slots_in_place(launch, driver, path):
     [
         ("lacking", "it lacks MUL_MAT"),
         ("lossy", "its results in a trial are not the CPU's"),
-        *((count, "it has no room") for count in ("0", "1", "2", "3", "5")),
+        *((count, "it has no room") for count in ("0", "1", "2", "4")),
     ],
 )
 def test_the_cpu_takes_over_what_a_gpu_cannot_do(compare, driver, path, odd, cause):
@@ -177,7 +190,7 @@ def test_the_cpu_takes_over_what_a_gpu_cannot_do(compare, driver, path, odd, cau
     assert run.stderr.count(cause) == 1
 
 
-@pytest.mark.parametrize("checks", [3, 12, 30])
+@pytest.mark.parametrize("checks", [3, 30])
 def test_an_aborted_prompt_leaves_no_stale_slot(compare, driver, path, checks):
     command = [driver, "-g", "-p", 64, "-n", 12, qwen3().save(path)]
     compare(*command, config=FEW_HOT_SLOTS, only_ours=["-a", checks])

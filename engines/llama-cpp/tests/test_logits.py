@@ -6,7 +6,20 @@ import numpy as np
 import pytest
 
 import tiny_ggufs
-from tiny_ggufs import EXPERTS, LAYERS, TOP_K, deepseek41, gemma4, gpt_oss, qwen3, qwen4exp, step35
+from tiny_ggufs import (
+    EXPERTS,
+    LAYERS,
+    TOP_K,
+    deepseek2,
+    deepseek41,
+    gemma4,
+    gpt_oss,
+    mixed,
+    one_choice,
+    qwen3,
+    qwen4exp,
+    step35,
+)
 
 
 @pytest.fixture
@@ -39,9 +52,11 @@ def test_granite_against_the_default_repacking(launch, driver, granite, name):
     assert divergences.mean() <= 0.03
 
 
-@pytest.mark.parametrize("build", [qwen3, gpt_oss, step35, gemma4])
+@pytest.mark.parametrize("build", [qwen3, gpt_oss, step35, gemma4, deepseek2, mixed, one_choice])
 def test_each_form_of_chain(compare, driver, path, build):
-    assert compare(driver, "-n", 30, build().save(path)).stats["expert_evictions"] > 0
+    run = compare(driver, "-n", 30, build().save(path))
+    assert run.stats["expert_evictions"] > 0
+    assert "products of its own" not in run.stderr
 
 
 @pytest.mark.parametrize("build", [qwen3, gpt_oss, step35, gemma4])

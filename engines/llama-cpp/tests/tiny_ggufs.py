@@ -200,12 +200,19 @@ def step35():
 
 def mixed():
     """Its layers and planes differ in type."""
-    kinds = itertools.cycle([Type.Q4_0, Type.Q8_0, Type.Q5_1, Type.F16, Type.Q4_1])
+    kinds = itertools.cycle([Type.MXFP4, Type.Q8_0])
     model = Model("qwen3moe", {}).add(norms("output_norm"))
     model.add_layers(norms("attn_norm", "ffn_norm") | ATTENTION | HEAD_NORMS | ROUTER)
     for layer, (name, shape) in itertools.product(range(LAYERS), (GATE_UP | DOWN).items()):
         model.expert_type = next(kinds)
         model.add_layers({name: shape}, [layer])
+    return model
+
+
+def one_choice():
+    """Each token takes a single expert, so there is nothing to add up."""
+    model = qwen3()
+    model.keys["expert_used_count"] = 1
     return model
 
 
