@@ -24,6 +24,7 @@ mod read_priority;
 mod refusals;
 mod slow_workers;
 mod stalled_stream;
+mod tier;
 mod timeouts;
 mod waiting_for_slots;
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from conftest import FEW_SLOTS
-from tiny_ggufs import EXPERTS, LAYERS, TOP_K, VOCABULARY, deepseek2, gpt_oss, mixed, qwen3, step35
+from tiny_ggufs import EXPERTS, LAYERS, TOP_K, VOCABULARY, deepseek2, gpt_oss, mixed, qwen3
 
 PROMPT = 512
 # The last layer is computed for the last token alone.
@@ -91,7 +91,7 @@ def test_a_layer_on_the_cpu_sends_only_its_large_batches(compare, driver, path):
 @ON_BOTH_HOSTS
 def test_reading_and_uploading_overlap_with_computing(launch, driver, path, tmp_path):
     trace = tmp_path / "trace.json"
-    command = [driver, "-g", "-p", PROMPT, "-n", 0, qwen3().save(path)]
+    command = [driver, "-g", "-p", PROMPT, "-n", 0, gpt_oss().save(path)]
     assert launch(*command, config=NO_HOT_SLOTS, flags=["--profile", trace]).status == 0
     events = json.loads(trace.read_text())["traceEvents"][1:]
     spans = {}
@@ -110,7 +110,7 @@ def test_reading_and_uploading_overlap_with_computing(launch, driver, path, tmp_
 
 
 @ON_BOTH_HOSTS
-@pytest.mark.parametrize("build", [step35, mixed])
+@pytest.mark.parametrize("build", [deepseek2, mixed])
 def test_hot_experts_are_computed_on_the_gpu(compare, driver, path, build):
     run = compare(driver, "-g", "-p", 8, "-n", 40, build().save(path), config=FEW_HOT_SLOTS)
     assert "the CPU takes over" not in run.stderr
@@ -121,11 +121,11 @@ def test_hot_experts_are_computed_on_the_gpu(compare, driver, path, build):
 
 @ON_BOTH_HOSTS
 def test_the_two_tiers_hold_different_experts(launch, driver, path):
-    command = [driver, "-g", "-p", 64, "-n", 60, qwen3().save(path)]
+    command = [driver, "-g", "-p", 64, "-n", 60, deepseek2().save(path)]
     # 11 on the host and 6 on the GPU are all 16.
     config = "experts = { slots = 11, sharing = 'layer', gpu_cache_mib = %d, gpu_min_tokens = 32 }"
     both, host_alone = (launch(*command, config=config % mib).stats for mib in (1, 0))
-    assert both["expert_misses"] < 1.5 * LAYERS * EXPERTS < host_alone["expert_misses"]
+    assert both["expert_misses"] <= 1.05 * LAYERS * EXPERTS < host_alone["expert_misses"]
 
 
 def test_by_default_the_gpu_holds_all_that_it_has_room_for(launch, driver, path):

@@ -140,7 +140,7 @@ def qwen3():
 def gpt_oss():
     """With biases, a clamped GLU, and MXFP4."""
     biases = {
-        "attn_output.bias": WIDTH,
+        **{f"attn_{name}.bias": WIDTH for name in ("q", "k", "v", "output")},
         "ffn_gate_inp.bias": EXPERTS,
         "ffn_gate_exps.bias": (EXPERTS, FFN),
         "ffn_up_exps.bias": (EXPERTS, FFN),

@@ -7,11 +7,13 @@ mod machine;
 mod mapped;
 mod misses;
 mod stages;
+mod tiers;
 
 pub use baseline::{Baseline, Method};
 pub use drive::{Drive, Load};
 pub use machine::{GpuFacts, chosen_node, first_gpu};
 pub use misses::MissCounter;
 pub use stages::Fp8Rows;
+pub use tiers::TierCounts;
 
 pub use crate::checkpoint::folder::survey::{StoredTensor, Survey};
