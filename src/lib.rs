@@ -127,6 +127,10 @@ pub mod unstable {
         pub use crate::log::*;
     }
 
+    pub mod monitor {
+        pub use crate::engine::monitor::*;
+    }
+
     pub mod speeds {
         pub use crate::speeds::*;
     }
@@ -139,6 +143,6 @@ pub mod unstable {
     pub mod sys {
         #[cfg(feature = "cli")]
         pub use crate::sys::command;
-        pub use crate::sys::{board, linking, mapped_files, pages, process, thread, trial};
+        pub use crate::sys::{board, linking, mapped_files, pages, process, status_page, thread, trial};
     }
 }

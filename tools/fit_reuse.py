@@ -2,7 +2,7 @@
 """Fits the curve by which `estimate` predicts misses, to the misses of real routing traces.
 
 The curve is `FIRST * (1 - spare) ** POWER`. `spare` is the share in memory of the experts beyond
-those that one token takes. The constants are in src/bin/understage/estimate/reuse.rs.
+those that one token takes. The constants are in src/engine/monitor/reuse.rs.
 """
 
 from __future__ import annotations

@@ -22,8 +22,41 @@ impl Counter {
     }
 }
 
+/// A number that is replaced, and not added to.
+#[derive(Default)]
+pub(crate) struct Level(AtomicU64);
+
+impl Level {
+    pub fn set(&self, value: u64) {
+        self.0.store(value, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// How many callers are waiting now.
+#[derive(Default)]
+pub(crate) struct Waiters(AtomicU64);
+
+impl Waiters {
+    /// Counts the caller while `wait` runs.
+    pub fn during<T>(&self, wait: impl FnOnce() -> T) -> T {
+        self.0.fetch_add(1, Relaxed);
+        let outcome = wait();
+        self.0.fetch_sub(1, Relaxed);
+        outcome
+    }
+
+    pub fn any(&self) -> bool {
+        self.0.load(Relaxed) > 0
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Counters {
+    pub waiters: Waiters,
     pub reads: Counter,
     pub bytes_read: Counter,
     pub mirror_bytes_read: Counter,
@@ -51,6 +84,8 @@ pub(crate) struct Counters {
 pub(crate) struct BankCounters {
     pub requests: Counter,
     pub misses: Counter,
+    /// How many experts its latest waves named as held elsewhere.
+    pub held_elsewhere: Level,
     pub resident: ResidentBits,
 }
 
@@ -59,6 +94,7 @@ impl Counters {
         let of_bank = |bank: &ExpertBank| BankCounters {
             requests: Counter::default(),
             misses: Counter::default(),
+            held_elsewhere: Level::default(),
             resident: ResidentBits::new(bank.experts()),
         };
         Self { banks: banks.iter().map(of_bank).collect(), ..Self::default() }

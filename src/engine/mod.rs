@@ -8,6 +8,7 @@ mod elastic;
 mod experts;
 mod gate;
 mod lease;
+pub(crate) mod monitor;
 mod opening;
 mod outcome;
 mod plan;

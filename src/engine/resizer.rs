@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::thread::Thread;
 
 use super::plan::ExpertPlan;
 use crate::actor::{KeeperMessage, Message, Resize, SharedState, Stripe};
@@ -18,13 +19,19 @@ pub(super) struct Resizer {
     limits: Mutex<Vec<usize>>,
     /// For each group, how many experts those hold at once.
     capacities: Vec<AtomicUsize>,
+    watcher: Mutex<Option<Thread>>,
 }
 
 impl Resizer {
     pub fn new(plan: ExpertPlan, router: Arc<Router>, shared: Arc<SharedState>) -> Self {
         let limits = Mutex::new(plan.groups.iter().map(|group| group.slots()).collect());
         let capacities = plan.groups.iter().map(|group| group.capacity.into()).collect();
-        Self { plan, router, shared, limits, capacities }
+        Self { plan, router, shared, limits, capacities, watcher: Mutex::default() }
+    }
+
+    /// Has each later resize unpark a thread.
+    pub fn wake_on_change(&self, watcher: Thread) {
+        *lock(&self.watcher) = Some(watcher);
     }
 
     /// Asks for as many slots as `bytes` hold, from the fewest that work to all. It returns what those take.
@@ -40,6 +47,7 @@ impl Resizer {
         if self.shared.slot_sizes.wanted.force_push(Resize { sizes, how }).is_none() {
             self.router.submit(Message::LeaseKeeper(KeeperMessage::Resize));
         }
+        lock(&self.watcher).iter().for_each(Thread::unpark);
         self.bytes_of(limits.iter().copied())
     }
 

@@ -78,7 +78,7 @@ impl Engine {
     /// Sends a blocking call's request, and waits for its completion.
     pub(super) fn call(&self, Admitted { ticket, request }: Admitted) -> Result<Completion> {
         let started = self.executor.clock().now();
-        self.executor.submit_blocking(ticket.0, request);
+        self.shared.counters.waiters.during(|| self.executor.submit_blocking(ticket.0, request));
         let filter = CompletionFilter::Tickets { numbers: &[ticket.0], is_blocking: true };
         self.take_since(started, filter, Duration::MAX).map_err(|_| self.status().stop_cause())
     }
@@ -108,7 +108,8 @@ impl Engine {
             return Err(WaitError::Forked);
         }
         let completions = self.executor.completions();
-        let taken = self.executor.wait_until(started.checked_add(timeout), || completions.take(filter));
+        let wait = || self.executor.wait_until(started.checked_add(timeout), || completions.take(filter));
+        let taken = self.shared.counters.waiters.during(wait);
         match taken {
             Poll::Ready(Some(Ended { admission, finished })) => {
                 let completion = self.completion(finished);

@@ -122,6 +122,7 @@ impl<'a> Waves<'a> {
     fn start(engine: EngineRef<'a>, mut request: CheckedAcquire, acquire: &Acquire<'_>) -> Result<Self> {
         let cancel = CancelToken::child_of(request.cancel.as_ref());
         request.cancel = Some(cancel.clone());
+        engine.shared.counters.banks[request.bank].held_elsewhere.set(acquire.elsewhere.len() as u64);
         let admitted = engine.admit_acquire(
             &request,
             acquire.ids,

@@ -126,7 +126,7 @@ fn head(file: &File, start: u64) -> [u64; 4] {
     words.map(u64::from_ne_bytes)
 }
 
-fn page_lock(start: u64) -> libc::flock {
+pub(super) fn page_lock(start: u64) -> libc::flock {
     libc::flock {
         l_type: libc::F_WRLCK as _,
         l_whence: libc::SEEK_SET as _,

@@ -22,6 +22,7 @@ pub(crate) mod page_cache;
 pub mod pages;
 mod proc;
 pub mod process;
+pub mod status_page;
 pub mod thread;
 pub(crate) mod topology;
 pub mod trial;

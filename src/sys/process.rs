@@ -1,5 +1,9 @@
 //! What a process holds.
 
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+
 use super::proc::{counter, read};
 
 /// A process's resident memory.
@@ -28,6 +32,11 @@ pub fn resident_bytes() -> Option<u64> {
 /// The most that it has had resident.
 pub fn peak_resident_bytes() -> Option<u64> {
     Some(counter(&read("/proc/self/status"), "VmHWM:")? << 10)
+}
+
+/// The processor time that all its threads have used.
+pub(crate) fn processor_time() -> Duration {
+    clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID).map_or(Duration::ZERO, Duration::from)
 }
 
 /// Runs a function when the process exits, or before the library that has it is unloaded.

@@ -21,6 +21,7 @@ mod slots;
 mod synth;
 mod terminal;
 mod timing;
+mod top;
 mod verify;
 mod warnings;
 
@@ -34,6 +35,8 @@ use clap::Parser;
 enum Command {
     /// Run a llama.cpp program, with its model's experts and tables served from SSD
     Llama(llama::Arguments),
+    /// Show how your running models are doing, and what limits their speed
+    Top(top::Arguments),
     /// Write small checkpoints of both families, serve them, and check every byte
     Demo(demo::Arguments),
     /// Show the tables and experts that a checkpoint holds
@@ -60,6 +63,7 @@ fn main() -> ExitCode {
     understage::unstable::sys::command::child::act_as_witness_if_asked();
     let outcome = match Command::parse() {
         Command::Llama(arguments) => llama::run(&arguments),
+        Command::Top(arguments) => top::run(&arguments),
         Command::Demo(arguments) => demo::run(&arguments),
         Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Estimate(arguments) => estimate::run(&arguments),

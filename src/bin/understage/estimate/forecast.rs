@@ -4,12 +4,12 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use serde::Serialize;
 use understage::unstable::lab::MissCounter;
+use understage::unstable::monitor::reuse;
 use understage::unstable::{Application, Footprint, Overrides, Source};
 use understage::{Checkpoint, ExpertBank, usable_host_bytes};
 
 use super::disk::Disk;
 use super::processor::Processor;
-use super::reuse;
 use super::source::Contents;
 use super::work::Work;
 use crate::input::Trace;

@@ -4,7 +4,6 @@ mod disk;
 mod forecast;
 mod processor;
 mod report;
-mod reuse;
 mod source;
 mod work;
 
