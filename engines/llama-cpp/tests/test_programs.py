@@ -100,7 +100,7 @@ def test_inspect_plans_about_the_launchers_slots(launch, binary, programs, grani
     model = granite(name)
     command = [programs / "llama-completion", "-m", model, "--no-repack", "-no-cnv", "-p", "Hello"]
     run = launch(*command, "-n", 1, config="", memory="800MiB")
-    [percent] = re.findall(r"room in memory for (\d+)%", run.stderr)
+    [percent] = re.findall(r"(\d+)% of the experts are in memory", run.stderr)
     report = subprocess.check_output([binary, "inspect", model, "--memory", "800MiB", "--json"])
     planned = json.loads(report)["plan"]["experts"]["total_slots"]
     assert planned == pytest.approx(int(percent) / 100 * 24 * 32, rel=0.1)

@@ -1,14 +1,16 @@
 //! An engine for each served model. It opens with the model's first context, and closes when the model is freed.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::Result;
 use bytesize::ByteSize;
+use understage::unstable::monitor::{Label, Monitor, Phase};
 use understage::unstable::{Adapter, Budget};
 use understage::{Checkpoint, Config, Engine, OpenOptions};
 
 use crate::gpu::{self, Demand, Gpus};
+use crate::host::Cpu;
 use crate::look_ahead::Router;
 use crate::models::{self, Model, ModelId};
 use crate::{lock, messages, progress, report};
@@ -18,6 +20,7 @@ const MAX_DISK_CACHE_GROUP: usize = 64;
 
 pub struct OpenModel {
     pub engine: Arc<Engine>,
+    pub monitor: Arc<Monitor>,
     /// By layer.
     pub routers: BTreeMap<u32, Router>,
     pub gpus: Gpus,
@@ -39,7 +42,14 @@ pub fn of(id: ModelId) -> Result<Arc<OpenModel>> {
     loop {
         let found = lock(&OPEN).get(&id).cloned();
         match found {
-            Some(model) => return Ok(model.engine.check_room(0).map(|()| model)?),
+            Some(model) => {
+                model.engine.check_room(0)?;
+                // With no layer to follow, a pass lasts from one look-up in the table to the next.
+                if model.engine.checkpoint().expert_banks().is_empty() {
+                    model.monitor.begin_pass(Some(Phase::Mixed), 0);
+                }
+                return Ok(model);
+            }
             None => open(id, 0)?,
         }
     }
@@ -68,16 +78,25 @@ pub fn open(id: ModelId, working_bytes: u64) -> Result<()> {
         if is_recording {
             model.settings.recorded.get_or_init(|| model.outline.name().into());
         }
-        messages::say(describe(model, &checkpoint, &engine, &budget)?);
+        let name = model.outline.name();
+        let name = name.file_name().unwrap_or(name.as_os_str()).to_string_lossy().into_owned();
+        messages::say(format_args!(
+            "serving {}: {}; {budget}",
+            name.escape_debug(),
+            describe(model, &engine)?
+        ));
+        let label = Label { model: name, host: "llama.cpp".into(), warnings: warn_of_slow_build() };
+        let monitor = Arc::new(Monitor::new(engine.clone(), Some(label)));
         Ok(OpenModel {
             gpus: Gpus::new(engine.clone(), model.homes(), experts),
+            monitor,
             engine,
             routers,
             is_recording,
             has_disk_cache: config.rows.disk_cache.is_some(),
         })
     })??;
-    report::add_engine(open.engine.clone());
+    report::add_engine(open.monitor.clone());
     all.insert(id, Arc::new(open));
     Ok(())
 }
@@ -98,8 +117,10 @@ pub fn with_gpus_given_up<T>(work: impl FnOnce() -> T) -> T {
 /// For the self-test, which has no figure.
 pub fn open_with(id: ModelId, config: &Config) -> Result<Arc<Engine>> {
     let engine = Arc::new(Engine::open(&models::with(id, |model| model.checkpoint())??, config)?);
+    let monitor = Arc::new(Monitor::new(engine.clone(), None));
     let open = OpenModel {
         engine: engine.clone(),
+        monitor: monitor.clone(),
         routers: BTreeMap::new(),
         gpus: Gpus::new(engine.clone(), BTreeMap::new(), Default::default()),
         is_recording: false,
@@ -112,7 +133,7 @@ pub fn open_with(id: ModelId, config: &Config) -> Result<Arc<Engine>> {
 /// The engine closes when its last computation has ended. It says whether it was open.
 pub fn close(id: ModelId) -> bool {
     let open = lock(&OPEN).remove(&id);
-    open.inspect(|open| report::forget_engine(&open.engine)).is_some()
+    open.inspect(|open| report::forget_engine(&open.monitor)).is_some()
 }
 
 fn config_for(model: &Model, checkpoint: &Checkpoint, others: &BTreeMap<ModelId, Arc<OpenModel>>) -> Config {
@@ -145,26 +166,33 @@ fn config_for(model: &Model, checkpoint: &Checkpoint, others: &BTreeMap<ModelId,
     config
 }
 
-fn describe(model: &Model, checkpoint: &Checkpoint, engine: &Engine, budget: &Budget) -> Result<String> {
+fn describe(model: &Model, engine: &Engine) -> Result<String> {
     let mut served = Vec::new();
-    let pools = Engine::plan(checkpoint, &budget.configs[0])?.slot_pools;
-    if !pools.is_empty() {
-        let bytes: u64 = pools.iter().map(|pool| (pool.slots * pool.slot_bytes) as u64).sum();
-        let (all, held) = (model.expert_bytes(), bytes.min(model.expert_bytes()));
-        served.push(format!(
-            "{} of experts, with room in memory for {}% ({})",
-            ByteSize(all),
-            100 * held / all,
-            ByteSize(held)
-        ));
+    if model.expert_bytes() > 0 {
+        served.push(engine.starting_share()?.to_string());
     }
     if model.table_bytes() > 0 {
         let [all, held] = [model.table_bytes(), engine.info().cache_bytes].map(ByteSize);
-        served.push(format!("a table of {all} through a cache of {held}"));
+        served.push(format!("a table of {all} has a cache of {held}"));
     }
     let mirrors = match engine.info().mirrors.len() {
         0 => String::new(),
         count => format!("; reading from {count} mirror file(s) too"),
     };
-    Ok(format!("serving {}{mirrors}; {budget}", served.join(", and ")))
+    Ok(served.join(", and ") + &mirrors)
+}
+
+/// It prints the warning once in a process, and returns it each time.
+fn warn_of_slow_build() -> Vec<String> {
+    static WARNING: OnceLock<Option<String>> = OnceLock::new();
+    let warning = WARNING.get_or_init(|| {
+        let warning = format!(
+            "this llama.cpp was built without {}, which this processor has, so it computes slowly; use an official \
+             release, or build it on this machine",
+            Cpu::unused_instructions()?
+        );
+        messages::say(format_args!("warning: {warning}"));
+        Some(warning)
+    });
+    warning.iter().cloned().collect()
 }

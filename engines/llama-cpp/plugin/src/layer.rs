@@ -1,16 +1,18 @@
 //! Computes one layer's experts for a batch: on its GPU as far as that goes, and otherwise on the CPU.
 
+use std::cell::Cell;
+
 use anyhow::Result;
+use understage::unstable::monitor::Phase;
 use understage::{Acquire, Priority, Waves};
 
 use crate::chain::Chain;
 use crate::chain::batch::Batch;
 use crate::engines::OpenModel;
 use crate::gpu::Request;
-use crate::host::buffers;
-use crate::models::SET_LAYERS;
+use crate::host::{Node, buffers};
+use crate::models::{Name, SET_LAYERS};
 use crate::on_cpu::OnCpu;
-use crate::report;
 use crate::workspace::Workspace;
 
 /// A prompt of this many tokens computes for long enough that it pays to read far ahead, though that evicts the
@@ -18,6 +20,11 @@ use crate::workspace::Workspace;
 const MIN_BORROWING_TOKENS: usize = 128;
 /// After so many layers with no miss, guessing costs more than it could save.
 const MAX_QUIET_LAYERS: usize = 32;
+
+thread_local! {
+    /// Of the pass that this thread has under way.
+    static LATEST_LAYER: Cell<Option<u32>> = const { Cell::new(None) };
+}
 
 /// # Safety
 ///
@@ -40,13 +47,42 @@ pub unsafe fn compute(chain: &Chain<'_>, workspace: &mut Workspace, model: &Open
         if !is_decode {
             buffers::note_prompt();
         }
-        compute_batch(&batch, is_decode, workspace, model, totals)?;
+        enter_layer(&batch, is_decode, model);
+        let outcome = compute_batch(&batch, is_decode, workspace, model, totals);
+        if outcome.is_err() || is_last(chain, model) {
+            LATEST_LAYER.set(None);
+            model.monitor.end_pass();
+        }
+        outcome?;
         workspace.scratch.inputs = copies;
         if is_decode {
             workspace.scratch.shrink();
         }
     }
     Ok(())
+}
+
+/// Tells the monitor if this layer begins a pass. The one before may not have reached the last layer, which llama.cpp
+/// skips when no logits are wanted.
+fn enter_layer(batch: &Batch<'_>, is_decode: bool, model: &OpenModel) {
+    let layer = batch.chain.layer % SET_LAYERS;
+    if LATEST_LAYER.replace(Some(layer)).is_none_or(|latest| layer < latest) {
+        let phase = match batch.tokens() {
+            1 => Some(Phase::Generation),
+            _ if is_decode => None,
+            _ => Some(Phase::Prompts),
+        };
+        model.monitor.begin_pass(phase, batch.tokens());
+    }
+}
+
+/// Whether the chain has the last product of the model's last layer. With a LoRA, each product is a chain.
+fn is_last(chain: &Chain<'_>, model: &OpenModel) -> bool {
+    let banks = model.engine.checkpoint().expert_banks().iter();
+    let last = banks.rev().find(|bank| bank.planes().iter().any(|plane| plane.name() == "down"));
+    let is_down =
+        |weights: Node<'_>| matches!(Name::parse(weights.name()), Some(Name::Experts { plane: "down", .. }));
+    last.is_some_and(|bank| bank.layer() == chain.layer) && chain.weights().any(is_down)
 }
 
 /// # Safety
@@ -61,8 +97,9 @@ unsafe fn compute_batch(
 ) -> Result<()> {
     let start_waves =
         |workspace: &mut Workspace, on_gpu: &[u32]| start_waves(batch, is_decode, workspace, model, on_gpu);
+    let request = Request { batch, workspace, start_waves: &start_waves, totals };
     // SAFETY: the caller's promise.
-    if unsafe { model.gpus.compute(Request { batch, workspace, start_waves: &start_waves, totals }) }? {
+    if unsafe { model.gpus.compute(request) }? {
         return Ok(());
     }
     let waves = start_waves(workspace, &[])?;
@@ -71,7 +108,7 @@ unsafe fn compute_batch(
         // SAFETY: the caller's promise.
         unsafe { on_cpu.compute(&lease?) }?;
     }
-    report::count(|stats| stats.host_expert_pairs += on_cpu.pairs as u64);
+    model.monitor.count(|stats| stats.host_expert_pairs += on_cpu.pairs as u64);
     if batch.chain.sum.is_some() { on_cpu.sum(totals) } else { Ok(()) }
 }
 

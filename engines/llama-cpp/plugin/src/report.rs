@@ -9,10 +9,11 @@ use std::sync::{Arc, LazyLock, Mutex, Once};
 use std::time::{Duration, Instant};
 
 use serde_json::json;
+use understage::Stats;
+use understage::unstable::monitor::Monitor;
 use understage::unstable::sys::board::Page;
 use understage::unstable::sys::process::at_exit;
 use understage::unstable::timeline::Recorder;
-use understage::{Engine, Stats};
 
 use crate::{lock, messages};
 
@@ -27,9 +28,11 @@ static PROFILE: LazyLock<Option<(Recorder, OsString)>> =
 
 struct Report {
     saved_at: Option<Instant>,
-    engines: Vec<Arc<Engine>>,
+    engines: Vec<Arc<Monitor>>,
     /// Of the engines that have closed, with the plug-in's own counts.
     earlier: Option<Stats>,
+    /// On the engine that closed last.
+    verdict: Option<String>,
     refusal: Option<String>,
 }
 
@@ -39,7 +42,7 @@ pub fn count(add: impl FnOnce(&mut Stats)) {
 }
 
 static REPORT: Mutex<Report> =
-    Mutex::new(Report { saved_at: None, engines: Vec::new(), earlier: None, refusal: None });
+    Mutex::new(Report { saved_at: None, engines: Vec::new(), earlier: None, verdict: None, refusal: None });
 
 impl Report {
     fn totals(&self) -> Stats {
@@ -66,7 +69,7 @@ pub fn start() {
         if let Ok(mut report) = REPORT.try_lock() {
             report.save();
             if !report.engines.is_empty() {
-                summarise_with(&report);
+                summarise_with(&report, report.engines.iter().filter_map(|engine| engine.verdict()));
             }
         }
     }
@@ -86,12 +89,15 @@ pub fn take_json() -> String {
     json
 }
 
+/// The closing line, for a model that has just been freed.
 pub fn summarise() {
-    summarise_with(&lock(&REPORT));
+    let report = lock(&REPORT);
+    summarise_with(&report, report.verdict.clone());
 }
 
-fn summarise_with(report: &Report) {
-    messages::say(report.totals());
+fn summarise_with(report: &Report, verdicts: impl IntoIterator<Item = String>) {
+    let parts: Vec<String> = [report.totals().to_string()].into_iter().chain(verdicts).collect();
+    messages::say(parts.join("; "));
     if let Some((recorder, path)) = &*PROFILE {
         let write = |mut file: File| recorder.write(|text| file.write_all(text.as_bytes()));
         if let Err(cause) = File::create(path).and_then(write) {
@@ -100,7 +106,7 @@ fn summarise_with(report: &Report) {
     }
 }
 
-pub fn add_engine(engine: Arc<Engine>) {
+pub fn add_engine(engine: Arc<Monitor>) {
     let mut report = lock(&REPORT);
     report.engines.push(engine);
     report.refusal = None;
@@ -108,9 +114,10 @@ pub fn add_engine(engine: Arc<Engine>) {
 }
 
 /// Keeps an engine's statistics, and lets go of it.
-pub fn forget_engine(engine: &Arc<Engine>) {
+pub fn forget_engine(engine: &Arc<Monitor>) {
     let mut report = lock(&REPORT);
     report.earlier = Some(report.earlier.unwrap_or_default() + engine.stats());
+    report.verdict = engine.verdict();
     report.engines.retain(|other| !Arc::ptr_eq(other, engine));
     report.save();
 }

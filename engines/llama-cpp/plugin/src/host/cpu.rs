@@ -1,7 +1,7 @@
 //! A CPU backend of our own.
 
 use std::cell::Cell;
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
@@ -18,6 +18,28 @@ pub type AbortCallback = unsafe extern "C" fn(*mut c_void) -> bool;
 type SetThreads = unsafe extern "C" fn(Handle, c_int);
 
 type SetThreadPool = unsafe extern "C" fn(Handle, Handle);
+
+/// A `ggml_backend_feature`.
+#[repr(C)]
+struct Feature {
+    name: *const c_char,
+    _value: *const c_char,
+}
+
+type GetFeatures = unsafe extern "C" fn(Handle) -> *const Feature;
+
+/// ggml's name for the vector instructions that matter most to it on this processor. Wider ones gain far less.
+fn wanted_instructions() -> Option<&'static str> {
+    let found: &[(bool, &str)] = &[
+        #[cfg(target_arch = "x86_64")]
+        (is_x86_feature_detected!("avx2"), "AVX2"),
+        #[cfg(target_arch = "x86_64")]
+        (is_x86_feature_detected!("avx"), "AVX"),
+        #[cfg(target_arch = "aarch64")]
+        (std::arch::is_aarch64_feature_detected!("dotprod"), "DOTPROD"),
+    ];
+    found.iter().find(|(is_there, _)| *is_there).map(|&(_, name)| name)
+}
 
 static SET_THREAD_POOL: OnceLock<SetThreadPool> = OnceLock::new();
 
@@ -59,6 +81,21 @@ impl Cpu {
     pub fn registry() -> Result<Handle> {
         // SAFETY: the device is ggml's.
         Ok(unsafe { (ggml().backend_dev_backend_reg)(Self::device()?) })
+    }
+
+    /// The vector instructions that this processor has, if ggml says that it was built without them.
+    pub fn unused_instructions() -> Option<&'static str> {
+        let (wanted, registry) = (wanted_instructions()?, Self::registry().ok()?);
+        // SAFETY: the registry is ggml's, and that is the function's signature. It gives a list that lasts, and that
+        // ends with a null name.
+        unsafe {
+            let address =
+                (ggml().backend_reg_get_proc_address)(registry, c"ggml_backend_get_features".as_ptr());
+            let first = std::mem::transmute::<*mut c_void, Option<GetFeatures>>(address)?(registry);
+            let mut names = (0..).map(|index| (*first.add(index)).name).take_while(|name| !name.is_null());
+            (!first.is_null() && names.all(|name| CStr::from_ptr(name).to_bytes() != wanted.as_bytes()))
+                .then_some(wanted)
+        }
     }
 
     /// # Safety
