@@ -136,6 +136,17 @@ def test_a_routers_models_are_shown_apart(top, launcher, programs, model):
     assert (more - fewer, len({each["pid"] for each in engines})) == (3, 2)
 
 
+def test_a_gpus_share_and_work_are_the_engines(top, launcher, programs, model):
+    """Mesa's software Vulkan stands in for a GPU."""
+    start, stats = launcher("experts = { slots = 5, gpu_cache_mib = 1, gpu_min_tokens = 32 }")
+    command = [*start, programs / "llama-server", "-m", model, "-ngl", 99, *QUICK]
+    with server(command, model.with_name("log"), {"GGML_VK_VISIBLE_DEVICES": "0"}) as running:
+        running.tokens(PROMPT)
+        [engine] = top(model, have_generated(1))
+    assert engine["device_expert_pairs"] == json.loads(stats.read_text())["device_expert_pairs"] > 0
+    assert 0 < engine["device_expert_bytes"] <= min(1 << 20, engine["expert_bytes"])
+
+
 def test_a_forked_child_is_no_engine_and_a_killed_one_leaves_nothing(top, model):
     with script("generate(3)\nif os.fork() == 0: time.sleep(600)\npause()", model) as child:
         [engine] = top(model, have_generated(1))

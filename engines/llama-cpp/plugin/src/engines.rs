@@ -88,7 +88,7 @@ pub fn open(id: ModelId, working_bytes: u64) -> Result<()> {
         let label = Label { model: name, host: "llama.cpp".into(), warnings: warn_of_slow_build() };
         let monitor = Arc::new(Monitor::new(engine.clone(), Some(label)));
         Ok(OpenModel {
-            gpus: Gpus::new(engine.clone(), model.homes(), experts),
+            gpus: Gpus::new(engine.clone(), monitor.clone(), model.homes(), experts),
             monitor,
             engine,
             routers,
@@ -122,7 +122,7 @@ pub fn open_with(id: ModelId, config: &Config) -> Result<Arc<Engine>> {
         engine: engine.clone(),
         monitor: monitor.clone(),
         routers: BTreeMap::new(),
-        gpus: Gpus::new(engine.clone(), BTreeMap::new(), Default::default()),
+        gpus: Gpus::new(engine.clone(), monitor, BTreeMap::new(), Default::default()),
         is_recording: false,
         has_disk_cache: false,
     };

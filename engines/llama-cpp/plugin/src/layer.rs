@@ -97,7 +97,7 @@ unsafe fn compute_batch(
 ) -> Result<()> {
     let start_waves =
         |workspace: &mut Workspace, on_gpu: &[u32]| start_waves(batch, is_decode, workspace, model, on_gpu);
-    let request = Request { batch, workspace, start_waves: &start_waves, totals };
+    let request = Request { batch, workspace, start_waves: &start_waves, monitor: &model.monitor, totals };
     // SAFETY: the caller's promise.
     if unsafe { model.gpus.compute(request) }? {
         return Ok(());

@@ -29,16 +29,11 @@ static PROFILE: LazyLock<Option<(Recorder, OsString)>> =
 struct Report {
     saved_at: Option<Instant>,
     engines: Vec<Arc<Monitor>>,
-    /// Of the engines that have closed, with the plug-in's own counts.
+    /// Of the engines that have closed.
     earlier: Option<Stats>,
     /// On the engine that closed last.
     verdict: Option<String>,
     refusal: Option<String>,
-}
-
-/// Adds to the counts that the plug-in keeps, and no engine does.
-pub fn count(add: impl FnOnce(&mut Stats)) {
-    add(lock(&REPORT).earlier.get_or_insert_default());
 }
 
 static REPORT: Mutex<Report> =

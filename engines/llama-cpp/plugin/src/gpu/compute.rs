@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use understage::unstable::Placed;
+use understage::unstable::monitor::Monitor;
 use understage::{Engine, Waves};
 
 use super::hot::HotSlots;
@@ -12,7 +13,6 @@ use crate::chain::group::{Share, pairs_in};
 use crate::host::Program;
 use crate::host::gpu::{GpuFailure, download, upload};
 use crate::on_cpu::OnCpu;
-use crate::report;
 use crate::workspace::{Workspace, grow};
 
 /// Enough for a GPU to choose the kernels that it has for prompts.
@@ -27,6 +27,7 @@ pub struct Request<'r, 'a> {
     pub workspace: &'r mut Workspace,
     /// It is given the experts that need no host slot, ascending.
     pub start_waves: &'r StartWaves<'a>,
+    pub monitor: &'r Monitor,
     /// For the sum.
     pub totals: &'r mut [f32],
 }
@@ -68,7 +69,7 @@ impl Request<'_, '_> {
     ///
     /// As for [`Batch::read`], and the GPU is idle.
     pub unsafe fn all_on_gpu(self, worker: &mut Worker, banks: &Banks, hot: Hot<'_>) -> Result<()> {
-        let Self { batch, workspace, start_waves, totals } = self;
+        let Self { batch, workspace, start_waves, monitor, totals } = self;
         // SAFETY: the caller's promise.
         let arrived = unsafe { arrived(hot) };
         let waves = start_waves(workspace, &ids(&arrived))?;
@@ -104,7 +105,7 @@ impl Request<'_, '_> {
         }
         let uploads = prompt.uploads;
         prompt.finish(totals)?;
-        report::count(|stats| {
+        monitor.count(|stats| {
             stats.device_expert_pairs += batch.ids.len() as u64;
             stats.expert_uploads += uploads;
         });
@@ -123,7 +124,7 @@ impl Request<'_, '_> {
         active: &[Placed],
         engine: &Engine,
     ) -> Result<()> {
-        let Self { batch, workspace, start_waves, totals } = self;
+        let Self { batch, workspace, start_waves, monitor, totals } = self;
         let mut group = Vec::new();
         for &placed in active.iter().filter(|placed| !batch.pairs_of(placed.expert).is_empty()) {
             // SAFETY: the caller's promise.
@@ -158,7 +159,7 @@ impl Request<'_, '_> {
             // SAFETY: the program has written that many rows there.
             unsafe { download(results, on_cpu.room_for(&group)) };
         }
-        report::count(|stats| {
+        monitor.count(|stats| {
             stats.device_expert_pairs += layout.pairs as u64;
             stats.host_expert_pairs += on_cpu.pairs as u64;
         });

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use understage::unstable::Placed;
+use understage::unstable::monitor::Monitor;
 use understage::unstable::sys::{process, thread};
 use understage::{Engine, Lease};
 
@@ -15,7 +16,7 @@ use super::slots::Slots;
 use crate::host::Address;
 use crate::host::gpu::GpuFailure;
 use crate::on_cpu::planes_of;
-use crate::{guard, lock, report};
+use crate::{guard, lock};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Content {
@@ -30,11 +31,12 @@ pub struct HotSlots {
     layer: u32,
     slots: Slots,
     contents: Vec<Mutex<Content>>,
+    monitor: Arc<Monitor>,
 }
 
 impl HotSlots {
-    pub fn new(layer: u32, slots: Slots, count: usize) -> Self {
-        Self { layer, slots, contents: (0..count).map(|_| Mutex::default()).collect() }
+    pub fn new(layer: u32, slots: Slots, count: usize, monitor: Arc<Monitor>) -> Self {
+        Self { layer, slots, contents: (0..count).map(|_| Mutex::default()).collect(), monitor }
     }
 
     /// Takes the slot from any other expert, and says whether this one has arrived in it.
@@ -57,7 +59,7 @@ impl HotSlots {
             // SAFETY: the GPU is given only whole slots, and the lock keeps other uploads out.
             unsafe { self.slots.fill(slot, planes_of(lease, expert)?) };
             *content = Content::Whole(expert);
-            report::count(|stats| stats.expert_uploads += 1);
+            self.monitor.count(|stats| stats.expert_uploads += 1);
         }
         Ok(())
     }

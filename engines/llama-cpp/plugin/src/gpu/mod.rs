@@ -19,6 +19,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use bytesize::{ByteSize, MIB};
+use understage::unstable::monitor::Monitor;
 use understage::unstable::{Tier, gpu_memory, speeds};
 use understage::{Acquire, Engine, ExpertBank, ExpertConfig};
 
@@ -58,6 +59,7 @@ pub struct Demand {
 /// One model's use of the GPUs.
 pub struct Gpus {
     engine: Arc<Engine>,
+    monitor: Arc<Monitor>,
     /// By layer.
     homes: BTreeMap<u32, Home>,
     settings: ExpertConfig,
@@ -96,9 +98,14 @@ struct Layer {
 }
 
 impl Gpus {
-    pub fn new(engine: Arc<Engine>, mut homes: BTreeMap<u32, Home>, settings: ExpertConfig) -> Self {
+    pub fn new(
+        engine: Arc<Engine>,
+        monitor: Arc<Monitor>,
+        mut homes: BTreeMap<u32, Home>,
+        settings: ExpertConfig,
+    ) -> Self {
         homes.retain(|_, _| !settings.cpu_only);
-        Self { engine, homes, settings, demand: Mutex::default(), state: Mutex::default() }
+        Self { engine, monitor, homes, settings, demand: Mutex::default(), state: Mutex::default() }
     }
 
     pub fn add_context(&self, demand: Demand) {
@@ -172,7 +179,8 @@ impl Gpus {
                 *device.hot_slots.get_or_insert_with(|| self.count_hot_slots(&device.worker, batch, &banks));
             let count = count.min(bank.experts() as usize);
             if count > 0 {
-                let slots = HotSlots::new(bank.layer(), Slots::new(home.gpu, &banks.shape, count)?, count);
+                let slots = Slots::new(home.gpu, &banks.shape, count)?;
+                let slots = HotSlots::new(bank.layer(), slots, count, self.monitor.clone());
                 layer.hot = Some((Tier::new(bank.experts(), count), Arc::new(slots)));
             }
         }
