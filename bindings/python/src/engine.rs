@@ -1,10 +1,11 @@
 //! The engine's methods, with Python's signatures.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyRange, PyTuple};
+use pyo3::types::{PyDict, PyRange, PyString, PyTuple};
 use understage::unstable::Overrides;
+use understage::unstable::monitor::{Label, Monitor, Phase};
 use understage::{ExpertBank, Table};
 
 use crate::checkpoint::Checkpoint;
@@ -25,13 +26,19 @@ type Optional<'a, 'py> = Option<&'a Object<'py>>;
 /// Serves one checkpoint's rows and experts to any thread. It is a context manager.
 #[pyclass(frozen, module = "understage")]
 pub struct Engine {
+    /// For the engine of a whole model, until it is closed.
+    monitor: Mutex<Option<Arc<Monitor>>>,
     /// `None` once it is closed.
     core: Mutex<Option<Core>>,
 }
 
 impl Engine {
     pub fn new(engine: SharedEngine) -> Self {
-        Self { core: Some(ProcessOwned::new(engine)).into() }
+        Self { monitor: Mutex::default(), core: Some(ProcessOwned::new(engine)).into() }
+    }
+
+    fn monitor(&self) -> Option<Arc<Monitor>> {
+        lock(&self.monitor).clone()
     }
 
     /// For what a forked child may still ask: the description and the totals.
@@ -320,6 +327,33 @@ impl Engine {
         gil::released(py, || core.check_room(bytes)).or_raise()
     }
 
+    /// In words, the share of the experts that it opened with room for.
+    fn _describe_share(&self) -> PyResult<String> {
+        Ok(self.core()?.starting_share().or_raise()?.to_string())
+    }
+
+    /// Has `understage top` show it under this name, and follows the passes from now on.
+    fn _monitor(&self, model: &Bound<'_, PyString>, host: String) -> PyResult<()> {
+        let label = Label { model: model.to_string_lossy().into(), host, warnings: Vec::new() };
+        *lock(&self.monitor) = Some(Arc::new(Monitor::new(Arc::clone(&**self.core()?), Some(label))));
+        Ok(())
+    }
+
+    /// This thread begins a pass through the model.
+    fn _begin_pass(&self, tokens: usize, is_prompt: bool) {
+        let phase = if is_prompt { Phase::Prompts } else { Phase::Generation };
+        self.monitor().inspect(|monitor| monitor.begin_pass(Some(phase), tokens));
+    }
+
+    fn _end_pass(&self) {
+        self.monitor().inspect(|monitor| monitor.end_pass());
+    }
+
+    /// What limits the model's speed, once it has done some work.
+    fn _verdict(&self) -> Option<String> {
+        self.monitor()?.verdict()
+    }
+
     /// Raises if a file that it reads has changed since the checkpoint was opened.
     fn verify(&self, py: Python<'_>) -> PyResult<()> {
         let core = self.core()?;
@@ -342,6 +376,7 @@ impl Engine {
     /// Stops the engine, and waits for the work that has started. Unfinished requests raise StoppedError.
     /// Leases and slot views stay valid. It raises if memory had to be leaked.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
+        lock(&self.monitor).take();
         let core = lock(&self.core).take().and_then(ProcessOwned::into_inner);
         let Some(core) = core else { return Ok(()) };
         gil::released(py, || core.close()).or_raise()

@@ -156,7 +156,9 @@ def test_too_little_memory_is_refused_with_a_figure_that_is_enough(saved, caplog
     [enough] = re.findall(r"at least (\d+ MiB)", str(refusal.value))
     with caplog.at_level(logging.INFO, "understage"):
         load_in(enough)
-    assert re.search(r"serving 24 experts from \d+ slots, in ", caplog.text)
+    assert re.search(
+        r"serving .*: \d+% of the experts are in memory \(.* of .*\); of ", caplog.text
+    )
     with pytest.raises(understage.ConfigError, match="max_memory"):
         understage.transformers.load(saved("mixtral"), max_memory={0: "8GiB"})
 

@@ -72,7 +72,8 @@ def test_one_figure_covers_both_engines(qwen, log):
     loaded = host.load(host.configure(qwen, memory="64MiB"))
     assert loaded.tables.info.host_bytes + loaded.experts.info.host_bytes <= 64 << 20
     assert re.search(
-        r"serving \d+ table rows .* and 64 experts from 64 slots, in \d+ MiB", log.text
+        r"serving \d+ table rows .* and 64 experts, in \d+ MiB.*; 100% of the experts are in",
+        log.text,
     )
 
     test_qwen.run_steps(loaded)

@@ -9,17 +9,14 @@ from contextlib import suppress
 
 from .._errors import StoppedError
 from .._native import Engine, _describe_totals
-from .._records import SlotPool
 
 
 def in_mib(size: int) -> str:
     return f"{-(-size // (1 << 20))} MiB"
 
 
-def describe_experts(engine: Engine, pools: Sequence[SlotPool] | None = None) -> str:
-    experts = sum(bank.experts for bank in engine.checkpoint.expert_banks)
-    slots = sum(pool.slots for pool in pools or engine.info.slot_pools)
-    return f"{experts} experts from {slots} slots"
+def describe_experts(engine: Engine) -> str:
+    return f"{sum(bank.experts for bank in engine.checkpoint.expert_banks)} experts"
 
 
 def describe_tables(engine: Engine) -> str:
@@ -34,7 +31,8 @@ def log_start_and_end(
     memory = f"{in_mib(sum(engine.info.host_bytes for engine in engines))} on the host"
     if device_bytes := sum(engine.info.device_bytes for engine in engines):
         memory += f" and {in_mib(device_bytes)} on the GPU"
-    log.info("Understage is serving %s, in %s", served, memory)
+    shares = [f"; {engine._describe_share()}" for engine in engines if engine.info.slot_pools]
+    log.info("Understage is serving %s, in %s%s", served, memory, "".join(shares))
 
     def finish() -> None:
         with suppress(StoppedError):

@@ -19,12 +19,12 @@ from transformers.utils.logging import tqdm
 
 from .. import _native
 from .._adapters.hosts import Host
-from .._adapters.reports import describe_experts, describe_tables, in_mib
+from .._adapters.reports import describe_tables
 from .._errors import CapacityError, ConfigError, StoppedError, UnsupportedError
 from .._native import Checkpoint, Engine, _Config, _describe_totals
 from ._experts import serve_experts
 from ._files import HUB_OPTIONS, check, fetch
-from ._memory import divide, guard_requests
+from ._memory import divide, follow_passes, guard_requests
 from ._skeleton import Skeleton, load_skeleton
 from ._tables import serve_table, torch_device
 
@@ -143,9 +143,10 @@ def load(
     last_served = skeleton.banks[-1].name if skeleton.banks else skeleton.tables[-1]
     model.get_submodule(last_served).register_forward_pre_hook(check_files)
     guard_requests(skeleton, engine)
+    follow_passes(model, engine, os.fspath(name_or_path))
     model.save_pretrained = _refuse_to_save
     model.set_experts_implementation = _refuse_to_switch
-    _log_choice(name_or_path, engine, settings, division)
+    _log_choice(name_or_path, engine, division)
     weakref.finalize(model, log_totals, engine)
     return model
 
@@ -260,22 +261,18 @@ def _progress(bars: ExitStack) -> Callable[[int, int], None]:
     return report
 
 
-def _log_choice(name: object, engine: Engine, settings: _Config, division: str) -> None:
-    info = engine.info
+def _log_choice(name: object, engine: Engine, division: str) -> None:
     parts = []
     if engine.checkpoint.expert_banks:
-        # Elastic slots start with these, and may grow.
-        pools = _native.plan(engine.checkpoint, config=settings).slot_pools
-        parts.append(describe_experts(engine, pools))
+        parts.append(engine._describe_share())
     if engine.checkpoint.tables:
-        parts.append(describe_tables(engine))
-    held = in_mib(info.host_bytes + info.device_bytes)
-    _LOG.info("%s: serving %s, in %s; %s", name, " and ".join(parts), held, division)
+        parts.append(f"it has {describe_tables(engine)}")
+    _LOG.info("serving %s: %s; %s", name, ", and ".join(parts), division)
 
 
 def log_totals(engine: Engine) -> None:
     with suppress(StoppedError):
-        _LOG.info("%s", _describe_totals([engine]))
+        _LOG.info("%s", "; ".join(filter(None, [_describe_totals([engine]), engine._verdict()])))
 
 
 def _refuse_to_save(*_arguments: Any, **_options: Any) -> NoReturn:

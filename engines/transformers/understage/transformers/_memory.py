@@ -69,6 +69,19 @@ def guard_requests(skeleton: Skeleton, engine: Engine) -> None:
         model.get_submodule(claim.name).register_forward_pre_hook(check)
 
 
+def follow_passes(model: torch.nn.Module, engine: Engine, name: str) -> None:
+    """Tells the core when each pass begins and ends, for `understage top` and the closing line."""
+
+    def begin(_model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        shape = _input_shape(arguments, keywords)
+        engine._begin_pass(shape.numel(), shape[-1] > 1)
+
+    engine._monitor(name, "transformers")
+    model.register_forward_pre_hook(torch.compiler.disable(begin), with_kwargs=True)
+    end = torch.compiler.disable(lambda *_: engine._end_pass())
+    model.register_forward_hook(end, always_call=True)
+
+
 def _input_shape(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> torch.Size:
     """The sequences of a pass, and the tokens of each."""
     ids = arguments[0] if arguments else keywords.get("input_ids")
