@@ -161,8 +161,10 @@ def race(
 
 
 def describe_ratios(ours: list[float], theirs: list[float]) -> str:
+    """The ratio of the two medians that are printed, and the range of the rounds' own ratios."""
     ratios = [one / other for one, other in zip(ours, theirs)]
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    ratio = statistics.median(ours) / statistics.median(theirs)
+    return f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def main() -> None:

@@ -8,6 +8,42 @@ use crate::error::{Error, Result};
 pub(super) const MAX_EXPERTS: u64 = 1 << 20;
 
 /// The routed experts of one layer.
+///
+/// Experts are served as stored. An expert's planes are its projections in the order `gate`, `up`, `down`, each
+/// followed by its scales. Fused forms have `gate_up` for the first two, and a model with no gate in any layer has
+/// only `up` and `down`.
+///
+/// | Files | Tensors | Models |
+/// |---|---|---|
+/// | GGUF | `blk.L.ffn_{gate,up,gate_up,down}_exps.weight`, in any ggml type with an id up to 43. Rows may be padded to whole blocks. | any |
+/// | | `blk.L.ffn_{gate,up,down}.E.weight` | early Mixtral files |
+/// | safetensors, a tensor for each expert | `experts.E.{gate,up,down}_proj.weight` | Qwen, DeepSeek V2 and V3, GLM, OLMoE, Nemotron-H |
+/// | | `experts.E.{w1,w3,w2}.weight` | Mixtral, MiniMax, DeepSeek V4.1 |
+/// | safetensors, fused | `experts.{gate_up,down}_proj`, transposed or not | Qwen, Gemma 4, Llama 4 |
+/// | | `experts.{gate_up,down}_proj_{blocks,scales}`, where gate and up rows alternate | gpt-oss |
+/// | | `experts.{w13,w2}_weight`, where they alternate too | Inkling |
+/// | | `experts.{fc1,fc2}.weight` | Aria |
+/// | | `{block_sparse_moe,mlp}.{input,output}_linear.weight` | Granite, JetMoE |
+/// | | `{moe,feed_forward,block_sparse_moe}.{gate,up,down}_proj`, with three dimensions | Step, Ergo |
+///
+/// | A tensor's ending, after a dot or an underscore | Its plane, for the gate |
+/// |---|---|
+/// | none, `weight`, `weight_packed`, `qweight`, `blocks` | `gate` |
+/// | `weight_scale`, `weight_scale_inv`, `scale`, `scale_inv`, `scales` | `gate_scale` |
+/// | `weight_scale_2`, `scale_2`, `scale2` | `gate_scale_2` |
+/// | `weight_global_scale` | `gate_global_scale` |
+/// | `input_scale`, `activation_scale` | `gate_input_scale` |
+/// | `input_global_scale` | `gate_input_global_scale` |
+/// | `qzeros`, `weight_zero_point` | `gate_zero_point` |
+/// | `g_idx`, `weight_g_idx` | `gate_group_index` |
+///
+/// Layers may have different numbers of experts. In a folder, a list or a mapping such as
+/// `n_routed_experts_per_layer` states them.
+///
+/// The companion tensors are biases, norms, stated shapes, GGUF's `ffn_*_exps.scale`, an input scale that some
+/// experts lack, a single scale for all the experts of a fused tensor, and ERNIE VL's vision experts. Routers,
+/// shared experts, attention's experts and draft layers are dense weights. A GGUF's last blocks are drafts only if
+/// they have `nextn` tensors.
 #[derive(Debug)]
 pub struct ExpertBank {
     layer: u32,

@@ -1,5 +1,19 @@
 //! Turns checkpoint files into plain validated values. Nothing else in the core knows a file
 //! format or a model's name.
+//!
+//! # Adding a model
+//!
+//! A format that only one application uses needs no code here: describe it with `RawCheckpoint`.
+//!
+//! 1. For experts under new names, add a row to `RULES` in `src/checkpoint/experts/names.rs`, or for a GGUF add the
+//!    names in `gguf.rs` beside it. The engine treats experts as bytes, so nothing else changes.
+//! 2. For a table, add a folder beside `src/checkpoint/qwen/`, with an `add_tables` for safetensors, GGUF or both,
+//!    and call it from `opening.rs`. It checks the metadata and makes each `Table` from its planes, `Codec` and
+//!    `NgramHash`. An error that is marked with `unserved_form` becomes a note, and any other refuses the
+//!    checkpoint.
+//! 3. If the model treats the start of a text or a masked token in a new way, add a `Lookback` in `src/hash/`.
+//! 4. Test the row ids against vectors from the model's reference code, in `tests/vectors/`. Test the files, and
+//!    damaged ones, in `tests/python/`. List the form in docs/checkpoints.md.
 
 mod bank;
 mod deepseek;
@@ -57,6 +71,48 @@ const MAX_WIDTH: u64 = 1 << 20;
 const MAX_SERVED_BYTES: u128 = 1 << 60;
 
 /// The tables and routed experts of a model's files. Cloning is cheap.
+///
+/// As in transformers, a folder's weights are the file that `transformers_weights` in `config.json` names, else
+/// `model.safetensors`, else the files of the index. Saving twice into one folder may leave both of the last two.
+/// If a tensor is in several files, the index decides, and a tensor that it does not list is passed over.
+///
+/// # Checks
+///
+/// Opening reads no table or expert. A tensor or a safetensors file that holds nothing served may be damaged or
+/// absent.
+///
+/// | | What must hold |
+/// |---|---|
+/// | Files | Each path is resolved once, and must lead to a regular file. An index names only files inside its folder, though a link there may lead anywhere. A header fits its file and its limit before any of it is read. A split GGUF's numbers and tensor count agree. |
+/// | Tensors | The type is known and the shape positive. Offsets match the shape, lie inside the file and overlap no other tensor. None is listed twice in a file, an index or a split GGUF. |
+/// | Qwen | No shard is missing. Width and total rows are exactly the config's, in one tensor or in the shards that `save_pretrained` cuts for `split_ngram_parts`. A table's one scale is finite and positive. |
+/// | Engram | Primes sum to the row counts, and stored offsets are their running sums. Multipliers are odd and cannot wrap. The token map has the stated number of ids. |
+/// | Any table | It is on a layer that the config names. In GGUF it may have spare rows, except in dialect A. |
+/// | All tables | They have the same number of heads, longest n-gram and vocabulary. Their widths and encodings may differ. |
+/// | Experts | Every expert has every projection and scale, in one type and shape. Projections and scales agree on the sizes. A tensor for each expert exists for as many as the config states. |
+///
+/// Opening records each file's device, inode, size, mtime and ctime, where its payload starts, and its header's
+/// SHA-256. They are checked again on the descriptor that an engine will read, after a bulk fill, and by `verify`.
+///
+/// # Limits
+///
+/// | What | Limit |
+/// |---|---|
+/// | A safetensors header, the index, `config.json`, `tokenizer.json` | 64 MiB each |
+/// | A folder's files together | 65,536 files; 256 MiB of headers; 2^20 tensors |
+/// | `config.json` | 65,536 keys at the top, and in the language model's section; 64 KiB for a setting that a table needs |
+/// | JSON nesting | 128 in a value that is used; none in one that is skipped |
+/// | `tokenizer.json` | 2^20 tokens, of 4 MiB together |
+/// | A GGUF's files together | 65,535 files; 256 MiB of headers; 2^18 keys; 2^18 tensors; 32 MiB of names; 2^22 strings and arrays inside arrays |
+/// | In a GGUF header | names of 65,535 bytes; strings of 64 MiB; arrays 4 deep; a token map of 2^24 |
+/// | The name of a family or an encoding | 256 bytes |
+/// | Dimensions of a GGUF tensor, or of a served safetensors one | 4 |
+/// | Tables | 64, but 1 in a Qwen GGUF; n-grams of 16; 256 heads an order; 4,096 heads in a folder; 2^44 rows a head |
+/// | A row | 2^20 values, or 2^20 bytes in a raw table; `ple_embed_dim` 2^20 |
+/// | Experts | 1,024 banks; 2^20 experts in each |
+/// | Modules in a folder, served or not | 1,024 of experts, and 1,024 of each kind of table |
+/// | For `verify` | 2^17 files and folders; 16 MiB in a `sha256sum` file |
+/// | All that is served | 2^60 bytes |
 #[derive(Debug, Clone)]
 pub struct Checkpoint(Arc<Contents>);
 

@@ -6,6 +6,51 @@ use crate::error::{Result, ensure};
 use crate::hash::{NgramHash, Sequence};
 
 /// One layer's n-gram table.
+///
+/// # Forms
+///
+/// | Model | Files | Tensors | Rows |
+/// |---|---|---|---|
+/// | Qwen PLE (`qwen4_exp`, `qwen4_moe`) | safetensors, one file or an index | `ngram_embedding.` + `shard_N.weight`, `shards.N.weight` or `weight`, under any prefix | BF16, F16 or F32; FP8 E4M3 with a BF16 or F32 `weight_scale`, one for the table or one for each row; NVFP4 with a `weight_scale` beside each shard and one `weight_scale_2` |
+/// | | GGUF `qwen4exp`, `qwen4moe` | `per_layer_token_embd.weight`, or `ple_ngram_embd.H.weight` for each head | a ggml row type |
+/// | DeepSeek V4.1 Engram | safetensors | `layers.L.engram.embed.weight`, with `scale` or `weight_scale` | E4M3 or MXFP4 codes, and an E8M0 scale for every 32; NVFP4, with one `weight_scale_2` |
+/// | | GGUF `deepseek41` A, with the key `engram.encoding` | `blk.L.engram_embd.weight`, as I8 | 256 E4M3 codes, then their 8 scales |
+/// | | B, with `engram.key_length` | `blk.L.engram_embd.weight` | a ggml row type |
+/// | | C, with `ple.layers` | `per_layer_token_embd.weight`, for all layers | a ggml row type |
+/// | Gemma's per-layer embeddings | safetensors | `embed_tokens_per_layer.weight` | BF16, F16 or F32 |
+/// | | GGUF `gemma*` | `per_layer_token_embd.weight` | a ggml row type |
+///
+/// The ggml row types are F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, IQ4_XS, MXFP4 and Q2_K to Q6_K.
+/// They decode to the f32 values of the `gguf` package; those and FP4's are rounded to nearest-even for BF16
+/// output. FP8 values are BF16, widened for F32 output. Raw output is the stored bytes, unchecked and unscaled,
+/// codes before scales. Row ids count from the start of their own layer's table in every form.
+///
+/// **Type 43** of ggml has two published layouts, and both are row types: a byte of E4M3 for each value, or MXFP8,
+/// in which an E8M0 scale comes before every 32 codes. The room that the tensor takes in its file tells them apart.
+///
+/// **A GGUF table's scale.** One F32 in a tensor such as `per_layer_token_embd.scale` multiplies every value of a
+/// Qwen or Engram table.
+///
+/// **A table in a GGUF of its own** also opens alone. It states no vocabulary, so it then takes any token id. When
+/// it is opened with its model, the keys that both files have must agree.
+///
+/// **Gemma.** The table has no hash. Its layer is 0, a row's id is the token's, and the model's own factor is left
+/// to the application.
+///
+/// **Qwen.** A token needs 16 rows of 160 values, as published. In safetensors the geometry comes from
+/// `config.json`, with any number of PLE layers, and stored multipliers, head sizes and offsets win over derived
+/// ones, as in transformers. The boundary token is the first `eos_token_id` of `config.json`, or `ple.eos_token_id`
+/// in GGUF, never that of the tokenizer or `generation_config.json`. A masked token is hashed as that token. Pass
+/// image and video placeholders under their original ids. An FP8 value is the code times the scale, rounded to
+/// BF16; a NaN code gives NaN, as in transformers. Scales for each row have the shape `[rows]` or `[rows, 1]`, in
+/// one `weight_scale` or in one beside each shard. They are not checked, and a NaN among them gives a row of NaN.
+/// Their encodings are `e4m3_row_bf16` and `e4m3_row_f32`.
+///
+/// **Engram.** A token needs 24 rows of 256 values in each of two layers. DeepSeek's own checkpoint stores no hash
+/// constants: they are derived from `config.json` and `tokenizer.json`, which must be in the folder. A masked
+/// position gets rows of +0.0 with no read, and hides what precedes it. An FP8 value is rounded to the nearest
+/// BF16, ties to even, and keeps its sign at zero. A NaN code, a scale of 255 or an overflow fails the request,
+/// naming the tensor and row. In FP4 those give NaN or infinity. V4.1 requires direct I/O in every form.
 #[derive(Debug)]
 pub struct Table {
     pub(crate) layer: u32,

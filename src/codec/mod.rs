@@ -1,4 +1,15 @@
 //! Stored rows and matrices to values. Everything here is a pure function.
+//!
+//! # Adding a codec
+//!
+//! 1. Add a variant to `Codec`, or to `GgmlType` for one of ggml's. Give it a name, a block size and a decoder. If
+//!    some codes must be refused, refuse them in `Codec::check` too, which is all that runs before a GPU decodes.
+//! 2. Write its formula, with no tables or SIMD, in `src/tooling/oracle/`.
+//! 3. Give it a number in `Codec::kernel_number`, decode that number in `src/device/cuda/expand_rows.cu`, and run
+//!    `tools/build_ptx.py`.
+//! 4. Choose it where `src/checkpoint/` reads a tensor's type.
+//! 5. Add vectors from an outside decoder with `tools/make_codec_vectors.py`. The tests in `src/codec/tests/`
+//!    compare them with the oracle, each host decoder, and the kernel compiled for the CPU.
 
 pub(crate) mod float;
 pub(crate) mod fp4;

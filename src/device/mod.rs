@@ -1,5 +1,15 @@
 //! Where rows and experts end up: host memory, or an accelerator. The rest of the crate knows an
 //! accelerator only as an [`Accelerator`].
+//!
+//! # Adding a device
+//!
+//! 1. Add a variant to `Device` in `src/config/`, with its name in text, and map it in both bindings.
+//! 2. Implement `Accelerator` in a folder beside `src/device/cuda/`, and return it from `open_accelerator`. The
+//!    methods for streams and gates may return an error until you need them. `src/sim/device/` is a small example.
+//! 3. A `CopyQueue` must keep each transfer's owner until the device has finished with its memory, also after an
+//!    error. If the device does not answer, it must leak the owner.
+//! 4. For streams, add a public handle like `CudaStream`, and methods that take it.
+//! 5. Run the comparisons with the oracle in `tests/engine/cuda/mod.rs` on the new device.
 
 mod context;
 pub(crate) mod cuda;

@@ -2,6 +2,13 @@
 //!
 //! A segment's surviving records keep their places. A write that is torn, or that overlaps a read, therefore
 //! leaves them whole.
+//!
+//! It writes when a segment's worth is waiting, after 30 s, and when the engine closes. It first waits until no
+//! decode step has read for 2 ms, unless three quarters of its queue are taken.
+//!
+//! Several processes may share the file, if they give it the same checkpoint and size. They take turns under a file
+//! lock, and each learns the others' records whenever it writes. Each counts its own uses, and the counts that were
+//! saved last are the ones that stay. A process that finds the file resized, or started afresh, stops writing.
 
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;

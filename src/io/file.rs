@@ -1,4 +1,8 @@
 //! The files that an engine reads, each with its drive and the alignment that its reads need.
+//!
+//! Each file is opened with `O_DIRECT`, and a real read finds its alignment. Unless the kernel reports one, that
+//! probe starts at 512 bytes on ext4 and XFS, and elsewhere at the block size, up to a page, because btrfs serves a
+//! finer read through the page cache and reports success.
 
 use std::fs::File;
 use std::io;

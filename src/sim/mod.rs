@@ -2,6 +2,20 @@
 //! reorder, shorten and fail work, threads that take turns, and a clock that jumps ahead when all are asleep.
 //!
 //! `UNDERSTAGE_SIM_SEEDS=a..b` chooses the seeds.
+//!
+//! A run fails if:
+//!
+//! - a byte is wrong, or memory changes under a lease, a stream or a returned destination;
+//! - the engine is idle with a ticket open, or never falls idle;
+//! - a request gets `Busy` or `Capacity` where a model of the limits does not allow it, or succeeds where the model
+//!   requires it;
+//! - memory exceeds the plan, is freed too early, or is left at the end.
+//!
+//! Other tests fail each read, upload and allocation in turn, against a model of the expert store, and plant bugs
+//! in the actors to show that the simulator finds the hang.
+//!
+//! It has one application thread, and no graph gates or requests that complete early on a stream; the fake driver
+//! covers those two. It does not reorder memory accesses, which is loom's part.
 
 // The platform.
 mod device;

@@ -7,8 +7,8 @@ import pytest
 from bundled import ROOT
 from manual import PAGES, RELEASED, blocks
 
-# These pages are for a checkout. Their commands are the benchmarks, and the tests themselves.
-FOR_DEVELOPERS = {"docs/performance.md", "docs/testing.md"}
+# Its commands are the benchmarks, which need a checkout.
+FOR_DEVELOPERS = {"docs/performance.md"}
 # A block that has one of these is not run here. Each maps to what does run it.
 ELSEWHERE = {
     "understage llama": "engines/llama-cpp/tests/test_manual.py",
@@ -17,7 +17,7 @@ ELSEWHERE = {
     "sglang serve": "engines/sglang/tests, as far as loading",
     "pip install": "bindings/python/tests/test_install.py",
     "cargo add": "tools/test-package",
-    "cargo run": "the same demo, from docs/install.md",
+    "cargo run": "the same demo, from docs/reference.md",
     "cargo test": "tools/test",
     "tools/test": "it is what runs this",
     "tools/build-wheels": "tools/test-wheels",

@@ -18,9 +18,10 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
-def editions(name, language):
+def editions(name, language, released_as=None):
     """A page's examples in that language, for each edition in which they differ."""
-    pages = [page for page in PAGES + RELEASED if (ROOT / page).name == name]
+    released = [page for page in RELEASED if (ROOT / page).name in (name, released_as)]
+    pages = [f"docs/{name}", *released]
     return list(dict.fromkeys(tuple(blocks(page, language)) for page in pages))
 
 

@@ -1,4 +1,4 @@
-"""The examples of docs/python.md, run in their order."""
+"""The Python examples of docs/embedding.md, run in their order."""
 
 import os
 import subprocess
@@ -10,7 +10,9 @@ from support import free_port
 
 
 @pytest.mark.parametrize("with_torch", [False, pytest.param(True, marks=pytest.mark.full)])
-@pytest.mark.parametrize("examples", manual.editions("python.md", "python"))
+@pytest.mark.parametrize(
+    "examples", manual.editions("embedding.md", "python", released_as="python.md")
+)
 def test_examples(run_python, binary, direct_io, tmp_path, examples, with_torch):
     if not direct_io:
         pytest.skip("this model requires direct I/O")

@@ -32,7 +32,7 @@ def test_the_sweep_has_found_the_registry():
 
 
 def test_the_docs_name_every_family():
-    page = (bundled.ROOT / "docs/models.md").read_text()
+    page = (bundled.ROOT / "docs/transformers.md").read_text()
     named = set(re.findall(r"`(\w+)`", page))
     assert not {*architectures.ON_REGISTRY, *architectures.OFF_REGISTRY} - named
 

@@ -16,7 +16,22 @@ use crate::output::Output;
 use crate::timing::Timing;
 use crate::{input, serving, terminal};
 
+const DETAILS: &str = "\
+The tokens are one sequence. They may be an object with input_ids, or with mask for a mask, and #
+starts a comment. A .npy file gets float32, uint16 that holds BF16's bits, or uint8 for raw.
+
+--json prints every statistic under its own name, and these:
+
+- seconds, from the first submit to the last completion, and peak_rss_bytes, of the whole process.
+- engine, with pipeline, device, backend, reader, direct_io, alignment, decoder, numa_node,
+  host_bytes, cache_bytes, device_bytes, warnings and experts.
+- stages, with --profile. Each actor has count, and mean_us, p50_us and p99_us of its wait and
+  service.
+- tokens, and p50_us and p99_us of one request.
+- open_seconds, which includes the fill of a pinned table.";
+
 #[derive(clap::Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Arguments {
     #[command(flatten)]
     model: Model,

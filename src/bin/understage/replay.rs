@@ -14,7 +14,21 @@ use crate::slots::Slots;
 use crate::timing::Timing;
 use crate::{serving, terminal};
 
+const DETAILS: &str = "\
+It acquires and releases one layer after another, and needs --memory, --slots or --cache-mib, which
+may come from --config. The trace's n-th layer is the n-th routed layer. To replay a batch, put
+several sequences' ids one after the other, with top_k their total.
+
+--json prints what `understage gather --help` lists for the statistics, seconds, peak_rss_bytes,
+engine and stages, and these:
+
+- requests, misses and experts_read.
+- layer_stats, with layer, chunk_experts, requests and misses for each bank.
+- engine.experts, with slots (the mean for a layer, without spare ones), total_slots,
+  resident_share, slot_bytes, pools and layout.";
+
 #[derive(clap::Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Arguments {
     /// A Hugging Face folder, a GGUF file, or the id of a model in the Hugging Face cache
     checkpoint: PathBuf,

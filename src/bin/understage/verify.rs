@@ -10,7 +10,31 @@ use understage::{CancelToken, DownloadReport, FileReport, Verdict, VerifyOptions
 
 use crate::{hub, terminal};
 
+const DETAILS: &str = "\
+It exits with status 1 if a file is bad. Each file gets one of these verdicts:
+
+- match: the digest is the recorded one.
+- no_record: nothing is wrong, but there is no digest to compare with, so wrong bytes would go
+  unseen.
+- mismatch: the digest differs from one that is recorded.
+- holes: there is no record, and parts of the file were never written.
+- damaged: there is no record, and the header does not parse or fit the file, or NAME.aria2 lies
+  beside it.
+- unreadable: the file is missing, a read failed, or it changed while it was read.
+
+It checks every part of a GGUF. In a folder it checks every safetensors and GGUF file at any depth,
+every shard that the index names, and any other file that has a record. Hidden files are left out.
+
+Digests come from the Hugging Face cache, from what a download with --local-dir leaves, and from the
+output of sha256sum beside the file: NAME.sha256, NAME.sha256sum, SHA256SUMS, SHA256SUMS.txt,
+SHA256SUM, sha256sums, sha256sums.txt, sha256sum.txt, checksums.sha256 or checksum.sha256. Digests
+that were taken from a broken copy match that copy.
+
+--json prints whole, bytes, seconds and files. Each file has path, verdict, problems, bytes,
+hole_bytes, sha256, recorded_sha256 and recorded_in.";
+
 #[derive(clap::Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Arguments {
     /// A Hugging Face folder, any file of a GGUF, or the id of a model in the Hugging Face cache
     checkpoint: PathBuf,

@@ -26,7 +26,35 @@ use subject::{Subject, TableFolder};
 use texts::TEXT_TOKENS;
 use understage::unstable::sys::command::machine;
 
+const DETAILS: &str = "\
+The rest of this is about tables, and not llama-server.
+
+Each run starts cold, with a fresh engine and the files dropped from the page cache. The engine and
+the baselines take turns of 512 tokens, or one request, because a drive's speed drifts. A request is
+timed from its tokens to its last byte. The baselines are this project's own, use the engine's hash
+and decoders, and must give its checksums. A default run is a short prefix of each text, which
+understates the cache. Engram gets a cache of 1 GiB unless the settings limit memory.
+
+--json prints these, and leaves out what was not measured:
+
+- machine, rounds, and notes on what was left out or is unfit to compare.
+- families, each with family, table_bytes, rows_per_token, engine, budget_bytes, cache_bytes, and
+  the next six keys.
+- runs: workload, text, request_tokens, sides, speedup, p50_speedup and p99_speedup. A side has
+  tokens, tokens_per_second, p50_us, p99_us and reads. Among the speedups, best is the smallest.
+- means: for each workload, the geometric mean of speedup over prose and code.
+- limit: tokens, rows_per_second, reads_per_second, loop_reads_per_second, depth, read_bytes,
+  fio_reads_per_second and ratio.
+- mixed: text, p99_ratio, prefill_ratio, decode, decode_alone, prefill and prefill_alone.
+- cached: a side, with disk_read_p50_us and ratio.
+- scale: cache_bytes, and tokens and table, each with time_ratio, rss_ratio, from and to. Those have
+  tokens, table_bytes, us_per_read and rss_bytes.
+- fp8, each with codec, rows, decode_bytes_per_second, memcpy_bytes_per_second and ratio.
+- targets, each with name, value, at_least, at_most and met. They are set for --full and tables of 4
+  GB or more, and a miss does not change the exit status.";
+
 #[derive(clap::Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Arguments {
     /// A Hugging Face folder or a GGUF file [default: write tables of both families]
     #[arg(conflicts_with_all = ["dir", "size", "keep", "family"])]

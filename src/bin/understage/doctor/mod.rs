@@ -16,7 +16,29 @@ use crate::output::Output;
 use crate::{hub, terminal};
 use storage::Storage;
 
+const DETAILS: &str = "\
+In a folder it writes 128 MiB and removes them again; a file of several gigabytes gives truer
+figures. It exits with status 0 even if it warns.
+
+--json prints config, the configuration's text, and checks. Each has name, status (ok, note or
+warning), summary, fix and facts. A fact that could not be found out is absent or null. These are
+the checks and their facts:
+
+- io_uring: available.
+- direct_io: available, alignment.
+- download, for a checkpoint: warnings.
+- file_system: type.
+- drive: read_p50_us, reads_per_second, depth, bytes_per_second, file_bytes, scheduler.
+- wake_up: idle_read_p50_us, busy_read_p50_us.
+- locked_memory: limit_bytes.
+- huge_pages: mode.
+- cgroup: available_bytes, limited_by, cores, permitted_cores.
+- memory, with --memory: memory_bytes, dense_bytes, room_bytes, planned_bytes, slots.
+- numa: online, engine_node, drive_node, gpu_node.
+- cuda: available, pci_address, free_bytes, integrated.";
+
 #[derive(clap::Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Arguments {
     /// A checkpoint or its id in the Hugging Face cache, a large file, or a folder in which to write one for a few seconds
     #[arg(default_value = ".")]

@@ -18,7 +18,21 @@ use crate::model::Model;
 use crate::{terminal, warnings};
 use plan::Plan;
 
+const DETAILS: &str = "\
+--json prints these:
+
+- family, requires_direct_io, tables, experts and chunk_experts: what is served.
+- notes: what is not, and why; and warnings, of files that look partly downloaded.
+- external_tensors, each with name, file, start and end: what an application's loader must skip. A
+  loader should use these and not the text's patterns, which draft layers may match too.
+- companion_tensors: what the application must apply itself; and dense_bytes, the size of all that
+  it loads.
+- plan, with application_bytes (what the rest of the process keeps of the figure), host_bytes,
+  device_bytes, host, device, usable_host_bytes, experts and refusal. A refusal does not fail the
+  command.";
+
 #[derive(clap::Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Arguments {
     #[command(flatten)]
     model: Model,
