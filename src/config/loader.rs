@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
+use super::preference;
 use super::toml_file::{self, Fault, TomlFile};
 use super::{
     Backend, Config, Device, ExpertConfig, IoConfig, MemoryConfig, Pipeline, Policy, RowConfig, Sharing,
@@ -45,8 +46,18 @@ impl Source {
         let name = self.path.as_deref().map_or("configuration".into(), Path::to_string_lossy);
         let folder = self.path.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
         let file = TomlFile { name: &name, text: &self.text };
-        let ConfigFile { pipeline, device, backend, memory, io, rows, experts, always, mirror } =
-            file.parse()?;
+        let ConfigFile {
+            pipeline,
+            device,
+            backend,
+            memory,
+            io,
+            rows,
+            experts,
+            always,
+            mirror,
+            prefer_resident,
+        } = file.parse()?;
         let pipeline = match pipeline {
             Some(path) => Pipeline::load_beside(folder, &from_home(&path))
                 .map_err(|cause| file.locate(Fault::new("pipeline", &cause)).following(&cause))?,
@@ -66,6 +77,7 @@ impl Source {
             experts,
             always,
             mirror,
+            prefer_resident,
             has_other_models: false,
         };
         config.written_files().for_each(|path| *path = folder.join(from_home(path)));
@@ -95,6 +107,8 @@ struct ConfigFile {
     always: bool,
     #[serde(deserialize_with = "one_or_more_paths")]
     mirror: Vec<PathBuf>,
+    #[serde(deserialize_with = "preference::deserialize")]
+    prefer_resident: f32,
 }
 
 fn one_or_more_paths<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<PathBuf>, D::Error> {
@@ -123,6 +137,7 @@ pub struct Overrides {
     pub backend: Option<Backend>,
     pub pipeline: Option<PathBuf>,
     pub mirror: Vec<PathBuf>,
+    pub prefer_resident: Option<f32>,
     pub disk_cache: Option<PathBuf>,
     pub disk_cache_size: Option<ByteSize>,
     pub slots: Option<usize>,
@@ -146,6 +161,7 @@ impl Overrides {
             "pipeline" => self.pipeline = Some(value.into()),
             "disk_cache" => self.disk_cache = Some(value.into()),
             "disk_cache_size" => self.disk_cache_size = Some(size()?),
+            "prefer_resident" => self.prefer_resident = Some(preference::parse(&text)?),
             "slots" => self.slots = Some(count()? as usize),
             "cache_mib" => self.cache_mib = Some(count()?),
             "policy" => self.policy = Some(text.parse()?),
@@ -160,6 +176,7 @@ impl Overrides {
         config.memory.total = bytes(self.memory).or(config.memory.total);
         config.device = self.device.unwrap_or(config.device);
         config.backend = self.backend.unwrap_or(config.backend);
+        config.prefer_resident = self.prefer_resident.unwrap_or(config.prefer_resident);
         if let Some(path) = &self.pipeline {
             config.pipeline = Pipeline::load(from_home(path))?;
         }
@@ -258,6 +275,7 @@ impl Adapter {
         for &key in keys {
             let is_set = match key {
                 "device" => config.device != Device::Host,
+                "prefer_resident" => config.prefer_resident > 0.0,
                 "rows.enabled" => !config.rows.enabled,
                 "rows.disk_cache" => {
                     config.rows.disk_cache.is_some() || config.rows.disk_cache_size.is_some()

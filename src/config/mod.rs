@@ -4,6 +4,7 @@ mod experts;
 mod loader;
 mod memory;
 mod pipeline;
+mod preference;
 mod toml_file;
 
 use std::fmt;
@@ -57,6 +58,9 @@ pub struct Config {
     /// Files or folders with copies of the checkpoint's files, or of some of them, on other drives. Each is compared in
     /// full once, and then shares the reads.
     pub mirror: Vec<PathBuf>,
+    /// Under llama.cpp and transformers: in generation, an expert that is in memory replaces one that is not, if that
+    /// loses less than this share of the token's router weight. It changes the model's answers, and 0 is off.
+    pub prefer_resident: f32,
     /// Whether other models are served with these same settings, so that a mirror may be one of theirs. It is for
     /// the adapters, and is no part of the API.
     #[doc(hidden)]
@@ -253,6 +257,8 @@ impl Config {
                 format_args!("mirror has {count} paths, expected at most {MAX_MIRRORS}"),
             ));
         }
+        preference::parse(&self.prefer_resident.to_string())
+            .map_err(|cause| Fault::new("prefer_resident", cause))?;
         Fault::check_range("io.pread_threads", io.pread_threads, 1..=1024)?;
         Fault::check_range("io.min_read", io.min_read, 512..=64 << 10)?;
         if !io.min_read.is_power_of_two() {

@@ -10,6 +10,7 @@ use crate::device::CudaStream;
 use crate::error::{Result, ensure, error};
 use crate::memory::Buffer;
 use crate::memory::slots::Expert;
+use crate::policy::prefer_resident;
 use crate::request::{Acquire, CancelToken, Priority};
 use crate::reserve::{copy_of, with_room_for};
 use crate::runtime::RequestKind;
@@ -136,6 +137,46 @@ impl Engine {
         let mut ids = distinct(acquire.ids)?;
         ids.retain(|&id| bits.contains(id));
         Ok(ids)
+    }
+
+    /// Applies [`Config::prefer_resident`](crate::Config::prefer_resident) to the `choices` of one token that is being
+    /// generated. It is for the adapters, and is no part of the API.
+    ///
+    /// `scores` are what the router chose by, with negative infinity outside the chosen groups. `weights` are the same
+    /// without the bias that is only for choosing.
+    #[doc(hidden)]
+    pub fn prefer_resident(
+        &self,
+        layer: u32,
+        scores: &[f32],
+        weights: &[f32],
+        choices: &mut [u32],
+    ) -> Result<()> {
+        let replaced = self.foresee_preference(layer, scores, weights, choices)?;
+        let bank = self.check_acquire(&Acquire::new(layer, &[]))?.bank;
+        self.shared.counters.banks[bank].resident.add_replacements(replaced as u64);
+        Ok(())
+    }
+
+    /// The same for guesses. It returns how many it has replaced, which the statistics do not count.
+    #[doc(hidden)]
+    pub fn foresee_preference(
+        &self,
+        layer: u32,
+        scores: &[f32],
+        weights: &[f32],
+        choices: &mut [u32],
+    ) -> Result<usize> {
+        let bank = self.check_acquire(&Acquire::new(layer, choices))?.bank;
+        let experts = self.checkpoint().banks()[bank].experts() as usize;
+        ensure!(
+            [scores.len(), weights.len()] == [experts; 2] && !choices.contains(&Acquire::NONE),
+            Request,
+            "prefer_resident needs an expert for each choice, and a score and a weight for each of the {experts} \
+             experts of layer {layer}"
+        );
+        let (strength, bits) = (self.config.prefer_resident, &self.shared.counters.banks[bank].resident);
+        Ok(prefer_resident(strength, scores, weights, choices, |id| bits.is_in_memory(id)))
     }
 
     fn start_hint(&self, request: &CheckedAcquire, ids: &[u32], kind: HintKind) -> Result<()> {

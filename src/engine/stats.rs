@@ -79,6 +79,8 @@ pub struct Stats {
     pub host_expert_pairs: u64,
     /// Under llama.cpp: experts that were copied to a GPU, for a prompt or to stay there.
     pub expert_uploads: u64,
+    /// Experts that a router chose, and that `prefer_resident` replaced with ones in memory.
+    pub expert_replacements: u64,
 }
 
 impl fmt::Display for Stats {
@@ -92,6 +94,7 @@ impl fmt::Display for Stats {
             write!(f, "the GPU did {share}% of their work; ")?;
         }
         let counts = [
+            (self.expert_replacements, "were replaced with resident ones"),
             (self.rows_from_cache, "rows came from the cache"),
             (self.rows_from_disk_cache, "rows came from the disk cache"),
             (self.read_retries, "reads were retried"),
@@ -139,6 +142,7 @@ impl Engine {
             rows_from_cache: counters.rows_from_cache.get(),
             expert_requests: counters.banks.iter().map(|bank| bank.requests.get()).sum(),
             expert_misses: counters.banks.iter().map(|bank| bank.misses.get()).sum(),
+            expert_replacements: counters.banks.iter().map(|bank| bank.resident.replacements()).sum(),
             expert_staging_hits: counters.expert_staging_hits.get(),
             experts_read: counters.experts_read.get(),
             useful_bytes: counters.useful_bytes.get(),

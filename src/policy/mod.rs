@@ -14,11 +14,12 @@
 //! is allocated after `new`.
 //!
 //! [`look_ahead`] is a policy of its own, for which of an application's guesses to read. So is [`tier`], for
-//! which experts stay on a GPU.
+//! which experts stay on a GPU, and [`prefer`], for which make way for resident ones.
 
 pub mod gpu_memory;
 mod knn;
 mod look_ahead;
+mod prefer;
 mod rates;
 mod schedule;
 #[cfg(test)]
@@ -28,6 +29,7 @@ mod tokens;
 
 use knn::KnnPredictor;
 pub(crate) use look_ahead::LookAhead;
+pub(crate) use prefer::prefer_resident;
 use rates::{Mixture, Rates};
 use schedule::Schedule;
 pub use tier::{Placed, Tier, TierStep};

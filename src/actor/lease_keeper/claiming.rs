@@ -23,6 +23,7 @@ impl LeaseKeeper {
         self.shared.profiler.start(&mut request.timer);
         let bank = request.bank;
         if request.kind.is_routing() {
+            self.shared.counters.banks[bank].resident.set_elsewhere(&request.elsewhere);
             self.store.set_elsewhere(bank, std::mem::take(&mut request.elsewhere));
             let wanted = request.experts.len();
             request.experts.retain(|&expert| !self.store.is_elsewhere(expert));
