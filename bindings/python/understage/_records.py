@@ -228,6 +228,8 @@ class Stats:
     """Those that the CPU computed."""
     expert_uploads: int
     """Under llama.cpp: experts that were copied to a GPU."""
+    expert_replacements: int
+    """Experts that `prefer_resident` replaced with ones in memory."""
 
 
 @dataclass(frozen=True)

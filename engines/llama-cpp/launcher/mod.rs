@@ -31,6 +31,10 @@ pub struct Arguments {
     /// A copy of the model on another drive, or of some of its files, which shares the reads; may be repeated
     #[arg(long, value_name = "PATH")]
     mirror: Vec<PathBuf>,
+    /// In generation, use an expert that is in memory in place of a nearly equal one that is not, which changes the
+    /// answers: light, strong, or a number up to 0.1
+    #[arg(long, value_name = "STRENGTH")]
+    prefer_resident: Option<OsString>,
     /// A deployment's TOML file
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -65,7 +69,12 @@ fn launch(arguments: &Arguments) -> Result<ExitStatus> {
     command.args(program_arguments);
     let _plugin = child::preload(&mut command, &find_plugin()?).context("cannot open the plug-in")?;
     let source = Source::read(arguments.config.as_deref())?;
-    let config = source.load(&Overrides { mirror: arguments.mirror.clone(), ..Overrides::default() })?;
+    let mut overrides = Overrides { mirror: arguments.mirror.clone(), ..Overrides::default() };
+    if let Some(strength) = &arguments.prefer_resident {
+        overrides.set("prefer_resident", strength)?;
+        command.env("UNDERSTAGE_PREFER_RESIDENT", strength);
+    }
+    let config = source.load(&overrides)?;
     if let Some(path) = &source.path {
         command.env("UNDERSTAGE_CONFIG", absolute(path)?).env("UNDERSTAGE_CONFIG_TEXT", &source.text);
     }

@@ -33,20 +33,23 @@ def enable(
     *,
     always: bool = False,
     mirror: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    prefer_resident: str | float | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
 ) -> None:
     """Serves the models that are loaded from now on. A later call replaces the settings.
 
     `memory` is for the whole process. Left out, it is what is free. `always` serves even a model
-    that fits. `mirror` is a copy of the model on another drive, or a list of such paths. `config`
-    is a configuration file, or a mapping with its keys.
+    that fits. `mirror` is a copy of the model on another drive, or a list of such paths. With
+    `prefer_resident` ("light", "strong" or a number), generation favours the experts in memory,
+    which changes the answers. `config` is a configuration file, or a mapping with its keys.
     """
     path, text = b"", ""
     if isinstance(config, Mapping):
         text = _config_to_toml(config)
     elif config is not None:
         path = os.fsencode(config)
-    settings = [b"" if memory is None else str(memory).encode(), path, text.encode()]
+    given = [b"" if each is None else str(each).encode() for each in (memory, prefer_resident)]
+    settings = [*given, path, text.encode()]
     paths = [mirror] if isinstance(mirror, (str, bytes, os.PathLike)) else mirror or []
     mirrors = [os.fsencode(path) for path in paths]
     if any(b"\0" in setting for setting in settings + mirrors):

@@ -13,6 +13,7 @@ use crate::host::{
     word,
 };
 use crate::models::{self, Role, Served};
+use crate::prefer::{self, Mark, Phase};
 use crate::workspace::{Aborted, Workspace};
 use crate::{engines, guard, guard_and_report, messages, report};
 
@@ -25,6 +26,7 @@ static COUNT: AtomicUsize = AtomicUsize::new(0);
 struct Backend {
     _object: Object,
     workspace: Workspace,
+    phase: Phase,
 }
 
 impl Backend {
@@ -49,6 +51,10 @@ impl Backend {
                 // SAFETY: as above.
                 None if node.is_to_be_computed() => unsafe { self.workspace.cpu.run(&Program::of(node)) }?,
                 None => {}
+            }
+            if let Some(mark) = Mark::on(node) {
+                // SAFETY: the node has just had its turn.
+                unsafe { prefer::apply(node, mark, &mut self.phase) }?;
             }
             rest = &rest[length..];
         }
@@ -127,7 +133,7 @@ pub extern "C" fn new(device: Handle, _parameters: *const c_void) -> Handle {
             (at.compute, word!(compute)),
             (at.device, device as usize),
         ]);
-        let backend = Box::new(Backend { _object, workspace: Workspace::new()? });
+        let backend = Box::new(Backend { _object, workspace: Workspace::new()?, phase: Phase::default() });
         COUNT.fetch_add(1, Ordering::Relaxed);
         Ok(Box::into_raw(backend).cast())
     });

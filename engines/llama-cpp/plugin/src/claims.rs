@@ -3,12 +3,12 @@
 //! It takes each use of a served weight, and also the rest of a layer's [chain](crate::chain). A layer's experts are
 //! then one split, for which each expert is needed once.
 
-use std::sync::Once;
+use std::sync::{Arc, Once};
 
 use crate::host::devices::Rival;
 use crate::host::{Node, Op};
 use crate::models::{self, Role};
-use crate::{loading, look_ahead, messages};
+use crate::{loading, look_ahead, messages, prefer};
 
 /// More nodes than lie between two products in any architecture.
 const MAX_DEPTH: usize = 20;
@@ -20,19 +20,24 @@ pub fn claims(node: Node<'_>) -> bool {
     models::note_dense_weights(node);
     if let Some(served) = models::served_by(node) {
         if let Some(ids) = node.source(2) {
-            models::note_routing(&served, ids.extent(0), || look_ahead::Router::behind(ids));
+            let adjust = move |scores: &[f32], ids: &mut [u32]| prefer::apply_to_guesses(served, scores, ids);
+            models::note_routing(&served, ids.extent(0), || {
+                look_ahead::Router::behind(ids, Arc::new(adjust))
+            });
         }
+        prefer::note_product(served, node);
         return true;
     }
     mention_lora(node);
-    is_step(node, MAX_DEPTH, false) || is_part_of_sum(node) || is_scale_look_up(node)
+    is_step(node, MAX_DEPTH, false) || is_part_of_sum(node) || is_scale_look_up(node) || prefer::claims(node)
 }
 
-/// Whether another device may have a node that it can compute. It would read a served weight through its mapping.
+/// Whether another device may have a node that it can compute. It would read a served weight through its mapping,
+/// or choose experts without [`prefer`].
 pub fn leaves(rival: Rival, node: Node<'_>) -> bool {
     match loading::offered_weight(node) {
         Some(weight) => loading::leaves(rival, node.op(), weight),
-        None => models::served_by(node).is_none(),
+        None => models::served_by(node).is_none() && prefer::Mark::on(node).is_none(),
     }
 }
 

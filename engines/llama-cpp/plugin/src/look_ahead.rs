@@ -12,6 +12,9 @@ use crate::host::{Address, Cpu, Node, Op, Program, Quantisation, Tensor, ggml};
 /// More nodes than lie between a router's product and its ids in any architecture.
 const MAX_DEPTH: usize = 16;
 
+/// Given one token's scores, it changes the guesses as the real choices will be changed.
+pub type Adjust = Arc<dyn Fn(&[f32], &mut [u32]) -> Result<()> + Send + Sync>;
+
 /// How a layer scores its experts. It leaves out what only some architectures add, such as groups of experts.
 #[derive(Clone)]
 pub struct Router {
@@ -19,6 +22,7 @@ pub struct Router {
     steps: Vec<Step>,
     /// The GPU that has its matrix, if any.
     pub gpu: Option<Gpu>,
+    adjust: Adjust,
 }
 
 #[derive(Clone)]
@@ -91,7 +95,7 @@ fn room_for(bytes: usize) -> (Arc<[u128]>, Address) {
 
 impl Router {
     /// The router that gives these ids, if its weights can be read.
-    pub fn behind(ids: Node<'_>) -> Option<Self> {
+    pub fn behind(ids: Node<'_>, adjust: Adjust) -> Option<Self> {
         let path: Vec<Node<'_>> =
             std::iter::successors(Some(ids), |node| node.source(0)).take(MAX_DEPTH).collect();
         let length = path.iter().position(|node| node.op() == Op::Product)?;
@@ -105,7 +109,7 @@ impl Router {
                 steps.extend(Step::new(node, node.source(1)));
             }
         }
-        Some(Self { steps, gpu: Gpu::holding(matrix) })
+        Some(Self { steps, gpu: Gpu::holding(matrix), adjust })
     }
 
     /// The same router, with copies of the weights that are on a GPU. Only such a one can guess.
@@ -118,7 +122,7 @@ impl Router {
         let mut steps: Vec<Step> = self.steps.iter().map(|step| unsafe { step.on_host() }).collect();
         // SAFETY: as above.
         unsafe { steps[0].quantise() };
-        Self { steps, gpu: self.gpu }
+        Self { steps, ..self.clone() }
     }
 
     /// Up to `top_k` ids for each row of `input`, which has `width` floats. All the likeliest come first.
@@ -149,7 +153,10 @@ impl Router {
             ids.select_nth_unstable_by(top_k.min(experts - 1), by_score).0.sort_unstable_by(by_score);
             ids
         };
-        let rankings: Vec<Vec<u32>> = scores.chunks(experts).map(ranked).collect();
+        let mut rankings: Vec<Vec<u32>> = scores.chunks(experts).map(ranked).collect();
+        if let [ids] = &mut rankings[..] {
+            (self.adjust)(&scores, &mut ids[..top_k.min(experts)])?;
+        }
         Ok((0..top_k.min(experts)).flat_map(|rank| rankings.iter().map(move |ids| ids[rank])).collect())
     }
 }

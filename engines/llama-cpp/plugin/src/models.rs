@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, ensure};
@@ -14,6 +14,7 @@ use crate::host::gpu::Gpu;
 use crate::host::{Handle, Node, Op};
 use crate::lock;
 use crate::look_ahead::Router;
+use crate::router_form::Route;
 use crate::settings::Settings;
 
 /// Some layers have another set of experts, which is served as a layer with a multiple of this added to its number:
@@ -21,7 +22,7 @@ use crate::settings::Settings;
 pub const SET_LAYERS: u32 = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ModelId(u64);
+pub struct ModelId(pub u32);
 
 /// What the name of a weight that we can serve says about it.
 pub enum Name {
@@ -121,6 +122,8 @@ pub struct Model {
     pub has_been_served: bool,
     /// Where its latest context would send the large batches of layers that are on the CPU.
     pub gpu_for_batches: Option<Gpu>,
+    /// By layer. It is empty unless `prefer_resident` is on.
+    pub routes: BTreeMap<u32, Route>,
     /// Our buffers, each with the addresses that it stands at.
     buffers: Vec<(usize, OwnMapping)>,
     /// Our mapping of each file. The served weights point there, so that whatever reads one unasked still reads it right.
@@ -145,7 +148,7 @@ fn models() -> MutexGuard<'static, Models> {
 }
 
 pub fn add(model: Model) -> ModelId {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
+    static NEXT: AtomicU32 = AtomicU32::new(0);
     let id = ModelId(NEXT.fetch_add(1, Ordering::Relaxed));
     models().all.insert(id, model);
     id
@@ -250,6 +253,7 @@ impl Model {
             loaded: Loaded::default(),
             has_been_served: false,
             gpu_for_batches: None,
+            routes: BTreeMap::new(),
             buffers: Vec::new(),
             mappings: Vec::new(),
             layers: BTreeMap::new(),

@@ -29,6 +29,7 @@ unsafe fn text<'a>(pointer: *const c_char) -> &'a OsStr {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn understage_ggml_configure(
     memory: *const c_char,
+    prefer_resident: *const c_char,
     config_path: *const c_char,
     config_text: *const c_char,
     mirrors: *const *const c_char,
@@ -36,7 +37,7 @@ pub unsafe extern "C" fn understage_ggml_configure(
     always: bool,
 ) -> bool {
     // SAFETY: the caller's promise.
-    let given = [memory, config_path, config_text].map(|pointer| unsafe { text(pointer) });
+    let given = [memory, prefer_resident, config_path, config_text].map(|pointer| unsafe { text(pointer) });
     // SAFETY: the same.
     let mirror = (0..mirror_count).map(|index| unsafe { text(*mirrors.add(index)) }.into()).collect();
     // This also makes the next load a new question.

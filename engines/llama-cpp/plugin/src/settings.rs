@@ -27,8 +27,13 @@ impl Settings {
         if let Some(current) = &*lock(&CURRENT) {
             return Ok(current.clone());
         }
-        let given = ["UNDERSTAGE_MEMORY", "UNDERSTAGE_CONFIG", "UNDERSTAGE_CONFIG_TEXT"]
-            .map(|name| env::var_os(name).unwrap_or_default());
+        let given = [
+            "UNDERSTAGE_MEMORY",
+            "UNDERSTAGE_PREFER_RESIDENT",
+            "UNDERSTAGE_CONFIG",
+            "UNDERSTAGE_CONFIG_TEXT",
+        ]
+        .map(|name| env::var_os(name).unwrap_or_default());
         let mirror = (0..).map_while(|number| env::var_os(format!("UNDERSTAGE_MIRROR_{number}")));
         let always = env::var_os("UNDERSTAGE_ALWAYS").is_some();
         Self::adopt(given.each_ref().map(|text| &**text), mirror.map(Into::into).collect(), always)
@@ -36,7 +41,7 @@ impl Settings {
 
     /// An empty text is a setting that is left out. The file is read only if its text is not given.
     pub fn adopt(
-        [memory, config_path, config_text]: [&OsStr; 3],
+        [memory, prefer_resident, config_path, config_text]: [&OsStr; 4],
         mirror: Vec<PathBuf>,
         always: bool,
     ) -> Result<Arc<Self>> {
@@ -47,8 +52,10 @@ impl Settings {
             Source { path: path.map(Into::into), text: config_text.to_string_lossy().into() }
         };
         let mut overrides = Overrides { mirror, ..Overrides::default() };
-        if !memory.is_empty() {
-            overrides.set("memory", memory)?;
+        for (name, value) in [("memory", memory), ("prefer_resident", prefer_resident)] {
+            if !value.is_empty() {
+                overrides.set(name, value)?;
+            }
         }
         let mut config = source.load(&overrides)?;
         config.always |= always;

@@ -1,6 +1,6 @@
 //! ggml's tensors, which are also the nodes of its graphs.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::AtomicI32;
@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Result, ensure};
 
 use super::functions::ContextOptions;
+use super::symbols::function;
 use super::{Handle, ggml};
 
 /// Values of `ggml_type`. They are stored in GGUF files, so they never change.
@@ -20,6 +21,10 @@ pub(super) const WEIGHTS_USAGE: c_int = 1;
 
 /// A value of `ggml_tensor_flag`.
 const OUTPUT_FLAG: i32 = 2;
+
+/// A sort uses only the first of its parameters. From this one on, we keep [`NOTE_TAG`] and then a note.
+const NOTE_START: usize = 11;
+const NOTE_TAG: i32 = i32::from_le_bytes(*b"ustg");
 
 /// One of ggml's types, whose blocks have so many values in so many bytes.
 #[derive(Clone, Copy)]
@@ -315,6 +320,45 @@ impl<'a> Node<'a> {
         unsafe { CStr::from_ptr((ggml().op_name)(self.0.op)) }
     }
 
+    /// The same, but for an operation such as `UNARY` it names the function.
+    pub fn function_name(self) -> &'static CStr {
+        // SAFETY: that is the function's signature, the tensor is valid, and the name is a static string.
+        unsafe {
+            let describe = function::<unsafe extern "C" fn(*const Tensor) -> *const c_char>("ggml_op_desc");
+            describe.map_or(self.op_name(), |describe| CStr::from_ptr(describe(self.0)))
+        }
+    }
+
+    /// Whether it is `whole`, or a view of the first values of each of its rows.
+    pub fn is_start_of_each_row_of(self, whole: Self) -> bool {
+        self.owner() == whole
+            && self.view_offset == 0
+            && self.shape[1..] == whole.shape[1..]
+            && self.strides[..2] == whole.strides[..2]
+    }
+
+    /// What [`Self::write_note_on_sort`] has left on it.
+    pub fn note_on_sort(self) -> Option<[u32; 4]> {
+        let is_noted = self.element_type == I32 && self.op_parameters[NOTE_START] == NOTE_TAG;
+        is_noted.then(|| std::array::from_fn(|index| self.op_parameters[NOTE_START + 1 + index] as u32))
+    }
+
+    /// For a product of experts: leaves a note on the sort that gives its ids.
+    ///
+    /// # Safety
+    ///
+    /// The ids are a sort or a view of one. No `Node` of that sort is in use, and no other thread is using the graph.
+    pub unsafe fn write_note_on_sort(self, note: [u32; 4]) {
+        let ids = self.0.sources[2];
+        // SAFETY: the ids are valid.
+        let viewed = unsafe { (*ids).viewed };
+        let sort = if viewed.is_null() { ids } else { viewed }.cast_mut();
+        for (index, word) in [NOTE_TAG].into_iter().chain(note.map(|word| word as i32)).enumerate() {
+            // SAFETY: the caller's promise. ggml's memory is writable, and it reads none of these parameters.
+            unsafe { (*sort).op_parameters[NOTE_START + index] = word };
+        }
+    }
+
     pub fn op(self) -> Op {
         match self.op_name().to_bytes() {
             b"MUL_MAT_ID" => Op::ExpertProduct,
@@ -416,6 +460,17 @@ impl<'a> Node<'a> {
         assert!(self.is_float_matrix());
         // SAFETY: the caller's promise.
         unsafe { std::slice::from_raw_parts_mut(self.data.cast(), self.extent(0) * self.extent(1)) }
+    }
+
+    /// Its first row.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::floats_mut`], and it has a row.
+    pub unsafe fn ids_mut(self) -> &'a mut [u32] {
+        assert!(self.element_type == I32 && self.strides[0] == size_of::<u32>());
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.data.cast(), self.extent(0)) }
     }
 
     fn row(self, y: usize, z: usize) -> *mut f32 {
