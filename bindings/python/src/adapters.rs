@@ -31,6 +31,11 @@ impl Config {
         self.0.device.to_string()
     }
 
+    #[getter]
+    fn preference_notice(&self) -> Option<String> {
+        self.0.preference_notice()
+    }
+
     fn refuse(&self, keys: Vec<String>, reason: &str) -> PyResult<()> {
         Adapter::refuse(&self.0, &keys.iter().map(String::as_str).collect::<Vec<_>>(), reason).or_raise()
     }
@@ -110,6 +115,22 @@ fn _divide_in_process(
     Ok((Config(budget.configs[0].clone()), budget.to_string()))
 }
 
+/// The experts to use for one token that is being generated.
+#[pyfunction]
+fn _prefer_resident(
+    engine: PyRef<'_, Engine>,
+    layer: u32,
+    scores: Vec<f32>,
+    weights: Vec<f32>,
+    mut choices: Vec<u32>,
+) -> PyResult<Vec<u32>> {
+    engine
+        .core_to_describe(engine.py())?
+        .prefer_resident(layer, &scores, &weights, &mut choices)
+        .or_raise()?;
+    Ok(choices)
+}
+
 #[pyfunction]
 fn _release_free_heap(py: Python<'_>) {
     gil::released(py, process::release_free_heap);
@@ -137,6 +158,7 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(settings::config_to_toml, module)?)?;
     module.add_function(wrap_pyfunction!(_divide_in_server, module)?)?;
     module.add_function(wrap_pyfunction!(_divide_in_process, module)?)?;
+    module.add_function(wrap_pyfunction!(_prefer_resident, module)?)?;
     module.add_function(wrap_pyfunction!(_release_free_heap, module)?)?;
     module.add_function(wrap_pyfunction!(_free_host_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(_resident_bytes, module)?)?;

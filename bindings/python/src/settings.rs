@@ -12,10 +12,11 @@ use crate::Object;
 use crate::error::{ConfigError, OrRaise};
 use crate::text::{self, Name, quoted};
 
-const KEYWORDS: [&str; 11] = [
+const KEYWORDS: [&str; 12] = [
     "config",
     "memory",
     "mirror",
+    "prefer_resident",
     "device",
     "backend",
     "pipeline",

@@ -58,4 +58,5 @@ def read_settings(given: object, *, with_experts: bool) -> Settings:
     tables, experts = given.pop("tables", True), given.pop("experts", True)
     config = _Config(**given)
     config.refuse(_CHOSEN_KEYS, "the plug-in chooses that")
+    config.refuse(["prefer_resident"], "that is only for llama.cpp and transformers")
     return Settings(config, tables, experts)

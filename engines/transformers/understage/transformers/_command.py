@@ -28,6 +28,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATH",
         help="a copy of the model on another drive, which shares the reads; may be repeated",
     )
+    common.add_argument(
+        "--prefer-resident",
+        metavar="STRENGTH",
+        help="light, strong or a number: generation favours the experts that are in memory, "
+        "which changes the answers",
+    )
     common.add_argument("--device", help="cpu, cuda or cuda:N (default: cpu)")
     common.add_argument(
         "--dtype", default="auto", choices=("auto", "bfloat16", "float16", "float32")
@@ -72,6 +78,7 @@ def main() -> None:
     options: dict[str, Any] = {
         "memory": arguments.memory,
         "mirror": arguments.mirror,
+        "prefer_resident": arguments.prefer_resident,
         "device": arguments.device,
         "dtype": arguments.dtype,
         "engine_config": arguments.config,

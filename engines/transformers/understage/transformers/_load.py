@@ -25,6 +25,7 @@ from .._native import Checkpoint, Engine, _Config, _describe_totals
 from ._experts import serve_experts
 from ._files import HUB_OPTIONS, check, fetch
 from ._memory import divide, follow_passes, guard_requests
+from ._prefer import apply_preference, find_routers
 from ._skeleton import Skeleton, load_skeleton
 from ._tables import serve_table, torch_device
 
@@ -54,6 +55,7 @@ def load(
     *,
     memory: int | str | None = None,
     mirror: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    prefer_resident: str | float | None = None,
     slots: int | None = None,
     cache_mib: int | None = None,
     policy: str | None = None,
@@ -68,6 +70,8 @@ def load(
     Args:
         memory: For the whole process, in bytes or such as "8GiB". The default is what is free.
         mirror: A copy of the model on another drive, or a list of them, to share the reads.
+        prefer_resident: "light", "strong" or a number. In generation, an expert in memory then
+            replaces a nearly equal one that is not, which changes the answers.
         slots: Experts kept in memory for each layer, instead of as many as fit.
         cache_mib: MiB for the slots and their staging. Beside `slots`, it is a ceiling.
         policy: Which expert is evicted: "forecast" or "lru".
@@ -96,6 +100,7 @@ def load(
         config=engine_config,
         memory=figure,
         mirror=mirror,
+        prefer_resident=prefer_resident,
         device=None if device is None else str(device),
         policy=policy,
         slots=slots,
@@ -105,6 +110,8 @@ def load(
     if max_memory and place.type != "cpu":
         raise ConfigError(f"load does not take max_memory on {place}; give memory")
     ranks = 1 if group is None else dist.get_world_size(group)
+    if ranks > 1:
+        given.refuse(["prefer_resident"], "each rank has other experts in memory")
     own_experts = -(-max((bank.experts for bank in checkpoint.expert_banks), default=1) // ranks)
 
     def choose(skeleton: Skeleton) -> tuple[_Config, str]:
@@ -131,10 +138,12 @@ def load(
     skeleton = load_skeleton(
         _model_class(config), folder, checkpoint, scheme, bit_equal, choose, **options
     )
+    routers = find_routers(skeleton.model, skeleton.banks) if given.preference_notice else []
     settings, division = choose(skeleton)
     engine = _open(checkpoint, settings)
     model = skeleton.model
     serve_experts(model, skeleton.banks, engine, group)
+    apply_preference(routers, skeleton.banks, engine)
     for index, name in enumerate(skeleton.tables):
         serve_table(model.get_submodule(name), engine, index, group)
     model._understage_engine = engine
@@ -147,6 +156,8 @@ def load(
     model.save_pretrained = _refuse_to_save
     model.set_experts_implementation = _refuse_to_switch
     _log_choice(name_or_path, engine, division)
+    if routers:
+        _LOG.warning("%s", given.preference_notice)
     weakref.finalize(model, log_totals, engine)
     return model
 
