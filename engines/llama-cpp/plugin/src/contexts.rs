@@ -16,7 +16,7 @@ use crate::host::llama::{ContextSizes, free_context};
 use crate::host::options::{BATCH, CONTEXT, DEFAULT_PASS, NO_OFFLOAD, Options, PASS, PROMPT_CACHE, Program};
 use crate::host::{Handle, buffers, devices};
 use crate::models::{self, ModelId};
-use crate::{backend, engines, lock, messages};
+use crate::{backend, engines, lock, messages, prefer};
 
 /// The file and the bytes of the last context that was admitted. A server that wakes holds a little more than it did
 /// at its start, and must not be refused for that.
@@ -83,7 +83,8 @@ pub fn new(
             continue;
         }
         let outcome = if backend::count() > backends {
-            admit(id, if is_waking { 0 } else { bytes }, prompt_cache)
+            prefer::check_routers(id)
+                .and_then(|()| admit(id, if is_waking { 0 } else { bytes }, prompt_cache))
         } else {
             Err(anyhow!("this llama.cpp left the plug-in out of its context"))
         };
