@@ -12,7 +12,7 @@ FOR_DEVELOPERS = {"docs/performance.md"}
 # A block that has one of these is not run here. Each maps to what does run it.
 ELSEWHERE = {
     "understage llama": "engines/llama-cpp/tests/test_manual.py",
-    "-- llama-server": "engines/llama-cpp/tests/test_bench_server.py, for `bench`",
+    "-- llama-server": "engines/llama-cpp/tests/test_manual.py",
     "python -m understage.transformers": "engines/transformers/tests/test_manual.py",
     "vllm serve": "engines/vllm/tests, as far as loading",
     "sglang serve": "engines/sglang/tests, as far as loading",

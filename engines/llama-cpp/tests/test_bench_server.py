@@ -13,15 +13,13 @@ from pathlib import Path
 import pytest
 
 from test_hosts import PREFIXES
-from tiny_ggufs import WIDTH, gpt_oss
+from tiny_ggufs import gpt_oss
 
 SMALL = ["--prompt-tokens", 40]
 
 
 def tiny():
-    """Older builds insist on these biases."""
-    biases = {f"attn_{name}.bias": WIDTH for name in "qkv"}
-    return gpt_oss().add_layers(biases).with_words()
+    return gpt_oss().with_words()
 
 
 @pytest.fixture
