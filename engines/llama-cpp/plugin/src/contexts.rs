@@ -38,7 +38,8 @@ pub fn new(
     let sizing = Sizing { shape: &outline.context, options, room: defaults::room(&settings, unread) };
     let name = outline.name();
     let gpu_free = loaded.uses_gpu.then(|| devices::free_gpu_memory().iter().map(|&(free, _)| free).sum());
-    let gpu = Gpu::first().filter(|_| !settings.is_cpu_only() && !options.is_on(&NO_OFFLOAD));
+    let gpu = models::with(id, |model| model.gpu_for_batches)?
+        .filter(|_| !settings.is_cpu_only() && !options.is_on(&NO_OFFLOAD));
     let wanted_pass = LazyCell::new(|| defaults::wanted_pass(&outline, gpu));
     let mut attempts = Vec::new();
     for context in contexts(&sizing, given.context, gpu_free) {

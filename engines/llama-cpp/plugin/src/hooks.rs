@@ -11,6 +11,7 @@ use understage::unstable::GgufOutline;
 use understage::unstable::sys::pages::c_mlock;
 use understage::unstable::sys::trial::exit_at_once;
 
+use crate::host::gpu::Gpu;
 use crate::host::llama::{LOAD_FILE, LOAD_SPLITS, NEW_CONTEXT, Parameters, free_model};
 use crate::host::options::{CHECK_TENSORS, EXPERT_CACHE, Options, Program};
 use crate::host::{self, Handle, devices};
@@ -128,11 +129,16 @@ unsafe fn load(paths: &[*const c_char], real: impl FnOnce() -> Result<Handle>) -
     let paths: Vec<&Path> = paths.iter().filter(|path| !path.is_null()).map(path).collect();
     let options = settings::options();
     let finish = |is_followed| {
-        let model = real();
+        let (model, gpu) = Gpu::first_asked(real);
         let handle = *model.as_ref().unwrap_or(&null_mut());
         // SAFETY: llama.cpp has just returned it.
         let served = guard(|| unsafe { loading::end(handle) });
-        let ended = guard(|| served?.map_or(Ok(()), |id| check_served(id, &paths, &options)));
+        let ended = guard(|| {
+            served?.map_or(Ok(()), |id| {
+                models::with(id, |model| model.gpu_for_batches = gpu)?;
+                check_served(id, &paths, &options)
+            })
+        });
         if is_followed {
             device::end_offer();
         }

@@ -120,7 +120,7 @@ pub struct Model {
     pub loaded: Loaded,
     /// Whether an engine has opened on it before.
     pub has_been_served: bool,
-    /// Where its latest context would send the large batches of layers that are on the CPU.
+    /// Where llama.cpp would send the large batches of layers that are on the CPU.
     pub gpu_for_batches: Option<Gpu>,
     /// By layer. It is empty unless `prefer_resident` is on.
     pub routes: BTreeMap<u32, Route>,

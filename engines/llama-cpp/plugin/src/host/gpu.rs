@@ -66,7 +66,7 @@ impl Gpu {
         }
     }
 
-    /// The first that ggml asks about a node while `work` makes a context. It would send large batches there.
+    /// The first that ggml asks about a node while `work` loads a model or makes a context. It would send large batches there.
     pub fn first_asked<T>(work: impl FnOnce() -> T) -> (T, Option<Self>) {
         FIRST_ASKED.take();
         // SAFETY: the device is ggml's.
