@@ -84,6 +84,8 @@ pub(crate) struct Counters {
 pub(crate) struct BankCounters {
     pub requests: Counter,
     pub misses: Counter,
+    /// Choices that `prefer_resident` replaced.
+    pub replacements: Counter,
     /// How many experts its latest waves named as held elsewhere.
     pub held_elsewhere: Level,
     pub resident: ResidentBits,
@@ -94,6 +96,7 @@ impl Counters {
         let of_bank = |bank: &ExpertBank| BankCounters {
             requests: Counter::default(),
             misses: Counter::default(),
+            replacements: Counter::default(),
             held_elsewhere: Level::default(),
             resident: ResidentBits::new(bank.experts()),
         };

@@ -154,7 +154,7 @@ impl Engine {
     ) -> Result<()> {
         let replaced = self.foresee_preference(layer, scores, weights, choices)?;
         let bank = self.check_acquire(&Acquire::new(layer, &[]))?.bank;
-        self.shared.counters.banks[bank].resident.add_replacements(replaced as u64);
+        self.shared.counters.banks[bank].replacements.add(replaced as u64);
         Ok(())
     }
 

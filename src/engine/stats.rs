@@ -142,7 +142,7 @@ impl Engine {
             rows_from_cache: counters.rows_from_cache.get(),
             expert_requests: counters.banks.iter().map(|bank| bank.requests.get()).sum(),
             expert_misses: counters.banks.iter().map(|bank| bank.misses.get()).sum(),
-            expert_replacements: counters.banks.iter().map(|bank| bank.resident.replacements()).sum(),
+            expert_replacements: counters.banks.iter().map(|bank| bank.replacements.get()).sum(),
             expert_staging_hits: counters.expert_staging_hits.get(),
             experts_read: counters.experts_read.get(),
             useful_bytes: counters.useful_bytes.get(),

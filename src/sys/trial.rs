@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigHandler, Signal, kill, signal};
 use nix::sys::wait::waitpid;
-use nix::unistd::{ForkResult, dup2_stderr, dup2_stdout, fork};
+use nix::unistd::{ForkResult, dup2_stderr, dup2_stdout, fork, getpid, getppid};
 
 /// Why a trial did not pass.
 #[derive(Debug, PartialEq, Eq)]
@@ -81,9 +81,25 @@ fn in_child(mut pipe: &io::PipeWriter, trial: impl FnOnce(&dyn Fn(&str)) -> Resu
 }
 
 /// Ends the process without running anything that the program has registered.
-pub fn exit_at_once(status: i32) -> ! {
+fn exit_at_once(status: i32) -> ! {
     // SAFETY: it may be called in any state.
     unsafe { libc::_exit(status) }
+}
+
+/// The same, but its output stays open until it has ended. Otherwise a parent that reads to the end of the output, and
+/// then asks once whether the process is alive, may be told that it is.
+pub fn exit_before_output_ends(status: i32) -> ! {
+    let own = getpid();
+    // SAFETY: the child makes only calls that are safe after a fork, and never returns.
+    if let Ok(ForkResult::Child) = unsafe { fork() } {
+        let mut has_ended = false;
+        // One more pause follows the change of parent, which comes just before the end is reported.
+        while !has_ended {
+            has_ended = getppid() != own;
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+    exit_at_once(status)
 }
 
 #[cfg(test)]

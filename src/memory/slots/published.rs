@@ -10,14 +10,12 @@ pub(crate) struct ResidentBits {
     in_slot: Arc<[AtomicU64]>,
     /// What the application held on a GPU at the bank's latest acquire.
     elsewhere: Arc<[AtomicU64]>,
-    /// How often these bits have had an expert take another's place.
-    replacements: Arc<AtomicU64>,
 }
 
 impl ResidentBits {
     pub fn new(experts: u32) -> Self {
         let words = || (0..experts.div_ceil(64)).map(|_| AtomicU64::new(0)).collect();
-        Self { in_slot: words(), elsewhere: words(), replacements: Arc::default() }
+        Self { in_slot: words(), elsewhere: words() }
     }
 
     pub(super) fn set(&self, id: u32, is_resident: bool) {
@@ -41,14 +39,6 @@ impl ResidentBits {
     /// Whether it can be used without a read.
     pub fn is_in_memory(&self, id: u32) -> bool {
         self.contains(id) || is_set(&self.elsewhere, id)
-    }
-
-    pub fn add_replacements(&self, count: u64) {
-        self.replacements.fetch_add(count, Relaxed);
-    }
-
-    pub fn replacements(&self) -> u64 {
-        self.replacements.load(Relaxed)
     }
 }
 

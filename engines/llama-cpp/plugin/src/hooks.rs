@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 use anyhow::{Result, ensure};
 use understage::unstable::GgufOutline;
 use understage::unstable::sys::pages::c_mlock;
-use understage::unstable::sys::trial::exit_at_once;
+use understage::unstable::sys::trial::exit_before_output_ends;
 
 use crate::host::gpu::Gpu;
 use crate::host::llama::{LOAD_FILE, LOAD_SPLITS, NEW_CONTEXT, Parameters, free_model};
@@ -74,10 +74,10 @@ pub unsafe extern "C-unwind" fn llama_init_from_model(model: Handle, parameters:
         report::refuse(&error);
         // Without a context the server can only end. Some versions crash instead, which leaves their router waiting.
         if settings::options().program == Program::Conversation {
-            // Closing our files takes a moment. After the end of the output, a router would miss the exit for that.
+            // This closes the engine, which writes what it has queued.
             // SAFETY: nothing uses the model again.
             let _ = unsafe { free_model(model) };
-            exit_at_once(1);
+            exit_before_output_ends(1);
         }
         null_mut()
     })

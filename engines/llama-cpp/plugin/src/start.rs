@@ -3,7 +3,7 @@
 use std::env;
 
 use anyhow::{Result, bail, ensure};
-use understage::unstable::sys::trial::exit_at_once;
+use understage::unstable::sys::trial::exit_before_output_ends;
 
 use crate::host::{Linkage, WORKING_BUILD, linkage};
 use crate::settings::{self, Settings};
@@ -16,7 +16,7 @@ static START: extern "C" fn() = start;
 extern "C" fn start() {
     if let Err(error) = guard(prepare) {
         report::refuse(&error);
-        exit_at_once(1);
+        exit_before_output_ends(1);
     }
 }
 
